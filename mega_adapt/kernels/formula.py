@@ -1,0 +1,51 @@
+"""What the loss kernels and their torch twins agree on."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Formula(NamedTuple):
+    """The loss to compute. A term that is None is left out of the compiled kernel."""
+
+    vocab_size: int  # over all shards, without padding
+    shard_start: int  # the vocabulary index of this shard's first column
+    ignore_index: int | None  # None ignores every negative label
+    smoothing: float | None
+    scale: float | None
+    softcap: float | None
+    z_loss: float | None
+
+
+# The fp32 statistics of one row of one shard, which the shards exchange.
+PEAK = 0  # max x
+TOTAL = 1  # sum exp(x - peak)
+PICKED = 2  # the label's x, or 0 if another shard holds it
+GAP = 3  # sum (peak - x) / vocab_size, for smoothing
+WIDTH = 4  # the shard's columns, so that every rank notices uneven shards
+BAD_LABEL = 5  # 1 if the label is outside the vocabulary, so that every rank raises
+STATISTICS = 6
+
+# Backward needs the first two, taken over all shards. Folding them into one logsumexp would
+# round log(total) away when the peak is large.
+NORMALIZER = 2
+
+# The peak of a row that holds only -inf. It is finite, so that x - peak is never NaN.
+LOWEST = torch.finfo(torch.float32).min
+
+UNEVEN_SHARDS = (
+    "mega_adapt cross-entropy: the ranks hold vocabulary shards of different widths. "
+    "Pad them to one width and pass vocab_size."
+)
+LABEL_OUT_OF_RANGE = (
+    "mega_adapt cross-entropy: a label is outside the vocabulary. "
+    "Check the tokenizer against the vocabulary size, and ignore_index."
+)
+
+
+def is_ignored(target: torch.Tensor, formula: Formula) -> torch.Tensor:
+    return target < 0 if formula.ignore_index is None else target == formula.ignore_index
+
+
+def bad_labels(target: torch.Tensor, formula: Formula) -> torch.Tensor:
+    return ((target < 0) | (target >= formula.vocab_size)) & ~is_ignored(target, formula)

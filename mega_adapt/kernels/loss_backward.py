@@ -1,0 +1,107 @@
+"""Cross-entropy, backward: one read of the logits and one write of their gradient.
+
+    gradient = upstream * dx/dlogit * (p * (1 + 2 * z_loss * logsumexp)
+                                       - (1 - smoothing) * onehot(label) - smoothing / vocab_size)
+    where p = exp(x - peak) / total
+
+The upstream gradient is applied in fp32, before the one rounding to the logits' type.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from .formula import Formula
+from .loss_forward import NORMALIZER, PEAK, TOTAL
+from .loss_terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
+
+_BLOCK = 4096
+_WARPS = 8
+
+
+@triton.jit(
+    do_not_specialize=["inner", "shard_start"],
+    do_not_specialize_on_alignment=["target", "upstream"],
+)
+def _gradient_kernel(
+    logits: tl.tensor,
+    target: tl.tensor,
+    normalizer: tl.tensor,
+    upstream: tl.tensor,
+    out: tl.tensor,  # None writes over the logits
+    inner: tl.tensor,
+    stride: tl.tensor,
+    inner_stride: tl.tensor,
+    width: tl.tensor,
+    vocab_size: tl.tensor,
+    shard_start: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    z_loss: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    # Last row first: forward has just left the last rows in the L2 cache.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    blocks = (width + BLOCK - 1) // BLOCK
+    row = (program // blocks).to(tl.int64)
+    columns = (program % blocks) * BLOCK + tl.arange(0, BLOCK)
+    logits += row_offset(row, inner, stride, inner_stride)
+    x = transformed(tl.load(logits + columns, mask=columns < width, other=0.0), scale, softcap)
+
+    label = tl.load(target + row)
+    peak = tl.load(normalizer + row * NORMALIZER + PEAK)
+    total = tl.load(normalizer + row * NORMALIZER + TOTAL)
+    weight = 1.0 / total
+    if z_loss is not None:
+        weight *= 1.0 + 2.0 * z_loss * (peak + tl.log(total))
+    gradient = exp(x - peak) * weight
+    hit = columns == (label - shard_start).to(tl.int32)
+    if smoothing is None:
+        gradient = tl.where(hit, gradient - 1.0, gradient)
+    else:
+        gradient = tl.where(hit, gradient - (1.0 - smoothing), gradient) - smoothing / vocab_size
+    if softcap is not None:
+        gradient *= (softcap - x) * (softcap + x) * (1.0 / (softcap * softcap))
+    factor = tl.load(upstream + row)
+    if scale is not None:
+        factor *= scale
+
+    # A select, not a product: padding and ignored rows may hold NaN.
+    live_width = tl.where(is_ignored(label, ignore_index), 0, vocab_size - shard_start)
+    gradient = tl.where(columns < live_width, gradient * factor, 0.0)
+    if out is None:
+        tl.store(logits + columns, gradient, mask=columns < width)
+    else:
+        tl.store(out + row * width + columns, gradient, mask=columns < width)
+
+
+def gradient(
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    normalizer: torch.Tensor,
+    upstream: torch.Tensor,
+    formula: Formula,
+    overwrite: bool = False,
+) -> torch.Tensor:
+    """The logits' gradient. With `overwrite`, it may take the logits' memory."""
+    source, *rows = addressed_by_row(logits)
+    out = None if overwrite or source is not logits else source.new_empty(source.shape)
+    width = source.size(-1)
+    programs = target.numel() * -(-width // _BLOCK)
+    with torch.cuda.device(source.get_device()):
+        _gradient_kernel[(programs,)](
+            source,
+            target,
+            normalizer,
+            upstream,
+            out,
+            *rows,
+            width,
+            *formula,
+            _BLOCK,
+            num_warps=_WARPS,
+            **EXACT,
+        )
+    return source if out is None else out

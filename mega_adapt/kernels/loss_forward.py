@@ -1,0 +1,240 @@
+"""Cross-entropy, forward: one read of the logits, and a few floats written per row.
+
+    loss = log(total) + (1 - smoothing) * (peak - x[label]) + smoothing * mean(peak - x)
+           + z_loss * (peak + log(total)) ** 2
+    where peak = max x and total = sum exp(x - peak)
+
+Every term is measured from the peak, so a large common offset costs no precision.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from . import formula as layout
+from .formula import Formula
+from .loss_terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
+
+# A kernel may read only constexpr globals.
+PEAK = tl.constexpr(layout.PEAK)
+TOTAL = tl.constexpr(layout.TOTAL)
+PICKED = tl.constexpr(layout.PICKED)
+GAP = tl.constexpr(layout.GAP)
+WIDTH = tl.constexpr(layout.WIDTH)
+BAD_LABEL = tl.constexpr(layout.BAD_LABEL)
+STATISTICS = tl.constexpr(layout.STATISTICS)
+NORMALIZER = tl.constexpr(layout.NORMALIZER)
+LOWEST = tl.constexpr(layout.LOWEST)
+UNEVEN_SHARDS = tl.constexpr(layout.UNEVEN_SHARDS)
+LABEL_OUT_OF_RANGE = tl.constexpr(layout.LABEL_OUT_OF_RANGE)
+
+# `debug` keeps device_assert in the kernel. It would also check every integer operation.
+_CHECKED = {"debug": True, "sanitize_overflow": False, **EXACT}
+_TILE = {"DEPTH": 4, "LANES": 1024, "num_warps": 4}
+
+
+@triton.jit
+def _merge(peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    peak = tl.max(peaks, 0)
+    return peak, tl.sum(totals * exp(peaks - peak), 0)
+
+
+@triton.jit
+def _regapped(
+    gap: tl.tensor, share: tl.tensor, old_peak: tl.tensor, new_peak: tl.tensor
+) -> tl.tensor:
+    """The gap of columns that make up `share` of the vocabulary, measured from a new peak."""
+    return gap + share * (new_peak - tl.where(share > 0, old_peak, new_peak))
+
+
+@triton.jit
+def _store_loss(
+    loss: tl.tensor,
+    normalizer: tl.tensor,
+    ignored: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    picked: tl.tensor,
+    gap: tl.tensor,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+) -> None:
+    log_total = tl.log(total)
+    distance = peak - picked
+    if smoothing is not None:
+        distance = (1.0 - smoothing) * distance + smoothing * gap
+    value = log_total + distance
+    if z_loss is not None:
+        value += z_loss * (peak + log_total) * (peak + log_total)
+    tl.store(loss, tl.where(ignored, 0.0, value))
+    tl.store(normalizer + PEAK, peak)
+    tl.store(normalizer + TOTAL, total)
+
+
+@triton.jit(do_not_specialize=["inner", "shard_start"], do_not_specialize_on_alignment=["target"])
+def _scan_kernel(
+    logits: tl.tensor,
+    target: tl.tensor,
+    out: tl.tensor,  # the statistics, or the normalizer if `loss` is given
+    loss: tl.tensor,
+    inner: tl.tensor,
+    stride: tl.tensor,
+    inner_stride: tl.tensor,
+    width: tl.tensor,
+    vocab_size: tl.tensor,
+    shard_start: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    z_loss: tl.tensor,
+    PADDED: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits += row_offset(row, inner, stride, inner_stride)
+    label = tl.load(target + row)
+    real_width = tl.minimum(width, vocab_size - shard_start)
+    column = label - shard_start
+    here = (column >= 0) & (column < real_width)
+    picked = transformed(tl.load(logits + column, mask=here, other=0.0), scale, softcap)
+
+    # Each lane keeps its own peak, so threads exchange nothing until the row ends. A lane takes
+    # DEPTH logits at a time, to share the cost of rescaling its total.
+    tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+    peaks = tl.full([LANES], LOWEST, tl.float32)
+    totals = tl.zeros([LANES], tl.float32)
+    gaps = tl.zeros([LANES], tl.float32)
+    shares = tl.zeros([LANES], tl.float32)
+    start = 0
+    while start < width:  # the interpreter fails on range() with a run-time bound
+        columns = start + tile
+        # Masking the load by real_width would stop it from being vectorised.
+        x = tl.load(logits + columns, mask=columns < width, other=-float("inf"))
+        x = transformed(x, scale, softcap)
+        real = columns < real_width
+        if PADDED or softcap is not None:
+            x = tl.where(real, x, -float("inf"))
+        new_peaks = tl.maximum(peaks, tl.max(x, 0))
+        below = x - new_peaks[None, :]
+        totals = totals * exp(peaks - new_peaks) + tl.sum(exp(below), 0)
+        if smoothing is not None:
+            gaps = _regapped(gaps, shares / vocab_size, peaks, new_peaks)
+            gaps -= tl.sum(tl.where(real, below * (1.0 / vocab_size), 0.0), 0)
+            shares += tl.sum(real.to(tl.float32), 0)
+        peaks = new_peaks
+        start += DEPTH * LANES
+
+    peak, total = _merge(peaks, totals)
+    gap = 0.0
+    if smoothing is not None:
+        gap = tl.sum(_regapped(gaps, shares / vocab_size, peaks, peak), 0)
+    ignored = is_ignored(label, ignore_index)
+    valid = ignored | ((label >= 0) & (label < vocab_size))
+    if loss is None:
+        out += row * STATISTICS
+        tl.store(out + PEAK, peak)
+        tl.store(out + TOTAL, total)
+        tl.store(out + PICKED, picked)
+        tl.store(out + GAP, gap)
+        tl.store(out + WIDTH, width * 1.0)
+        tl.store(out + BAD_LABEL, tl.where(valid, 0.0, 1.0))
+    else:
+        tl.device_assert(valid, LABEL_OUT_OF_RANGE)
+        out += row * NORMALIZER
+        _store_loss(loss + row, out, ignored, peak, total, picked, gap, smoothing, z_loss)
+
+
+@triton.jit(do_not_specialize=["shards"], do_not_specialize_on_alignment=["target"])
+def _combine_kernel(
+    statistics: tl.tensor,
+    target: tl.tensor,
+    normalizer: tl.tensor,
+    loss: tl.tensor,
+    shards: tl.tensor,
+    vocab_size: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+    SHARDS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    shard = tl.arange(0, SHARDS)
+    present = shard < shards
+    mine = statistics + (shard.to(tl.int64) * tl.num_programs(0) + row) * STATISTICS
+    width = tl.load(statistics + WIDTH)
+    uneven = present & (tl.load(mine + WIDTH, mask=present, other=0.0) != width)
+    tl.device_assert(tl.sum(uneven.to(tl.int32), 0) == 0, UNEVEN_SHARDS)
+    bad_labels = tl.sum(tl.load(mine + BAD_LABEL, mask=present, other=0.0), 0)
+    tl.device_assert(bad_labels == 0, LABEL_OUT_OF_RANGE)
+
+    peaks = tl.load(mine + PEAK, mask=present, other=LOWEST)
+    peak, total = _merge(peaks, tl.load(mine + TOTAL, mask=present, other=0.0))
+    picked = tl.sum(tl.load(mine + PICKED, mask=present, other=0.0), 0)
+    shares = tl.minimum(tl.maximum(vocab_size - shard * width, 0.0), width) / vocab_size
+    gaps = _regapped(tl.load(mine + GAP, mask=present, other=0.0), shares, peaks, peak)
+    ignored = is_ignored(tl.load(target + row), ignore_index)
+    normalizer += row * NORMALIZER
+    _store_loss(
+        loss + row, normalizer, ignored, peak, total, picked, tl.sum(gaps, 0), smoothing, z_loss
+    )
+
+
+def _per_token(target: torch.Tensor, *columns: int) -> torch.Tensor:
+    return torch.empty((*target.shape, *columns), dtype=torch.float32, device=target.device)
+
+
+def _scan(
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    out: torch.Tensor,
+    loss: torch.Tensor | None,
+    formula: Formula,
+) -> None:
+    logits, *rows = addressed_by_row(logits)
+    width = logits.size(-1)
+    padded = formula.shard_start + width > formula.vocab_size
+    with torch.cuda.device(logits.get_device()):
+        _scan_kernel[(target.numel(),)](
+            logits, target, out, loss, *rows, width, *formula, padded, **_TILE, **_CHECKED
+        )
+
+
+def whole_loss(
+    logits: torch.Tensor, target: torch.Tensor, formula: Formula
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The loss and normalizer of unsharded logits, in one launch."""
+    loss, normalizer = _per_token(target), _per_token(target, layout.NORMALIZER)
+    _scan(logits, target, normalizer, loss, formula)
+    return loss, normalizer
+
+
+def shard_statistics(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> torch.Tensor:
+    statistics = _per_token(target, layout.STATISTICS)
+    _scan(logits, target, statistics, None, formula)
+    return statistics
+
+
+def combined_loss(
+    statistics: torch.Tensor, target: torch.Tensor, formula: Formula
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The loss and normalizer from every shard's statistics, stacked in vocabulary order."""
+    loss, normalizer = _per_token(target), _per_token(target, layout.NORMALIZER)
+    shards = statistics.size(0)
+    with torch.cuda.device(target.get_device()):
+        _combine_kernel[(target.numel(),)](
+            statistics,
+            target,
+            normalizer,
+            loss,
+            shards,
+            formula.vocab_size,
+            formula.ignore_index,
+            formula.smoothing,
+            formula.z_loss,
+            triton.next_power_of_2(shards),
+            num_warps=1,
+            **_CHECKED,
+        )
+    return loss, normalizer

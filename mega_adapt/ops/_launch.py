@@ -1,0 +1,122 @@
+"""Sends each step of the loss to Triton or to its torch twin, and shows it to torch.compile."""
+
+import functools
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import formula as layout
+from ..kernels import loss_torch
+from ..kernels.formula import Formula
+
+_FORMULA_SCHEMA = (
+    "SymInt vocab_size, SymInt shard_start, SymInt? ignore_index, "
+    "float? smoothing, float? scale, float? softcap, float? z_loss"
+)
+
+
+@functools.cache
+def _triton_kernels() -> ModuleType:
+    from ..kernels import loss_triton  # Triton is not installed off Linux
+
+    return loss_triton
+
+
+def _kernels_for(tensor: Tensor) -> ModuleType:
+    if tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1":
+        return _triton_kernels()
+    return loss_torch
+
+
+def _step(tensors: str, returns: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers `step(*tensors, formula)` as an operator that torch.compile keeps whole.
+
+    Eager calls skip the operator, whose dispatch costs more than a small kernel.
+    """
+    names = tensors.split()
+    schema = f"({', '.join(f'Tensor {name}' for name in names)}, {_FORMULA_SCHEMA}) -> {returns}"
+
+    def register(step: Callable[..., Any]) -> Callable[..., Any]:
+        def flat(*arguments: Any) -> Any:
+            return step(*arguments[: len(names)], Formula(*arguments[len(names) :]))
+
+        operator = torch.library.custom_op(
+            f"mega_adapt::{step.__name__}", flat, mutates_args=(), schema=schema
+        )
+        operator.register_fake(fake)
+
+        def call(*arguments: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return operator(*arguments[:-1], *arguments[-1])
+            return step(*arguments)
+
+        return call
+
+    return register
+
+
+def _fake_loss(source: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    normalizer = source.new_empty((*target.shape, layout.NORMALIZER), dtype=torch.float32)
+    return normalizer.new_empty(target.shape), normalizer
+
+
+def _fake_statistics(logits: Tensor, target: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty((*target.shape, layout.STATISTICS), dtype=torch.float32)
+
+
+def _fake_gradient(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _label_error(target: Tensor, formula: Formula) -> IndexError:
+    bad = target[layout.bad_labels(target, formula)]
+    found = f"Found {bad[0].item()}" if bad.numel() else "Found on another rank of the group"
+    return IndexError(
+        f"{layout.LABEL_OUT_OF_RANGE} {found}, with a vocabulary of {formula.vocab_size}."
+    )
+
+
+@_step("logits target", "(Tensor, Tensor)", _fake_loss)
+def whole_loss(logits: Tensor, target: Tensor, formula: Formula) -> tuple[Tensor, Tensor]:
+    # On CUDA the kernels assert instead, since reading a verdict would stall the host.
+    if target.is_cpu and layout.bad_labels(target, formula).any():
+        raise _label_error(target, formula)
+    return _kernels_for(logits).whole_loss(logits, target.contiguous(), formula)
+
+
+@_step("logits target", "Tensor", _fake_statistics)
+def shard_statistics(logits: Tensor, target: Tensor, formula: Formula) -> Tensor:
+    return _kernels_for(logits).shard_statistics(logits, target.contiguous(), formula)
+
+
+@_step("statistics target", "(Tensor, Tensor)", _fake_loss)
+def combined_loss(statistics: Tensor, target: Tensor, formula: Formula) -> tuple[Tensor, Tensor]:
+    if target.is_cpu:
+        widths = statistics[..., layout.WIDTH]
+        if (widths != widths[0]).any():
+            raise ValueError(layout.UNEVEN_SHARDS)
+        if statistics[..., layout.BAD_LABEL].any():
+            raise _label_error(target, formula)
+    return _kernels_for(target).combined_loss(statistics.contiguous(), target.contiguous(), formula)
+
+
+def gradient_into(
+    logits: Tensor,
+    target: Tensor,
+    normalizer: Tensor,
+    upstream: Tensor,
+    formula: Formula,
+    *,
+    overwrite: bool,
+) -> Tensor:
+    per_token = target.contiguous(), normalizer.contiguous(), upstream.contiguous()
+    return _kernels_for(logits).gradient(logits, *per_token, formula, overwrite)
+
+
+@_step("logits target normalizer upstream", "Tensor", _fake_gradient)
+def gradient(*arguments: Any) -> Tensor:
+    return gradient_into(*arguments, overwrite=False)
