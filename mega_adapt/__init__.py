@@ -1,0 +1,25 @@
+"""Makes megatron-core train faster in less memory. Import it above your Megatron imports."""
+
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from .dispatch import stock
+from .engine import configure, register_patch
+from .engine import start as _start
+from .patch import PatchError
+from .report import status
+from .version import __version__ as __version__
+
+if _TYPE_CHECKING:
+    from . import ops as ops
+
+__all__ = ["PatchError", "configure", "register_patch", "status", "stock"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "ops":  # on first use, since it loads torch
+        return _importlib.import_module(".ops", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_start()

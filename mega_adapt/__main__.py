@@ -1,0 +1,60 @@
+"""`python -m mega_adapt run SCRIPT ARGS` and `python -m mega_adapt status`."""
+
+import argparse
+import importlib
+import multiprocessing.spawn
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import wrapt
+
+from . import PatchError, lookup, report
+from .patch import RECORDS
+
+
+def _run(script: str, arguments: list[str]) -> None:
+    sys.argv = [script, *arguments]
+    # As `python script.py` does, in place of the working directory that -m put there.
+    if not sys.flags.safe_path:
+        sys.path[0] = str(Path(script).resolve().parent)
+    wrapt.wrap_object(multiprocessing.spawn, "get_preparation_data", _importing_us)
+    runpy.run_path(script, run_name="__main__")
+
+
+def _importing_us(original: Callable[[str], dict[str, Any]]) -> Callable[[str], dict[str, Any]]:
+    """A spawned worker reruns the script alone. Unpickling one of our names patches it first."""
+    return lambda name: {**original(name), "mega_adapt": PatchError}
+
+
+def _status() -> None:
+    for record in list(RECORDS.values()):
+        for home in record.patch.homes:
+            if record.enabled and record.home is None and lookup.find_spec(home):
+                importlib.import_module(home)
+    print(report.summary(), report.status(), sep="\n\n")
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m mega_adapt")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="run a script as if it began with `import mega_adapt`")
+    run.add_argument("script")
+    run.add_argument("arguments", nargs="*", help="passed to the script as they are")
+    commands.add_parser("status", help="show what applies to this install")
+    options = parser.parse_args(sys.argv[1:3])  # the rest is the script's, --help included
+    if options.command == "status":
+        try:
+            _status()
+        except PatchError as error:
+            sys.exit(str(error))
+    elif Path(options.script).is_file():
+        _run(options.script, sys.argv[3:])
+    else:
+        run.error(f"there is no file {options.script}")
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,58 @@
+"""What a patch and a feature are, and what is known about a patch in this process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class PatchError(RuntimeError):
+    """A patch cannot be applied safely."""
+
+    __module__ = "mega_adapt"
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str  # the target's qualified name inside its module
+    homes: tuple[str, ...]  # the modules where the target has lived
+    wrapper: Callable[[Any], Any]  # takes the original, returns its replacement
+    # With `needs`, the replacement gets these parameters by keyword, and those in `knows` that
+    # the target has. A call that sets any other goes to the original.
+    needs: tuple[str, ...] = ()
+    knows: tuple[str, ...] = ()
+    # Gets the same keywords. A reason that it returns sends the call to the original.
+    stock_when: Callable[..., str | None] | None = None
+    optional: bool = False  # the target may be missing from an install
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    patches: tuple[Patch, ...]
+    # It puts our implementation in place of Megatron's. So `stock()` suspends it, it yields to
+    # a library that replaced a target first, and it refuses to apply only in part.
+    swaps: bool = False
+    # Runs once, with the first patch. It cannot be undone, so the feature then stays on.
+    setup: Callable[[], None] | None = None
+
+
+@dataclass(eq=False)
+class Record:
+    key: str
+    feature: Feature
+    patch: Patch
+    enabled: bool = False
+    home: str | None = None  # where the target was found
+    installed: Any = None  # stays None if we yielded the target
+    absent: bool = False
+    failure: str = ""
+    ran: bool = False
+    reasons: list[str] = field(default_factory=list)
+
+    @property
+    def target(self) -> str:
+        return f"{self.home or self.patch.homes[0]}:{self.patch.name}"
+
+
+# In the order of application, so a user's patch wraps ours.
+RECORDS: dict[str, Record] = {}

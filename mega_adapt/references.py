@@ -1,0 +1,59 @@
+"""Finds the references to a function that were taken before we patched it."""
+
+import gc
+import inspect
+from typing import Any
+
+from .lookup import loaded_namespaces, package_of
+
+
+def rebind(original: Any, replacement: Any) -> None:
+    """Repoints every `from module import function`, under whatever name."""
+    # Notebooks and runpy keep globals outside sys.modules.
+    unlisted = [holder for holder in gc.get_referrers(original) if _is_globals(holder)]
+    for namespace in [*loaded_namespaces().values(), *unlisted]:
+        for name in _names_of(original, namespace):
+            namespace[name] = replacement
+
+
+def unreachable_holders(original: Any, owner: Any) -> list[str]:
+    """Describes what would still hold `original` after `rebind` and patching its owner."""
+    if _heap_holders(original, owner):
+        gc.collect()  # slow, so only to rule out garbage
+    return sorted({*_heap_holders(original, owner), *_stack_holders(original)})
+
+
+def _names_of(original: Any, namespace: dict[str, Any]) -> list[str]:
+    return [name for name, value in list(namespace.items()) if value is original]
+
+
+def _is_globals(holder: Any) -> bool:
+    return type(holder) is dict and "__builtins__" in holder and "__name__" in holder
+
+
+def _heap_holders(original: Any, owner: Any) -> list[str]:
+    # No closure here may mention `original`: its cell would be found as a holder.
+    reachable = {id(namespace) for namespace in loaded_namespaces().values()}
+    reachable.update(map(id, gc.get_referents(owner)))  # a class's own dictionary
+    described = []
+    for holder in gc.get_referrers(original):
+        if id(holder) in reachable or _is_globals(holder) or inspect.isframe(holder):
+            continue
+        if type(holder) is dict:
+            names = ", ".join(map(repr, _names_of(original, holder)))
+            described.append(f"an attribute or entry named {names}" if names else "a dict's key")
+        else:
+            described.append(f"a {type(holder).__name__} object")
+    return described
+
+
+def _stack_holders(original: Any) -> list[str]:
+    described = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        in_function = frame.f_code.co_flags & inspect.CO_NEWLOCALS
+        if in_function and package_of(frame.f_globals.get("__name__")) != "mega_adapt":
+            for name in _names_of(original, frame.f_locals):
+                described.append(f"the variable {name!r} in {frame.f_code.co_name}()")
+        frame = frame.f_back
+    return described

@@ -1,0 +1,67 @@
+"""The settings, from `MEGA_ADAPT_<NAME>` variables and from `configure()`."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+_PREFIX = "MEGA_ADAPT_"
+_YES = ("1", "true", "yes", "on")
+_NO = ("0", "false", "no", "off", "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    disable: frozenset[str] = frozenset()
+    cpu: bool = False
+
+    def enables(self, feature: str) -> bool:
+        if feature == "cpu":  # outside "all", so that stock can be compared on CPU
+            return self.cpu and feature not in self.disable
+        return not self.disable & {feature, "all"}
+
+    def updated(self, changes: Mapping[str, Any], features: Collection[str]) -> "Settings":
+        parsed: dict[str, Any] = {}
+        for name, value in changes.items():
+            if name.lower() == "disable":
+                parsed["disable"] = _feature_names(value, features)
+            elif name.lower() == "cpu":
+                parsed["cpu"] = _switch("cpu", value)
+            else:
+                valid = [f"{f.name} ({_PREFIX}{f.name.upper()})" for f in dataclasses.fields(self)]
+                raise ValueError(
+                    f"mega_adapt has no setting {name!r}. The settings are: {', '.join(valid)}."
+                )
+        return dataclasses.replace(self, **parsed)
+
+
+def from_environment(environment: Mapping[str, str], features: Collection[str]) -> Settings:
+    given = {
+        name[len(_PREFIX) :]: value
+        for name, value in environment.items()
+        if name.upper().startswith(_PREFIX)
+    }
+    return Settings().updated(given, features)
+
+
+def _switch(name: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _YES + _NO:
+        raise ValueError(
+            f"mega_adapt's setting {name} takes 1 or 0 (true or false), not {value!r}."
+        )
+    return word in _YES
+
+
+def _feature_names(value: object, features: Collection[str]) -> frozenset[str]:
+    if value is None:
+        return frozenset()
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    text = ",".join(map(str, items)).lower().replace("-", "_")
+    names = frozenset(re.findall(r"[^\s,]+", text))
+    if unknown := sorted(names - {*features, "all"}):
+        raise ValueError(
+            f"mega_adapt has no feature {', '.join(map(repr, unknown))} to disable. "
+            f"The valid names are: {', '.join(features)}, all."
+        )
+    return names

@@ -1,0 +1,67 @@
+"""The `cpu` feature: what Megatron asks of CUDA is done on the CPU, over gloo."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ...patch import Feature, Patch
+from . import stand_ins
+
+
+def _with(replacement: Any) -> Callable[[Any], Any]:
+    return lambda original: replacement
+
+
+def _returning(value: Any) -> Callable[[Any], Any]:
+    return _with(lambda *args, **kwargs: value)
+
+
+def _redirect_devices() -> None:
+    from .devices import CudaOnCpu
+
+    CudaOnCpu().__enter__()
+    # One generator now serves as both, so Megatron would warn at every dropout.
+    logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )
+
+
+_TORCH = {
+    "cuda.is_available": _returning(False),
+    "cuda.current_device": _returning(0),
+    "cuda.device_count": _returning(1),
+    "cuda.set_device": _returning(None),
+    "cuda.synchronize": _returning(None),
+    "cuda.is_current_stream_capturing": _returning(False),
+    "cuda.Stream": stand_ins.stream_class,
+    "cuda.Event": stand_ins.event_class,
+    "cuda.current_stream": _with(stand_ins.stream),
+    "cuda.default_stream": _with(stand_ins.stream),
+    "cuda.set_stream": _returning(None),
+    "cuda.stream": _returning(contextlib.nullcontext()),
+    "cuda.nvtx.range_push": _returning(0),
+    "cuda.nvtx.range_pop": _returning(0),
+    "cuda.manual_seed": _with(stand_ins.manual_seed),
+    "cuda.initial_seed": _with(stand_ins.initial_seed),
+    "cuda.get_rng_state": _with(stand_ins.get_rng_state),
+    "cuda.random.get_rng_state": _with(stand_ins.get_rng_state),
+    "cuda.set_rng_state": _with(stand_ins.set_rng_state),
+    "distributed.init_process_group": stand_ins.over_gloo,
+    "distributed.new_group": stand_ins.over_gloo,
+}
+
+CPU = Feature(
+    "cpu",
+    setup=_redirect_devices,
+    patches=(
+        *(Patch(name, ("torch",), wrapper) for name, wrapper in _TORCH.items()),
+        Patch(
+            "_set_cuda_rng_state",
+            ("megatron.core.tensor_parallel.random",),
+            _with(stand_ins.set_rng_state),
+        ),
+        # Compiling Megatron's small fusions for the CPU takes longer than a rehearsal.
+        Patch("jit_fuser", ("megatron.core.jit",), _with(lambda function: function)),
+    ),
+)

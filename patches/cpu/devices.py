@@ -1,0 +1,43 @@
+"""Sends every torch call that names a CUDA device to the CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+def _on_cpu(device: Any) -> Any:
+    if type(device) is int or (
+        isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    ):
+        return "cpu"
+    return device
+
+
+class CudaOnCpu(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        name = getattr(func, "__name__", "")
+        if name in ("cuda", "pin_memory"):
+            return args[0]
+        if name == "record_stream":
+            return None
+        if name == "type" and len(args) == 1 and not kwargs:
+            # Megatron's optimizers tell precisions apart by these names.
+            return f"torch.cuda.{func(*args).rpartition('.')[2]}"
+        if name == "type" and len(args) > 1 and isinstance(args[1], str):
+            args = (args[0], args[1].replace("torch.cuda.", "torch."), *args[2:])
+        if name == "to" and len(args) > 1:
+            args = (args[0], _on_cpu(args[1]), *args[2:])
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        return func(*args, **kwargs)

@@ -1,0 +1,65 @@
+"""The `losses` feature: our cross-entropy behind Megatron's plain and native fused losses."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...patch import Feature, Patch
+
+
+def _loss(_: Callable[..., Any]) -> Callable[..., Any]:
+    from .calls import vocab_parallel_loss
+
+    return vocab_parallel_loss
+
+
+def _model_loss(original: Callable[..., Any]) -> Callable[..., Any]:
+    from .calls import telling_the_loss_its_model
+
+    return telling_the_loss_its_model(original)
+
+
+def _needs_stock_arithmetic(**arguments: Any) -> str | None:
+    from .calls import needs_stock_arithmetic
+
+    return needs_stock_arithmetic(arguments["vocab_parallel_logits"])
+
+
+def _chose_another_loss(self: Any, **_: Any) -> str | None:
+    fusion = self.config.cross_entropy_fusion_impl
+    if self.config.cross_entropy_loss_fusion and fusion != "native":
+        return f"the model's cross_entropy_fusion_impl is {fusion}"
+    return None
+
+
+LOSSES = Feature(
+    "losses",
+    swaps=True,
+    patches=(
+        Patch(
+            "vocab_parallel_cross_entropy",
+            ("megatron.core.ops.loss.cross_entropy", "megatron.core.tensor_parallel.cross_entropy"),
+            _loss,
+            needs=("vocab_parallel_logits", "target"),
+            knows=("label_smoothing", "tp_group"),
+            stock_when=_needs_stock_arithmetic,
+        ),
+        Patch(
+            "fused_vocab_parallel_cross_entropy",
+            (
+                "megatron.core.ops.loss.fused_cross_entropy",
+                "megatron.core.fusions.fused_cross_entropy",
+            ),
+            _loss,
+            needs=("vocab_parallel_logits", "target", "tp_group"),
+            stock_when=_needs_stock_arithmetic,
+        ),
+        Patch(
+            "LanguageModule.compute_language_model_loss",
+            ("megatron.core.models.common.language_module.language_module",),
+            _model_loss,
+            needs=("self", "labels", "logits"),
+            knows=("return_argmax",),
+            stock_when=_chose_another_loss,
+        ),
+    ),
+)
