@@ -1,0 +1,1 @@
+"""Speed and memory beside stock Megatron and our peers. See docs/benchmarks.md."""

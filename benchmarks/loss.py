@@ -1,0 +1,92 @@
+"""Cross-entropy, forward and backward in bf16, beside stock and the installed peers."""
+
+import argparse
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import chart, measure, rivals
+from examples.train_gpt import initialize
+
+SHAPES = ((8192, 128256), (8192, 16032), (4096, 50304), (1024, 6283))
+
+
+def forward_and_backward(rival: rivals.Rival, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    logits, target, upstream = tensors
+    loss = rival.loss(logits, target)
+    return loss, torch.autograd.grad(loss, logits, upstream)[0]
+
+
+def check(name: str, results: tuple[Tensor, Tensor], *inputs: Tensor) -> None:
+    """Against float64, on rows from the whole batch."""
+    rows = torch.linspace(0, len(inputs[0]) - 1, 64, device="cuda").long()
+    logits, target, upstream = (tensor[rows] for tensor in inputs)
+    logits = logits.double().requires_grad_()
+    loss = torch.nn.functional.cross_entropy(logits, target, reduction="none")
+    wanted = loss, torch.autograd.grad(loss, logits, upstream.double())[0]
+    for actual, reference, rtol in zip(results, wanted, (1e-5, 2e-2), strict=True):
+        torch.testing.assert_close(
+            actual[rows].double().view_as(reference),
+            reference,
+            rtol=rtol,
+            atol=1e-6,
+            msg=lambda text: f"{name} is wrong, so it is not timed. {text}",
+        )
+
+
+def compare(field: dict[str, rivals.Rival], tokens: int, vocab: int, rounds: int) -> dict[str, Any]:
+    pristine = torch.randn(tokens, vocab, dtype=torch.bfloat16, device="cuda")
+    target = torch.randint(vocab, (tokens,), device="cuda")
+    upstream = torch.rand(tokens, device="cuda")
+    logits = torch.empty_like(pristine)
+    refill = functools.partial(logits.copy_, pristine)
+    runs = {}
+    for name, rival in field.items():
+        x, y, g = (t.unsqueeze(1) if rival.batch_axis else t for t in (logits, target, upstream))
+        runs[name] = functools.partial(
+            forward_and_backward, rival, x.detach().requires_grad_(), y, g
+        )
+        refill()
+        check(name, runs[name](), pristine, target, upstream)
+    results = measure.interleaved({**runs, "copy": refill}, rounds, refill)
+    return {
+        "tokens": tokens,
+        "vocabulary": vocab,
+        "logits_mib": round(logits.nbytes / 2**20, 2),
+        "floor_ms": round(1.5 * results.pop("copy")["ms"], 4),  # three passes; a copy is two
+        "rivals": results,
+    }
+
+
+def print_table(shape: dict[str, Any]) -> None:
+    print(f"\n{shape['tokens']} x {shape['vocabulary']}: the floor is {shape['floor_ms']:.3f} ms")
+    print(f"{'':32}{'ms':>8}{'/ floor':>9}{'/ ours':>8}{'extra memory':>14}")
+    for name, result in shape["rivals"].items():
+        ms, ours = result["ms"], shape["rivals"][rivals.OURS]["ms"]
+        memory = result["mib"] / shape["logits_mib"]
+        print(f"{name:32}{ms:8.3f}{ms / shape['floor_ms']:9.3f}{ms / ours:8.2f}{memory:14.2%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
+    options = parser.parse_args()
+    measure.require_gpu()
+    initialize(tp=1, pp=1, seed=0)
+    field = rivals.available(options.peers)
+    shapes = []
+    for tokens, vocab in SHAPES:
+        torch.compiler.reset()  # so that stock's fusion is compiled for this very shape
+        shapes.append(compare(field, tokens, vocab, rounds=100))
+        print_table(shapes[-1])
+    measure.save(options.out / "loss.json", shapes=shapes)
+    chart.draw_losses(options.out / "loss.json")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Times rivals in turns, so that a change in the GPU's clocks or heat touches them all."""
+
+import importlib.metadata
+import json
+import random
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import mega_adapt
+import torch
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a CUDA GPU. `make demo` runs without one.")
+
+
+def _once(run: Callable[[], object]) -> tuple[float, float]:
+    """Milliseconds and extra peak MiB. The GPU starts idle, so launch overhead counts."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.reset_peak_memory_stats()
+    resting = torch.cuda.memory_allocated()
+    torch.cuda.synchronize()
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end), (torch.cuda.max_memory_allocated() - resting) / 2**20
+
+
+def interleaved(
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int,
+    reset: Callable[[], object] = lambda: None,
+) -> dict[str, dict[str, Any]]:
+    """Each rival's median time, quartiles and memory. `reset` runs untimed before every call."""
+    warm_up = 3
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in rivals}
+    order = random.Random(0)
+    for _ in range(warm_up + rounds):
+        for name in order.sample(list(rivals), len(rivals)):
+            reset()
+            samples[name].append(_once(rivals[name]))
+    results = {}
+    for name, taken in samples.items():
+        times, memories = zip(*taken[warm_up:], strict=True)
+        low, median, high = (round(ms, 4) for ms in statistics.quantiles(times))
+        results[name] = {"ms": median, "quartiles": [low, high], "mib": round(max(memories), 2)}
+    return results
+
+
+def save(path: Path, **results: Any) -> None:
+    import megatron.core
+
+    versions = {
+        "mega_adapt": mega_adapt.__version__,
+        "megatron-core": megatron.core.__version__,
+        **{name: importlib.metadata.version(name) for name in ("torch", "triton")},
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    report = {"device": torch.cuda.get_device_name(), "versions": versions, **results}
+    path.write_text(json.dumps(report, indent=1) + "\n")

@@ -1,0 +1,245 @@
+"""Trains a GPT on a text file with megatron-core. `import mega_adapt` is all that it adds.
+
+python examples/train_gpt.py
+torchrun --nproc-per-node 4 examples/train_gpt.py --tp 2 --pp 2
+MEGA_ADAPT_CPU=1 python examples/train_gpt.py    # without a GPU
+"""
+
+import argparse
+import collections
+import os
+import re
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import mega_adapt  # noqa: F401
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+
+ON_GPU = torch.cuda.is_available()
+
+# flag: (default on a GPU, default on the CPU)
+SIZES = {
+    "steps": (200, 120),
+    "layers": (8, 2),
+    "hidden": (512, 128),
+    "heads": (8, 4),
+    "vocab-size": (50304, 2048),
+    "seq-length": (1024, 64),
+    "micro-batch-size": (16, 8),
+    "micro-batches": (1, 1),
+    "tp": (1, 1),
+    "pp": (1, 1),
+    "log-interval": (20, 20),
+}
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    for flag, (on_gpu, on_cpu) in SIZES.items():
+        parser.add_argument(
+            f"--{flag}", type=int, default=on_gpu if ON_GPU else on_cpu, help="default: %(default)s"
+        )
+    parser.add_argument("--lr", type=float, default=1e-3 if ON_GPU else 3e-3)
+    parser.add_argument("--seed", type=int, default=1234)
+    args = parser.parse_args()
+
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if small := [flag for flag in SIZES if getattr(args, flag.replace("-", "_")) < 1]:
+        parser.error(f"--{small[0]} must be at least 1")
+    if ranks % (args.tp * args.pp):
+        parser.error(f"this layout needs: torchrun --nproc-per-node {args.tp * args.pp}")
+    if args.layers % args.pp or args.heads % args.tp or args.hidden % args.heads:
+        parser.error("--pp must divide --layers, --tp --heads, and --heads --hidden")
+    if args.vocab_size < 256 or args.vocab_size % args.tp:
+        parser.error("--vocab-size must be at least 256, and a multiple of --tp")
+    try:
+        text = args.text.read_bytes() if args.text else "\n".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(f"cannot read --text: {error}")
+    args.tokens = tokenize(text, args.vocab_size)
+    if len(args.tokens) <= args.seq_length:
+        parser.error(f"the text has {len(args.tokens)} tokens; it needs more than --seq-length")
+    if not torch.cuda.device_count():
+        parser.error("there is no GPU; set MEGA_ADAPT_CPU=1 to train on the CPU")
+    return args
+
+
+def tokenize(text: bytes, vocab_size: int) -> torch.Tensor:
+    """The most frequent words get a token each, and the rest are spelt in bytes."""
+    words = re.findall(rb" ?\w+| ?[^\w\s]+|\s+", text)
+    frequent = collections.Counter(words).most_common(vocab_size - 256)
+    ids = {word: [256 + index] for index, (word, _) in enumerate(frequent)}
+    return torch.tensor([token for word in words for token in ids.get(word, word)])
+
+
+def batches(args: argparse.Namespace) -> Iterator[torch.Tensor]:
+    """Random windows of the text, the same on all ranks of one model replica."""
+    generator = torch.Generator().manual_seed(args.seed + parallel_state.get_data_parallel_rank())
+    windows = args.tokens.unfold(0, args.seq_length + 1, 1)
+    while True:
+        yield windows[torch.randint(len(windows), [args.micro_batch_size], generator=generator)]
+
+
+class CausalAttention(torch.nn.Module):
+    """torch's fused attention. Without Transformer Engine, Megatron stores every score matrix."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    def forward(self, *tensors: torch.Tensor, **_: Any) -> torch.Tensor:
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in tensors[:3])
+        context = torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=True
+        )
+        return context.permute(2, 0, 1, 3).flatten(2)
+
+
+def build_model(vocab_size: int, seq_length: int, **sizes: Any) -> DistributedDataParallel:
+    dtype = torch.bfloat16 if ON_GPU else torch.float32
+    config = TransformerConfig(
+        **sizes,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=ON_GPU,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        finalize_model_grads_func=finalize_model_grads,
+    )
+    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
+    layer.submodules.self_attention.submodules.core_attention = CausalAttention
+    model = GPTModel(
+        config,
+        layer,
+        vocab_size,
+        seq_length,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=True,
+        position_embedding_type="rope",
+    ).cuda()
+    buckets = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True, overlap_grad_reduce=True, check_for_nan_in_grad=True
+    )
+    ddp = DistributedDataParallel(
+        config, buckets, Float16Module(config, model) if ON_GPU else model
+    )
+    config.no_sync_func = ddp.no_sync
+    return ddp
+
+
+def forward_step(data: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Callable]:
+    window = next(data).cuda()
+
+    def mean_loss(per_token: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        loss = per_token.mean()
+        return loss, loss.detach().clone()
+
+    return model(window[:, :-1], None, None, labels=window[:, 1:]), mean_loss
+
+
+def peak_memory_mib() -> float:
+    if ON_GPU:
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
+
+
+def train(args: argparse.Namespace) -> dict[str, Any]:
+    model = build_model(
+        args.vocab_size,
+        args.seq_length,
+        num_layers=args.layers,
+        hidden_size=args.hidden,
+        num_attention_heads=args.heads,
+        tensor_model_parallel_size=args.tp,
+        pipeline_model_parallel_size=args.pp,
+    )
+    dtype = model.config.params_dtype
+    optimizer = get_megatron_optimizer(
+        OptimizerConfig(lr=args.lr, adam_beta2=0.95, bf16=ON_GPU, params_dtype=dtype), [model]
+    )
+    data, replicas = batches(args), parallel_state.get_data_parallel_world_size()
+    tokens_per_step = args.seq_length * args.micro_batch_size * args.micro_batches * replicas
+    losses, speeds = [], []
+    for step in range(1, args.steps + 1):
+        started = time.perf_counter()
+        for group in optimizer.param_groups:
+            group["lr"] = args.lr * min(step / 20, 1)
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        micro_losses = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=data,
+            model=model,
+            num_microbatches=args.micro_batches,
+            seq_length=args.seq_length,
+            micro_batch_size=args.micro_batch_size,
+        )
+        optimizer.step()
+
+        # Only the last stage has a loss.
+        loss = sum(micro_losses, torch.zeros((), device="cuda"))
+        dist.all_reduce(loss)
+        losses.append(loss.item() / (args.micro_batches * replicas * args.tp))
+        speeds.append(tokens_per_step / (time.perf_counter() - started))
+        due = step % args.log_interval == 0 or step in (1, args.steps)
+        if due and dist.get_rank() == dist.get_world_size() - 1:
+            print(
+                f"step {step:4}/{args.steps}  loss {losses[-1]:7.4f}  "
+                f"{speeds[-1]:9,.0f} tokens/s  peak memory {peak_memory_mib():,.0f} MiB",
+                flush=True,
+            )
+    return {
+        "device": torch.cuda.get_device_name() if ON_GPU else "CPU",
+        "losses": losses,
+        "tokens_per_second": statistics.median(speeds),
+        "peak_memory_mib": peak_memory_mib(),
+    }
+
+
+def initialize(tp: int, pp: int, seed: int) -> None:
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    if "RANK" in os.environ:
+        dist.init_process_group("nccl")
+    else:
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel(tp, pp)
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def main() -> dict[str, Any]:
+    args = parse_args()
+    initialize(args.tp, args.pp, args.seed)
+    figures = train(args)
+    dist.destroy_process_group()
+    return figures
+
+
+if __name__ == "__main__":
+    main()
