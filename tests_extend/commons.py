@@ -1,0 +1,26 @@
+"""Set-up that tests of Megatron share."""
+
+from tests_extend import machine  # noqa: F401
+
+# isort: split
+import mega_adapt
+import torch
+from megatron.core import parallel_state, tensor_parallel
+
+
+def initialize_model_parallel(*args, seed=1234, **kwargs):
+    """Starts Megatron's groups afresh, with Megatron's arguments, and seeds its generators."""
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(*args, **kwargs)
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def status_of(name):
+    """The status row of our patch on this function or method."""
+    (row,) = (
+        row
+        for row in mega_adapt.status()
+        if row.target.replace(":", ".").endswith(f".{name}") and row.feature != "user"
+    )
+    return row

@@ -1,0 +1,11 @@
+import pytest
+
+from tests_extend.machine import ON_GPU
+
+
+@pytest.fixture(params=["triton"] if ON_GPU else ["torch", "triton"])
+def kernels(request, monkeypatch):
+    """Runs a test on the Triton kernels and, without a GPU, on their torch twins too."""
+    interpreted = request.param == "triton" and not ON_GPU
+    monkeypatch.setenv("TRITON_INTERPRET", "1" if interpreted else "0")
+    return request.param

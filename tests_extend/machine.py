@@ -1,0 +1,21 @@
+"""What the tests run on. Importing this prepares the process, and must precede Triton."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+# Counts GPUs without initialising CUDA, which a forked rank could not inherit.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+import mega_adapt
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+
+if not ON_GPU:
+    mega_adapt.configure(cpu=True)
+    # Triton picks its interpreter at import. Each test then picks the kernels or their twins.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        import mega_adapt.kernels.loss_triton

@@ -1,0 +1,66 @@
+"""The example, run as a user runs it."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from tests_extend.machine import ON_GPU, ROOT
+from tests_extend.processes import HERE, python
+
+EXAMPLE = ROOT / "examples" / "train_gpt.py"
+SMALL = "--layers 2 --hidden 64 --heads 4 --vocab-size 512 --seq-length 32 --micro-batch-size 4"
+SMALL = [*SMALL.split(), "--lr", "1e-2"]
+# On a GPU the model is bf16, where one rounding apart grows from step to step.
+TRACKING = 2e-2 if ON_GPU else 2e-3
+
+
+def printed_losses(output):
+    return [float(loss) for loss in re.findall(r"^step .* loss +(\S+) .* tokens/s", output, re.M)]
+
+
+def test_the_demo_learns_and_follows_stock(tmp_path):
+    report = tmp_path / "runs.json"
+    output = python(
+        ROOT / "examples" / "compare.py", *SMALL, "--steps", 30, "--json", report
+    ).stdout
+    stock, ours = json.loads(report.read_text()).values()
+    assert ours["losses"][-1] < ours["losses"][0] - 1
+    assert ours["losses"] == pytest.approx(stock["losses"], abs=TRACKING)
+    assert re.search(r":vocab_parallel_cross_entropy +active +yes", output)
+    assert re.search(r":vocab_parallel_cross_entropy +disabled +no", stock["status"])
+    assert ("The speed-up needs a GPU" in output) != ON_GPU
+
+
+def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
+    # Runs the example on each rank, and then asks whether our loss ran there.
+    (tmp_path / "ranks.py").write_text(
+        "import os, runpy, sys\n"
+        f"if {ON_GPU and torch.cuda.device_count() < 4}:\n"
+        "    os.environ.update(NCCL_HOSTID=os.environ['RANK'], NCCL_SOCKET_IFNAME='lo')\n"
+        "    os.environ.update(NCCL_IB_DISABLE='1', NCCL_NVLS_ENABLE='0')\n"
+        f"runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')\n"
+        "print('ours ran', sys.modules['mega_adapt'].status()[0].ran)\n"
+    )
+
+    def train(**settings):
+        launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 4"
+        flags = "--tp 2 --pp 2 --micro-batches 2 --steps 8 --log-interval 1"
+        script = "-m", "mega_adapt", "run", tmp_path / "ranks.py"
+        return python(*launcher.split(), *script, *SMALL, *flags.split(), **HERE, **settings)
+
+    ours, stock = train(), train(MEGA_ADAPT_DISABLE="all")
+    assert len(printed_losses(ours.stdout)) == 8
+    assert printed_losses(ours.stdout) == pytest.approx(printed_losses(stock.stdout), abs=TRACKING)
+    assert (ours.stdout.count("ours ran True"), stock.stdout.count("ours ran True")) == (2, 0)
+    assert ours.stderr.count("losses active") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--tp", "2"], "torchrun --nproc-per-node 2"), (["--text", "short.txt"], "has 2 tokens")],
+)
+def test_bad_flags_name_the_fix(flags, message, tmp_path):
+    (tmp_path / "short.txt").write_bytes(b"two words")
+    assert message in python(EXAMPLE, *flags, cwd=tmp_path, fails=True, **HERE).stderr

@@ -1,0 +1,124 @@
+"""When mega_adapt is imported, relative to the real Megatron."""
+
+from tests_extend.processes import HERE, python, run_code, write_files
+
+# Nothing that Megatron's models can reach may still be the original.
+NO_STALE_COPY = """
+import sys
+from megatron.core.models.gpt import GPTModel
+names = "vocab_parallel_cross_entropy", "fused_vocab_parallel_cross_entropy"
+copies = [
+    value
+    for name, module in list(sys.modules.items()) if name.startswith(("megatron.", "__main__"))
+    for value in list(vars(module).values())
+    if type(value) is type(lambda: 0) and value.__name__ in names
+]
+assert len(copies) >= 4 and len(set(copies)) == 2, copies
+for function in *copies, GPTModel.compute_language_model_loss:
+    assert function.__globals__["__name__"].startswith("mega_adapt"), function
+    assert not hasattr(function.__wrapped__, "__wrapped__"), "patched twice"
+assert {row.state for row in mega_adapt.status() if row.feature == "losses"} == {"active"}
+"""
+
+
+def test_the_import_loads_nothing_heavy_and_reads_no_arguments():
+    result = run_code("""
+        import sys
+        del sys.argv
+        import mega_adapt
+        assert {row.state for row in mega_adapt.status()} == {"waiting", "disabled"}
+        heavy = {"torch", "triton", "megatron", "numpy", "wrapt", "asyncio"} & set(sys.modules)
+        assert not heavy, heavy
+    """)
+    assert result.stdout + result.stderr == ""
+
+
+def test_importing_first_and_again_patches_once_with_the_signatures_kept():
+    run_code(
+        "import importlib, inspect, sys, mega_adapt\n"
+        "importlib.reload(mega_adapt)\n"
+        "import megatron.core\n"
+        "del sys.modules['mega_adapt']\n"
+        "import mega_adapt\n"
+        f"{NO_STALE_COPY}"
+        "assert all(inspect.signature(f) == inspect.signature(f.__wrapped__) for f in copies)\n"
+        "assert not sys.modules['torch'].cuda.is_initialized()\n"
+    )
+
+
+def test_importing_after_megatron_rebinds_every_copy():
+    run_code(
+        "import sys; sys.argv[:] = ['uvicorn', '--tp', 'x']\n"
+        "from megatron.core.tensor_parallel import vocab_parallel_cross_entropy as renamed\n"
+        "import megatron.core.models.gpt\n"
+        "import mega_adapt\n"
+        f"{NO_STALE_COPY}"
+        "assert renamed in copies\n"
+    )
+
+
+def test_a_copy_that_cannot_be_rebound_raises_with_nothing_patched():
+    run_code("""
+        import functools, pytest
+        from megatron.core import tensor_parallel
+        from megatron.core.models.gpt import GPTModel
+        original = tensor_parallel.vocab_parallel_cross_entropy
+        held = functools.partial(original, label_smoothing=0.1)
+        for attempt in range(2):
+            with pytest.raises(RuntimeError, match="held by a partial.*above every Megatron"):
+                import mega_adapt
+        assert tensor_parallel.vocab_parallel_cross_entropy is held.func
+        assert not hasattr(GPTModel.compute_language_model_loss, "__wrapped__")
+    """)
+
+
+def test_run_patches_an_unedited_script_and_its_spawned_worker(tmp_path):
+    script = """
+        import multiprocessing, sys
+        import neighbour
+        from megatron.core.tensor_parallel import vocab_parallel_cross_entropy as loss
+
+        def show(who, received):
+            print(who, hasattr(loss, "__wrapped__"), received is loss, flush=True)
+
+        if __name__ == "__main__":
+            print(sys.argv[1:])
+            show("main", loss)
+            multiprocessing.set_start_method("spawn")
+            worker = multiprocessing.Process(target=show, args=("worker", loss))
+            worker.start()
+            worker.join()
+            sys.exit(3)
+    """
+    write_files(tmp_path, {"script.py": script, "neighbour.py": ""})
+    arguments = ["--help", "--", "a b", "status"]
+    result = python("-m", "mega_adapt", "run", tmp_path / "script.py", *arguments, fails=True)
+    assert result.stdout.splitlines() == [str(arguments), "main True True", "worker True True"]
+    assert result.returncode == 3
+
+
+def test_run_names_a_missing_script():
+    assert (
+        "no file nowhere.py" in python("-m", "mega_adapt", "run", "nowhere.py", fails=True).stderr
+    )
+
+
+def test_the_status_command_shows_what_applies():
+    table = python("-m", "mega_adapt", "status", **HERE).stdout
+    rows = [line.split() for line in table.splitlines() if line.startswith("losses")]
+    assert [row[2:] for row in rows] == [["active", "no"]] * 3
+
+
+def test_disabling_everything_leaves_megatron_and_torch_as_they_are():
+    run_code(
+        """
+        import mega_adapt, torch
+        from megatron.core import tensor_parallel
+        from megatron.core.models.gpt import GPTModel
+        assert {row.state for row in mega_adapt.status()} == {"disabled"}
+        assert not hasattr(tensor_parallel.vocab_parallel_cross_entropy, "__wrapped__")
+        assert not hasattr(GPTModel.compute_language_model_loss, "__wrapped__")
+        assert not hasattr(torch.cuda.current_device, "__wrapped__")
+        """,
+        MEGA_ADAPT_DISABLE="all",
+    )

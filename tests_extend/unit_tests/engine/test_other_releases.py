@@ -1,0 +1,208 @@
+"""Releases that do not exist yet, and libraries that patch the same names.
+
+A skeleton of Megatron stands in for them. The real one is in every other test.
+"""
+
+import textwrap
+
+import pytest
+
+from tests_extend.processes import run_code, write_files
+
+PLAIN = "tensor_parallel/cross_entropy.py"
+SKELETON = {
+    "__init__.py": "from . import parallel_state, tensor_parallel",
+    "package_info.py": "__version__ = '0.99.0+1a2b3c'",
+    "parallel_state.py": """
+        def initialize_model_parallel(): pass
+        def get_tensor_model_parallel_group(): pass
+    """,
+    "tensor_parallel/__init__.py": "from .cross_entropy import vocab_parallel_cross_entropy",
+    PLAIN: "def vocab_parallel_cross_entropy(vocab_parallel_logits, target): return 'stock'",
+    "fusions/fused_cross_entropy.py": """
+        def fused_vocab_parallel_cross_entropy(vocab_parallel_logits, target, tp_group): pass
+    """,
+    "models/common/language_module/language_module.py": """
+        class LanguageModule:
+            def compute_language_model_loss(self, labels, logits): pass
+    """,
+}
+
+
+@pytest.fixture
+def on_release(tmp_path):
+    def run(changes, code, **options):
+        files = {f"megatron/core/{k}": v for k, v in (SKELETON | changes).items() if v is not None}
+        write_files(tmp_path, {**files, "megatron/__init__.py": ""})
+        return run_code(textwrap.dedent(code), path=[tmp_path], **options)
+
+    return run
+
+
+BROKEN = {
+    "module gone": {"fusions/fused_cross_entropy.py": None},
+    "module left empty and never imported": {"fusions/fused_cross_entropy.py": ""},
+    "function renamed": {PLAIN: "def loss(): pass", "tensor_parallel/__init__.py": ""},
+    "parameter renamed": {PLAIN: "def vocab_parallel_cross_entropy(logits, target): pass"},
+}
+
+
+@pytest.mark.parametrize("change", BROKEN)
+def test_a_lost_target_fails_every_attempt_until_the_feature_is_off(on_release, change):
+    result = on_release(
+        BROKEN[change],
+        """
+        import mega_adapt
+        for attempt in range(3):
+            try:
+                import megatron.core
+            except mega_adapt.PatchError as error:
+                print(error)
+        assert "failed" in [row.state for row in mega_adapt.status()]
+        mega_adapt.configure(disable="losses")
+        import megatron.core
+        megatron.core.parallel_state.initialize_model_parallel()
+        """,
+    )
+    errors = result.stdout.splitlines()
+    assert len(errors) == 3
+    for error in errors:
+        assert "'losses' to megatron-core 0.99.0: " in error
+        assert "MEGA_ADAPT_DISABLE=losses" in error
+
+
+def test_a_caught_failure_still_stops_initialisation(on_release):
+    on_release(
+        {"models/common/language_module/language_module.py": "class LanguageModule: pass"},
+        """
+        import mega_adapt, megatron.core, pytest
+        with pytest.raises(mega_adapt.PatchError):
+            import megatron.core.models.common.language_module.language_module
+        with pytest.raises(mega_adapt.PatchError, match="compute_language_model_loss"):
+            megatron.core.parallel_state.initialize_model_parallel()
+        """,
+    )
+
+
+def test_a_new_argument_goes_to_stock_only_when_it_is_set(on_release):
+    function = """
+        def vocab_parallel_cross_entropy(
+            vocab_parallel_logits, target, temperature=1.0, label_smoothing=0.0, *, mask=None
+        ):
+            return 'stock'
+    """
+    result = on_release(
+        {PLAIN: function},
+        """
+        import math, mega_adapt, torch
+        from megatron.core.tensor_parallel import vocab_parallel_cross_entropy as loss
+        x, y = torch.zeros(1, 4), torch.tensor([0])
+        assert loss(x, y, 0.5) == loss(x, y, 0.5) == loss(x, y, mask=y) == "stock"
+        row = mega_adapt.status()[0]
+        assert not row.ran and "temperature" in row.reason and "mask" in row.reason
+        for ours in loss(x, y), loss(x, y, 1, 0.1, mask=None):
+            assert math.isclose(ours, math.log(4), rel_tol=1e-6)
+        assert mega_adapt.status()[0].ran
+        """,
+    )
+    assert result.stderr.count("sets temperature") == 1
+    assert result.stderr.count("mega_adapt 0.1.0 on megatron-core 0.99.0: losses active") == 1
+
+
+@pytest.mark.parametrize("who_is_first", ["we", "they"])
+@pytest.mark.parametrize("module", ["tensor_parallel", "tensor_parallel.cross_entropy"])
+def test_another_librarys_loss_is_kept_and_shows_as_displaced(on_release, who_is_first, module):
+    on_release(
+        {},
+        f"""
+        import functools
+        if {who_is_first == "we"}:
+            import mega_adapt
+        from megatron.core import tensor_parallel
+
+        def theirs(*args): return "theirs"
+        if {module != "tensor_parallel"}:
+            functools.update_wrapper(theirs, {module}.vocab_parallel_cross_entropy)
+        {module}.vocab_parallel_cross_entropy = theirs
+
+        import mega_adapt
+        assert {module}.vocab_parallel_cross_entropy is theirs
+        row = mega_adapt.status()[0]
+        assert row.state == "displaced" and "replaced by __main__" in row.reason, row
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    ("holding", "described"),
+    [
+        ("table = {'loss': get()}", "entry named 'loss'"),
+        ("def step(loss=get()): pass", "a tuple object"),
+        ("step = (lambda loss: lambda: loss)(get())", "a cell object"),
+        ("class Model: loss = staticmethod(get())", "staticmethod"),
+    ],
+)
+def test_a_late_import_names_what_holds_the_original(on_release, holding, described):
+    result = on_release(
+        {},
+        f"""
+        from megatron.core import tensor_parallel
+        def get(): return tensor_parallel.vocab_parallel_cross_entropy
+        {holding}
+        import mega_adapt
+        """,
+        fails=True,
+    )
+    assert "mega_adapt.PatchError" in result.stderr
+    assert described in result.stderr
+
+
+def test_a_late_import_inside_a_function_sees_its_variables(on_release):
+    code = """
+        def main():
+            from megatron.core.tensor_parallel import vocab_parallel_cross_entropy as loss
+            import mega_adapt
+        main()
+    """
+    assert "the variable 'loss' in main()" in on_release({}, code, fails=True).stderr
+
+
+def test_an_import_from_inside_megatron_is_whole_or_raises(on_release):
+    inside = SKELETON[PLAIN] + "\nimport mega_adapt"
+    assert "half imported" in on_release({PLAIN: inside}, "import megatron.core", fails=True).stderr
+
+
+def test_turning_a_feature_on_later_patches_or_keeps_the_old_settings(on_release):
+    on_release(
+        {},
+        """
+        import mega_adapt, pytest
+        from megatron.core.tensor_parallel import vocab_parallel_cross_entropy as loss
+        held = [loss]
+        with pytest.raises(mega_adapt.PatchError, match="held by a list"):
+            mega_adapt.configure(disable="")
+        assert mega_adapt.status()[0].state == "disabled" and loss(1, 2) == "stock"
+        del held
+        mega_adapt.configure(disable="")
+        assert mega_adapt.status()[0].state == "active" and loss.__wrapped__(1, 2) == "stock"
+        """,
+        MEGA_ADAPT_DISABLE="losses",
+    )
+
+
+def test_a_users_patch_wraps_ours_wherever_the_release_keeps_it(on_release):
+    on_release(
+        {},
+        """
+        import mega_adapt, torch
+        mega_adapt.register_patch(
+            "megatron.core.ops.loss.cross_entropy:vocab_parallel_cross_entropy",
+            lambda original: lambda *args: ("mine", original(*args)),
+        )
+        from megatron.core.tensor_parallel import vocab_parallel_cross_entropy as loss
+        assert loss(torch.zeros(1, 1), torch.tensor([0])) == ("mine", 0)
+        assert [row.state for row in mega_adapt.status() if row.ran] == ["active", "active"]
+        with mega_adapt.stock():
+            assert loss(1, 2) == ("mine", "stock")
+        """,
+    )

@@ -1,0 +1,81 @@
+import contextlib
+import datetime
+import io
+import re
+
+import mega_adapt
+import pytest
+import torch.distributed as dist
+from mega_adapt.settings import Settings, from_environment
+
+from tests_extend.commons import initialize_model_parallel
+from tests_extend.processes import run_code
+from tests_extend.unit_tests.common import DistributedTest
+
+FEATURES = ("losses", "cpu")
+
+
+@pytest.mark.parametrize(
+    "typed", ["losses,cpu", " Losses , CPU, ", "cpu losses", ["LOSSES", " cpu"], {"cpu,losses"}]
+)
+def test_features_as_people_type_them(typed):
+    assert Settings().updated({"disable": typed}, FEATURES).disable == {"losses", "cpu"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "on"), [("1", True), (" True ", True), ("0", False), ("OFF", False), ("", False)]
+)
+def test_switches_as_people_type_them(typed, on):
+    assert from_environment({"MEGA_ADAPT_CPU": typed}, FEATURES).enables("cpu") is on
+
+
+def test_cpu_is_off_unless_asked_and_outside_all():
+    assert not from_environment({}, FEATURES).enables("cpu")
+    both = from_environment({"MEGA_ADAPT_CPU": "1", "MEGA_ADAPT_DISABLE": "all"}, FEATURES)
+    assert (both.enables("cpu"), both.enables("losses")) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "listing"),
+    [
+        ("disabel", "all", "disable (MEGA_ADAPT_DISABLE), cpu (MEGA_ADAPT_CPU)"),
+        ("disable", "loses", "'loses' to disable. The valid names are: losses, cpu, all"),
+        ("cpu", "maybe", "takes 1 or 0"),
+    ],
+)
+def test_a_misspelling_lists_what_is_valid(name, value, listing):
+    before = mega_adapt.status()
+    with pytest.raises(ValueError, match=re.escape(listing)):
+        mega_adapt.configure(**{"disable": "all", name: value})
+    assert mega_adapt.status() == before
+    variable = {f"MEGA_ADAPT_{name.upper()}": value}
+    assert listing in run_code("import mega_adapt", fails=True, **variable).stderr
+
+
+class TestAgreement(DistributedTest):
+    world_size = 3
+
+    def test_ranks_that_differ_all_raise_and_may_try_again(self):
+        initialize_model_parallel()
+        if dist.get_rank() == 1:
+            mega_adapt.configure(disable="all")
+        with pytest.raises(mega_adapt.PatchError, match=r"rank 0, 2: .*losses\n  rank 1: "):
+            initialize_model_parallel()
+        mega_adapt.configure(disable="all")
+        initialize_model_parallel()
+
+    def test_a_rank_that_never_answers_is_named(self):
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"here/{dist.get_rank()}", "")
+        store.wait(["here/0", "here/1", "here/2"])
+        if dist.get_rank() != 2:
+            store.set_timeout(datetime.timedelta(seconds=2))
+            with pytest.raises(mega_adapt.PatchError, match="nothing from rank 2 "):
+                initialize_model_parallel()
+
+    def test_rank_0_alone_prints_one_line(self):
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            initialize_model_parallel()
+            initialize_model_parallel()
+        lines = re.findall("mega_adapt .* on megatron-core .*: losses active", printed.getvalue())
+        assert len(lines) == (dist.get_rank() == 0)

@@ -1,0 +1,208 @@
+"""The loss inside a real GPTModel."""
+
+import copy
+import io
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
+import mega_adapt
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+
+from tests_extend.commons import initialize_model_parallel, status_of
+from tests_extend.models import VOCAB_SIZE, batch, loss_and_gradients, small_gpt
+from tests_extend.reference import (
+    assert_matches,
+    differentiate,
+    expected,
+    kernel_calls,
+    problem,
+    running,
+    shard,
+)
+from tests_extend.unit_tests.common import DistributedTest
+
+MODEL_LOSS = "compute_language_model_loss"
+
+
+def assert_same_training(actual, wanted):
+    torch.testing.assert_close(actual, wanted, rtol=1e-4, atol=1e-5)
+
+
+def watch_logits(model):
+    """Learns whether the gradient took the logits' memory, without holding on to them."""
+    reused, forward = [], model.output_layer.forward
+
+    def watched(*args, **kwargs):
+        logits, bias = forward(*args, **kwargs)
+        address = logits.data_ptr()
+        logits.register_hook(lambda gradient: reused.append(gradient.data_ptr() == address))
+        return logits, bias
+
+    model.output_layer.forward = watched
+    return reused
+
+
+class TestTwoShards(DistributedTest):
+    world_size = 2
+
+    @pytest.mark.parametrize("mtp_num_layers", [None, 1])
+    def test_loss_and_gradients_equal_stocks_in_the_logits_memory(self, kernels, mtp_num_layers):
+        initialize_model_parallel(2)
+        model = small_gpt(mtp_num_layers=mtp_num_layers)
+        with mega_adapt.stock(), kernel_calls(kernels) as calls:
+            stock = loss_and_gradients(model)
+        assert not calls
+        for fusion, name in (False, ""), (True, "fused_"):
+            model = small_gpt(mtp_num_layers=mtp_num_layers, cross_entropy_loss_fusion=fusion)
+            reused = watch_logits(model)
+            assert not status_of(f"{name}vocab_parallel_cross_entropy").ran
+            with running(kernels):
+                assert_same_training(loss_and_gradients(model), stock)
+            assert status_of(f"{name}vocab_parallel_cross_entropy").ran
+            assert reused == [True] * (1 + (mtp_num_layers or 0))
+
+    def test_gathered_logits_give_the_tp1_loss_and_gradients(self, kernels):
+        initialize_model_parallel(1)
+        with mega_adapt.stock():
+            tp1_loss, tp1_gradients = loss_and_gradients(small_gpt())
+        initialize_model_parallel(2)
+        model = small_gpt(parallel_output=False)
+        with running(kernels):
+            loss, gradients = loss_and_gradients(model)
+        assert_same_training(loss, tp1_loss)
+        for name in "output_layer.weight", "embedding.word_embeddings.weight":
+            assert_same_training(gradients[name], tp1_gradients[name].chunk(2)[dist.get_rank()])
+        with mega_adapt.stock():
+            assert_same_training(loss_and_gradients(model)[0], tp1_loss + 0.69314718)
+
+    def test_the_models_loss_compiles_whole_for_sharded_and_gathered_logits(self):
+        initialize_model_parallel(2)
+        logits, target, upstream = problem(8, 3, VOCAB_SIZE)
+        method = getattr(small_gpt(), MODEL_LOSS)
+        compiled = torch.compile(method, fullgraph=True, backend="aot_eager")
+        for group in dist.group.WORLD, None:
+            actual = differentiate(
+                lambda x: compiled(target.T, x).T, shard(logits, group), upstream
+            )
+            assert_matches(actual, expected(logits, target, upstream), group)
+        assert "torch.compile" in status_of(MODEL_LOSS).reason
+
+
+class TestOneRank(DistributedTest):
+    world_size = 1
+
+    def test_logits_that_a_hook_saw_are_not_overwritten(self):
+        initialize_model_parallel()
+        model, seen = small_gpt(), []
+        model.output_layer.register_forward_hook(
+            lambda module, args, output: seen.extend([output[0], output[0].clone()])
+        )
+        loss_and_gradients(model)
+        assert torch.equal(*seen)
+        assert "forward hook" in status_of(MODEL_LOSS).reason
+
+    @pytest.mark.parametrize("holder", ["variable", "view", "autograd"])
+    def test_logits_that_a_subclass_holds_are_not_overwritten(self, holder):
+        seen = []
+
+        class Subclass(GPTModel):
+            def compute_language_model_loss(self, labels, logits):
+                if holder == "autograd":
+                    logits = logits.tanh()  # its backward reads its result
+                else:
+                    kept = logits if holder == "variable" else logits.detach()[1:]
+                    seen[:] = kept, kept.clone()
+                return super().compute_language_model_loss(labels, logits)
+
+        initialize_model_parallel()
+        model = small_gpt(Subclass)
+        ours = loss_and_gradients(model)
+        assert holder == "autograd" or torch.equal(*seen)
+        assert "other code still holds them" in status_of(MODEL_LOSS).reason
+        with mega_adapt.stock():
+            reference = small_gpt()
+            if holder == "autograd":
+                original = reference.compute_language_model_loss
+                reference.compute_language_model_loss = lambda y, x: original(y, x.tanh() * 1)
+            assert_same_training(ours, loss_and_gradients(reference))
+
+    def test_backward_twice_through_a_retained_graph(self):
+        initialize_model_parallel()
+        model, (inputs, labels) = small_gpt(), batch()
+        loss = model(**inputs, labels=labels).sum()
+        (first,) = torch.autograd.grad(loss, model.output_layer.weight, retain_graph=True)
+        assert torch.equal(first, torch.autograd.grad(loss, model.output_layer.weight)[0])
+        assert status_of(MODEL_LOSS).ran
+
+    def test_a_model_that_chose_transformer_engines_loss_keeps_it(self, monkeypatch):
+        def their_loss(logits, labels, *args, **kwargs):
+            return torch.full_like(logits[..., 0], 42)
+
+        # Transformer Engine cannot be installed without a GPU, so its entry point is faked.
+        for module, name in (
+            ("models.common.language_module.language_module", "te_parallel_cross_entropy"),
+            ("models.backends", "te_cross_entropy"),
+            ("extensions.transformer_engine", "te_cross_entropy"),
+            ("ops.loss.backends", "te_cross_entropy"),
+        ):
+            if found := sys.modules.get(f"megatron.core.{module}"):
+                monkeypatch.setattr(found, name, their_loss, raising=False)
+        initialize_model_parallel()
+        model = small_gpt(cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="te")
+        inputs, labels = batch()
+        assert (model(**inputs, labels=labels) == 42).all()
+        assert "cross_entropy_fusion_impl is te" in status_of(MODEL_LOSS).reason
+        assert not any(row.ran for row in mega_adapt.status() if row.feature == "losses")
+
+    def test_stock_blocks_nest_reach_other_threads_and_end_on_an_error(self, kernels):
+        initialize_model_parallel()
+        logits, target, _ = problem(4, 64)
+
+        def ours_ran():
+            with kernel_calls(kernels) as calls:
+                tensor_parallel.vocab_parallel_cross_entropy(logits.clone(), target)
+            return bool(calls)
+
+        with mega_adapt.stock(), ThreadPoolExecutor() as pool:
+            with mega_adapt.stock():
+                assert not ours_ran()
+            assert not pool.submit(ours_ran).result()
+        with pytest.raises(KeyError), mega_adapt.stock():
+            raise KeyError
+        assert ours_ran()
+        mega_adapt.configure(disable="losses")
+        assert not ours_ran()
+        mega_adapt.configure(disable="")
+        assert ours_ran()
+
+    def test_functions_configs_and_models_pickle_and_copy(self, kernels):
+        initialize_model_parallel()
+        model = small_gpt(cross_entropy_loss_fusion=True)
+        for function in tensor_parallel.vocab_parallel_cross_entropy, getattr(GPTModel, MODEL_LOSS):
+            assert pickle.loads(pickle.dumps(function)) is function
+            assert copy.deepcopy(function) is function
+        assert pickle.loads(pickle.dumps(model.config)).hidden_size == model.config.hidden_size
+
+        # Stock models hold process groups, which cannot be copied; the copies share them.
+        groups = {id(g): g for g in dist.distributed_c10d._world.pg_map}
+
+        class SharingGroups(cloudpickle.Pickler):  # stock's layers hold lambdas too
+            def persistent_id(self, value):
+                return id(value) if id(value) in groups else None
+
+        class FindingGroups(pickle.Unpickler):
+            persistent_load = staticmethod(groups.get)
+
+        stream = io.BytesIO()
+        pickler = SharingGroups(stream)
+        pickler.dump(model)
+        unpickler = FindingGroups(io.BytesIO(stream.getvalue()))
+        for duplicate in copy.deepcopy(model, dict(groups)), unpickler.load():
+            with running(kernels):
+                assert_same_training(loss_and_gradients(duplicate), loss_and_gradients(model))
