@@ -1,7 +1,8 @@
 """Cross-entropy, forward and backward in bf16, beside stock and the installed peers."""
 
 import argparse
-import functools
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from benchmarks import chart, measure, rivals
 from examples.train_gpt import initialize
 
 SHAPES = ((8192, 128256), (8192, 16032), (4096, 50304), (1024, 6283))
+CALLS_IN_A_ROW = 10
 
 
 def forward_and_backward(rival: rivals.Rival, *tensors: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,37 +39,55 @@ def check(name: str, results: tuple[Tensor, Tensor], *inputs: Tensor) -> None:
         )
 
 
-def compare(field: dict[str, rivals.Rival], tokens: int, vocab: int, rounds: int) -> dict[str, Any]:
+def in_a_row(calls: list[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
+
+
+def compare(field: dict[str, rivals.Rival], tokens: int, vocab: int) -> dict[str, Any]:
     pristine = torch.randn(tokens, vocab, dtype=torch.bfloat16, device="cuda")
     target = torch.randint(vocab, (tokens,), device="cuda")
     upstream = torch.rand(tokens, device="cuda")
-    logits = torch.empty_like(pristine)
-    refill = functools.partial(logits.copy_, pristine)
-    runs = {}
+    # Some rivals overwrite their logits, so each call of a turn has a buffer of its own.
+    buffers = [torch.empty_like(pristine) for _ in range(CALLS_IN_A_ROW)]
+    copies: list[Callable[[], Any]] = [partial(buffer.copy_, pristine) for buffer in buffers]
+    calls = {"copy": copies}
     for name, rival in field.items():
-        x, y, g = (t.unsqueeze(1) if rival.batch_axis else t for t in (logits, target, upstream))
-        runs[name] = functools.partial(
-            forward_and_backward, rival, x.detach().requires_grad_(), y, g
-        )
-        refill()
-        check(name, runs[name](), pristine, target, upstream)
-    results = measure.interleaved({**runs, "copy": refill}, rounds, refill)
+        calls[name] = []
+        for buffer in buffers:
+            x, y, g = (t[:, None] if rival.batch_axis else t for t in (buffer, target, upstream))
+            calls[name].append(
+                partial(forward_and_backward, rival, x.detach().requires_grad_(), y, g)
+            )
+        for _ in range(2):  # a first call may take another path than the timed ones
+            copies[0]()
+            check(name, calls[name][0](), pristine, target, upstream)
+
+    def timed(count: int, rounds: int) -> dict[str, Any]:
+        turns = {name: partial(in_a_row, each[:count]) for name, each in calls.items()}
+        results = measure.interleaved(turns, rounds, turns["copy"], count)
+        floor = 1.5 * results.pop("copy")["ms"]  # three passes, where a copy is two
+        return {"floor_ms": round(floor, 4), "rivals": results}
+
     return {
         "tokens": tokens,
         "vocabulary": vocab,
-        "logits_mib": round(logits.nbytes / 2**20, 2),
-        "floor_ms": round(1.5 * results.pop("copy")["ms"], 4),  # three passes; a copy is two
-        "rivals": results,
+        "logits_mib": round(pristine.nbytes / 2**20, 2),
+        **timed(CALLS_IN_A_ROW, rounds=20),
+        "alone": timed(1, rounds=60),
     }
 
 
 def print_table(shape: dict[str, Any]) -> None:
     print(f"\n{shape['tokens']} x {shape['vocabulary']}: the floor is {shape['floor_ms']:.3f} ms")
-    print(f"{'':32}{'ms':>8}{'/ floor':>9}{'/ ours':>8}{'extra memory':>14}")
+    print(f"{'':32}{'ms':>8}{'/ floor':>9}{'/ ours':>8}{'ms alone':>10}{'extra memory':>14}")
     for name, result in shape["rivals"].items():
         ms, ours = result["ms"], shape["rivals"][rivals.OURS]["ms"]
-        memory = result["mib"] / shape["logits_mib"]
-        print(f"{name:32}{ms:8.3f}{ms / shape['floor_ms']:9.3f}{ms / ours:8.2f}{memory:14.2%}")
+        alone, memory = shape["alone"]["rivals"][name]["ms"], result["mib"] / shape["logits_mib"]
+        print(
+            f"{name:32}{ms:8.3f}{ms / shape['floor_ms']:9.3f}{ms / ours:8.2f}"
+            f"{alone:10.3f}{memory:14.2%}"
+        )
 
 
 def main() -> None:
@@ -81,7 +101,7 @@ def main() -> None:
     shapes = []
     for tokens, vocab in SHAPES:
         torch.compiler.reset()  # so that stock's fusion is compiled for this very shape
-        shapes.append(compare(field, tokens, vocab, rounds=100))
+        shapes.append(compare(field, tokens, vocab))
         print_table(shapes[-1])
     measure.save(options.out / "loss.json", shapes=shapes)
     chart.draw_losses(options.out / "loss.json")

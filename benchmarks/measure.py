@@ -19,7 +19,7 @@ def require_gpu() -> None:
 
 
 def _once(run: Callable[[], object]) -> tuple[float, float]:
-    """Milliseconds and extra peak MiB. The GPU starts idle, so launch overhead counts."""
+    """Milliseconds and extra peak MiB, from an idle GPU."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
@@ -35,8 +35,12 @@ def interleaved(
     rivals: Mapping[str, Callable[[], object]],
     rounds: int,
     reset: Callable[[], object] = lambda: None,
+    calls: int = 1,
 ) -> dict[str, dict[str, Any]]:
-    """Each rival's median time, quartiles and memory. `reset` runs untimed before every call."""
+    """Each rival's median time, quartiles and memory.
+
+    `reset` runs untimed before every turn. Times are divided by the `calls` that a turn makes.
+    """
     warm_up = 3
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in rivals}
     order = random.Random(0)
@@ -47,7 +51,7 @@ def interleaved(
     results = {}
     for name, taken in samples.items():
         times, memories = zip(*taken[warm_up:], strict=True)
-        low, median, high = (round(ms, 4) for ms in statistics.quantiles(times))
+        low, median, high = (round(ms / calls, 4) for ms in statistics.quantiles(times))
         results[name] = {"ms": median, "quartiles": [low, high], "mib": round(max(memories), 2)}
     return results
 

@@ -121,6 +121,7 @@ def build_model(vocab_size: int, seq_length: int, **sizes: Any) -> DistributedDa
         normalization="RMSNorm",
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
+        bias_activation_fusion=True,
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,

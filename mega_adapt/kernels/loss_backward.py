@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 
 from .formula import Formula
+from .launch import Launcher
 from .loss_forward import NORMALIZER, PEAK, TOTAL
 from .loss_terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
 
-_BLOCK = 4096
-_WARPS = 8
+_BLOCK = 2048
 
 
 @triton.jit(
@@ -77,6 +77,9 @@ def _gradient_kernel(
         tl.store(out + row * width + columns, gradient, mask=columns < width)
 
 
+_launcher = Launcher(_gradient_kernel, num_warps=4, **EXACT)
+
+
 def gradient(
     logits: torch.Tensor,
     target: torch.Tensor,
@@ -86,22 +89,8 @@ def gradient(
     overwrite: bool = False,
 ) -> torch.Tensor:
     """The logits' gradient. With `overwrite`, it may take the logits' memory."""
-    source, *rows = addressed_by_row(logits)
+    source, rows = addressed_by_row(logits)
     out = None if overwrite or source is not logits else source.new_empty(source.shape)
-    width = source.size(-1)
-    programs = target.numel() * -(-width // _BLOCK)
-    with torch.cuda.device(source.get_device()):
-        _gradient_kernel[(programs,)](
-            source,
-            target,
-            normalizer,
-            upstream,
-            out,
-            *rows,
-            width,
-            *formula,
-            _BLOCK,
-            num_warps=_WARPS,
-            **EXACT,
-        )
+    programs = target.numel() * -(-rows[-1] // _BLOCK)
+    _launcher(programs, (source, target, normalizer, upstream, out), (*rows, *formula, _BLOCK))
     return source if out is None else out

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from . import formula as layout
 from .formula import Formula
+from .launch import Launcher
 from .loss_terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
 
 # A kernel may read only constexpr globals.
@@ -30,7 +31,7 @@ LABEL_OUT_OF_RANGE = tl.constexpr(layout.LABEL_OUT_OF_RANGE)
 
 # `debug` keeps device_assert in the kernel. It would also check every integer operation.
 _CHECKED = {"debug": True, "sanitize_overflow": False, **EXACT}
-_TILE = {"DEPTH": 4, "LANES": 1024, "num_warps": 4}
+_DEPTH, _LANES = 8, 1024
 
 
 @triton.jit
@@ -181,8 +182,12 @@ def _combine_kernel(
     )
 
 
+_scan_launcher = Launcher(_scan_kernel, num_warps=4, **_CHECKED)
+_combine_launcher = Launcher(_combine_kernel, num_warps=1, **_CHECKED)
+
+
 def _per_token(target: torch.Tensor, *columns: int) -> torch.Tensor:
-    return torch.empty((*target.shape, *columns), dtype=torch.float32, device=target.device)
+    return target.new_empty((*target.shape, *columns), dtype=torch.float32)
 
 
 def _scan(
@@ -192,13 +197,10 @@ def _scan(
     loss: torch.Tensor | None,
     formula: Formula,
 ) -> None:
-    logits, *rows = addressed_by_row(logits)
-    width = logits.size(-1)
-    padded = formula.shard_start + width > formula.vocab_size
-    with torch.cuda.device(logits.get_device()):
-        _scan_kernel[(target.numel(),)](
-            logits, target, out, loss, *rows, width, *formula, padded, **_TILE, **_CHECKED
-        )
+    logits, rows = addressed_by_row(logits)
+    padded = formula.shard_start + rows[-1] > formula.vocab_size
+    scalars = *rows, *formula, padded, _DEPTH, _LANES
+    _scan_launcher(target.numel(), (logits, target, out, loss), scalars)
 
 
 def whole_loss(
@@ -222,19 +224,7 @@ def combined_loss(
     """The loss and normalizer from every shard's statistics, stacked in vocabulary order."""
     loss, normalizer = _per_token(target), _per_token(target, layout.NORMALIZER)
     shards = statistics.size(0)
-    with torch.cuda.device(target.get_device()):
-        _combine_kernel[(target.numel(),)](
-            statistics,
-            target,
-            normalizer,
-            loss,
-            shards,
-            formula.vocab_size,
-            formula.ignore_index,
-            formula.smoothing,
-            formula.z_loss,
-            triton.next_power_of_2(shards),
-            num_warps=1,
-            **_CHECKED,
-        )
+    terms = formula.vocab_size, formula.ignore_index, formula.smoothing, formula.z_loss
+    scalars = shards, *terms, 1 << (shards - 1).bit_length()
+    _combine_launcher(target.numel(), (statistics, target, normalizer, loss), scalars)
     return loss, normalizer

@@ -9,15 +9,18 @@ import triton.language as tl
 EXACT = {"enable_fp_fusion": False}
 
 
-def addressed_by_row(logits: torch.Tensor) -> tuple[torch.Tensor, int | None, int, int | None]:
-    """The logits with `row_offset`'s arguments. Copies only if two strides cannot find the rows."""
+def addressed_by_row(
+    logits: torch.Tensor,
+) -> tuple[torch.Tensor, tuple[int | None, int, int | None, int]]:
+    """The logits, `row_offset`'s arguments and the width. Copies if two strides are too few."""
+    width = logits.shape[-1]
     if not logits.is_contiguous():
         if logits.stride(-1) == 1 and logits.dim() == 2:
-            return logits, None, logits.stride(0), None
+            return logits, (None, logits.stride(0), None, width)
         if logits.stride(-1) == 1 and logits.dim() == 3:
-            return logits, logits.size(1), logits.stride(0), logits.stride(1)
+            return logits, (logits.size(1), logits.stride(0), logits.stride(1), width)
         logits = logits.contiguous()
-    return logits, None, logits.size(-1), None
+    return logits, (None, width, None, width)
 
 
 @triton.jit

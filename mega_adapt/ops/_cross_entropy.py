@@ -29,7 +29,8 @@ class _CrossEntropy(torch.autograd.Function):
         formula: Formula,
         group: dist.ProcessGroup | None,
         overwrite: Overwrite,
-    ) -> tuple[Tensor, Tensor]:
+        with_normalizer: bool,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         if group is None:
             loss, normalizer = _launch.whole_loss(logits, target, formula)
         else:
@@ -41,15 +42,13 @@ class _CrossEntropy(torch.autograd.Function):
         # A detached alias can become the gradient, and does not keep the caller's tensor alive.
         ctx.save_for_backward(logits.detach() if overwrite else logits, target, normalizer)
         ctx.formula, ctx.overwrite = formula, overwrite
+        if not with_normalizer:  # a second output costs every call time on the host
+            return loss
         ctx.mark_non_differentiable(normalizer)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
         return loss, normalizer
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
-        if upstream is None:
-            return None, None, None, None, None
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError(
                 "mega_adapt's cross-entropy has no second derivative; drop create_graph=True."
@@ -63,7 +62,7 @@ class _CrossEntropy(torch.autograd.Function):
             torch.autograd.graph.increment_version(logits)
         else:
             gradient = _launch.gradient(*arguments)
-        return gradient, None, None, None, None
+        return gradient, None, None, None, None, None
 
 
 def check_tensors(logits: Tensor, target: Tensor) -> None:
@@ -73,7 +72,8 @@ def check_tensors(logits: Tensor, target: Tensor) -> None:
     if not isinstance(target, Tensor) or target.dtype not in _LABEL_TYPES:
         found = getattr(target, "dtype", type(target))
         raise TypeError(f"target must be an int64 or int32 tensor of labels, not {found}.")
-    if logits.dim() == 0 or logits.size(-1) == 0 or target.shape != logits.shape[:-1]:
+    shape = tuple(logits.shape)
+    if not shape or shape[-1] == 0 or target.shape != shape[:-1]:
         raise ValueError(
             "logits must have shape [..., vocabulary] and target the same shape without the "
             f"vocabulary; got {list(logits.shape)} and {list(target.shape)}."
@@ -99,13 +99,14 @@ def apply_formula(
     formula: Formula,
     group: dist.ProcessGroup | None,
     overwrite: Overwrite,
-) -> tuple[Tensor, Tensor]:
-    """The loss and its normalizer, for tensors that passed `check_tensors`."""
+    with_normalizer: bool = False,
+) -> Any:
+    """The loss, or it and its normalizer, for tensors that passed `check_tensors`."""
     if group is not None and group.size() == 1:
         group = None
     if torch.compiler.is_compiling():
         overwrite = False  # the compiler owns the saved tensors
-    return _CrossEntropy.apply(logits, target, formula, group, overwrite)
+    return _CrossEntropy.apply(logits, target, formula, group, overwrite, with_normalizer)
 
 
 def checked_formula(
@@ -121,14 +122,14 @@ def checked_formula(
 ) -> Formula:
     check_tensors(logits, target)
     shard, shards = shard_of(group)
-    width = logits.size(-1)
+    width = logits.shape[-1]
     for name, value in (
         ("label_smoothing", label_smoothing),
         ("logit_scale", logit_scale),
         ("softcap", softcap),
         ("z_loss", z_loss),
     ):
-        if isinstance(value, Tensor):
+        if issubclass(type(value), Tensor):
             raise TypeError(f"{name} must be a Python number: a tensor would get no gradient.")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}.")
@@ -183,4 +184,4 @@ def cross_entropy(
     """
     options = ignore_index, label_smoothing, logit_scale, softcap, z_loss, vocab_size
     formula = checked_formula(logits, target, group, *options)
-    return apply_formula(logits, target, formula, group, bool(inplace_backward))[0]
+    return apply_formula(logits, target, formula, group, bool(inplace_backward))

@@ -62,9 +62,10 @@ class CrossEntropyLoss(torch.nn.Module):
             z_loss=self.lse_square_scale,
             vocab_size=None,
         )
-        loss, normalizer = apply_formula(input, target, formula, group, bool(self.inplace_backward))
+        arguments = input, target, formula, group, bool(self.inplace_backward)
         if not self.return_z_loss:
-            return self._reduce(loss, target)
+            return self._reduce(apply_formula(*arguments), target)
+        loss, normalizer = apply_formula(*arguments, with_normalizer=True)
         logsumexp = normalizer[..., PEAK] + normalizer[..., TOTAL].log()
         z_loss = (self.lse_square_scale * logsumexp * logsumexp).where(
             target != self.ignore_index, 0.0

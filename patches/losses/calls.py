@@ -47,8 +47,6 @@ def vocab_parallel_loss(
     label_smoothing: float = 0.0,
     tp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    from megatron.core import parallel_state
-
     logits = vocab_parallel_logits
     check_tensors(logits, target)
     if not 0 <= label_smoothing < 1:
@@ -57,6 +55,8 @@ def vocab_parallel_loss(
     if model is not None and width == getattr(model, "vocab_size", None):
         tp_group = None  # whole logits, as with parallel_output=False
     elif tp_group is None:
+        from megatron.core import parallel_state
+
         tp_group = parallel_state.get_tensor_model_parallel_group()
     shard, shards = shard_of(tp_group)
     vocab_size = width * shards
@@ -65,7 +65,7 @@ def vocab_parallel_loss(
     formula = Formula(vocab_size, width * shard, None, smoothing, None, None, None)
     # Stock copies the labels too, so a script may refill their buffer before backward.
     target = target.clone(memory_format=torch.contiguous_format)
-    return apply_formula(logits, target, formula, tp_group, _overwrite_rule(model))[0]
+    return apply_formula(logits, target, formula, tp_group, _overwrite_rule(model))
 
 
 def _overwrite_rule(model: torch.nn.Module | None) -> Overwrite:

@@ -1,5 +1,6 @@
 """Values and gradients of the unsharded loss."""
 
+import itertools
 import random
 
 import pytest
@@ -178,3 +179,12 @@ def test_rows_past_two_billion_elements(inplace):
     )
     assert_matches((loss[-2:], gradient[-2:]), wanted)
     torch.testing.assert_close(gradient[-2:].double(), wanted[1], rtol=1e-2, atol=0)
+
+
+def test_a_remembered_launch_is_not_reused_for_other_types_or_alignments(kernels):
+    for dtype, offset, label_type, _ in itertools.product(
+        [torch.bfloat16, torch.float16], [0, 1], [torch.int64, torch.int32], range(2)
+    ):
+        logits, target, upstream = problem(3, 64, dtype=dtype)
+        shifted = logits.new_empty(3 * 64 + offset)[offset:].view(3, 64).copy_(logits)
+        check(kernels, shifted, target.to(label_type), upstream)
