@@ -27,18 +27,20 @@ def draw_losses(path: Path) -> None:
 
 
 def draw_curves(path: Path) -> None:
-    runs = json.loads(path.read_text())
-    stock, ours = runs["stock"]["losses"], runs["mega_adapt"]["losses"]
-    steps = range(1, len(ours) + 1)
-    figure = Figure(figsize=(9, 3), layout="constrained")
-    figure.suptitle(f"examples/train_gpt.py, {runs['mega_adapt']['device']}")
-    curves, gap = figure.subplots(1, 2)
-    curves.plot(steps, stock, color=OTHERS, linewidth=4, label="stock")
-    curves.plot(steps, ours, color=OURS, linewidth=1, label="mega_adapt")
-    curves.set(xlabel="step", ylabel="loss")
-    curves.legend(frameon=False)
-    gap.plot(steps, [a - b for a, b in zip(ours, stock, strict=True)], color=OURS, linewidth=1)
-    gap.set(xlabel="step", ylabel="mega_adapt - stock")
+    report = json.loads(path.read_text())
+    curves = report["curves"]
+    steps = range(1, len(curves["stock"]) + 1)
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    figure.suptitle(f"examples/train_gpt.py, {report['device']}")
+    both, gaps = figure.subplots(1, 2)
+    both.plot(steps, curves["stock"], color=OTHERS, linewidth=4, label="stock")
+    both.plot(steps, curves["mega_adapt"], color=OURS, linewidth=1, label="mega_adapt")
+    for name, colour in ("stock, nudged", OTHERS), ("mega_adapt", OURS):
+        gap = [a - b for a, b in zip(curves[name], curves["stock"], strict=True)]
+        gaps.plot(steps, gap, color=colour, linewidth=1, label=name)
+    for axes, label in (both, "loss"), (gaps, "loss minus stock's"):
+        axes.set(xlabel="step", ylabel=label)
+        axes.legend(frameon=False)
     figure.savefig(path.with_suffix(".png"), dpi=130)
 
 

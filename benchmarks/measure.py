@@ -18,6 +18,11 @@ def require_gpu() -> None:
         sys.exit("The benchmarks need a CUDA GPU. `make demo` runs without one.")
 
 
+def require_our_loss_ran() -> None:
+    if not any(row.ran for row in mega_adapt.status() if row.target.endswith("cross_entropy")):
+        sys.exit(f"Our loss did not run, so there is nothing to compare.\n{mega_adapt.status()}")
+
+
 def _once(run: Callable[[], object]) -> tuple[float, float]:
     """Milliseconds and extra peak MiB, from an idle GPU."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

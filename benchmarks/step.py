@@ -63,8 +63,7 @@ def check(trainer: Trainer) -> float:
     difference = ((trainer.gradient() - stock_gradient).norm() / stock_gradient.norm()).item()
     if not difference < 2e-2:
         raise AssertionError(f"The gradients differ from stock's by {difference:.1%}.")
-    if not any(row.ran for row in mega_adapt.status() if row.feature == "losses"):
-        raise AssertionError(f"Our loss did not run.\n{mega_adapt.status()}")
+    measure.require_our_loss_ran()
     return difference
 
 

@@ -16,7 +16,9 @@ def require_agreement(mine: str) -> None:
     would pair up with another collective on a rank that never imported mega_adapt.
     """
     global _refusals
-    if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    if dist.get_backend() in ("fake", "mpi"):  # neither has a store that other ranks write to
         return
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
     # These two counts are the same on every rank, and differ from round to round.

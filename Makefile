@@ -1,0 +1,31 @@
+# `make demo` and `make test` set up .venv themselves. PYTHON=... picks its interpreter.
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint bench clean
+
+demo: $(READY)
+	$(BIN)/python examples/compare.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.loss
+	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.curves
+
+clean:
+	rm -rf $(VENV) build dist results *.egg-info
+
+# torch is held at the release that the figures in docs/ were measured on.
+$(READY): pyproject.toml
+	python="$$(sh scripts/find_python.sh "$(PYTHON)")" && "$$python" -m venv --clear $(VENV)
+	$(BIN)/python -m pip install --editable '.[dev]' 'torch==2.11.*'
+	touch $@
