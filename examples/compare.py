@@ -44,13 +44,8 @@ def print_table(stock: dict[str, Any], ours: dict[str, Any]) -> None:
     for step in sorted({1, *(max(steps * quarter // 4, 1) for quarter in range(1, 5))}):
         pair = (run["losses"][step - 1] for run in (stock, ours))
         print(f"{f'loss at step {step}':28}" + "".join(f"{loss:12.4f}" for loss in pair))
-    for label, key in (
-        ("tokens per second", "tokens_per_second"),
-        (
-            "peak memory, MiB",
-            "peak_memory_mib",
-        ),
-    ):
+    figures = {"tokens per second": "tokens_per_second", "peak memory, MiB": "peak_memory_mib"}
+    for label, key in figures.items():
         print(f"{label:28}{stock[key]:12,.0f}{ours[key]:12,.0f}  {ours[key] / stock[key]:.2f}x")
     print(f"\n{ours['status']}")
     if ours["device"] == "CPU":

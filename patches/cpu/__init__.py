@@ -1,8 +1,10 @@
 """The `cpu` feature: what Megatron asks of CUDA is done on the CPU, over gloo."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from ...patch import Feature, Patch
@@ -27,10 +29,15 @@ def _redirect_devices() -> None:
     )
 
 
+# Megatron checks its flags against the GPU's generation, so a rehearsal has to name one.
+_HOPPER = SimpleNamespace(name="CPU", major=9, minor=0, total_memory=0, multi_processor_count=1)
+
 _TORCH = {
     "cuda.is_available": _returning(False),
     "cuda.current_device": _returning(0),
     "cuda.device_count": _returning(1),
+    "cuda.get_device_properties": _returning(_HOPPER),
+    "cuda.get_device_capability": _returning((_HOPPER.major, _HOPPER.minor)),
     "cuda.set_device": _returning(None),
     "cuda.synchronize": _returning(None),
     "cuda.is_current_stream_capturing": _returning(False),
@@ -60,6 +67,12 @@ CPU = Feature(
             "_set_cuda_rng_state",
             ("megatron.core.tensor_parallel.random",),
             _with(stand_ins.set_rng_state),
+        ),
+        Patch(
+            "initialize_megatron",
+            ("megatron.training.initialize",),
+            lambda original: functools.partial(original, allow_no_cuda=True),
+            optional=True,
         ),
         # Compiling Megatron's small fusions for the CPU takes longer than a rehearsal.
         Patch("jit_fuser", ("megatron.core.jit",), _with(lambda function: function)),
