@@ -59,7 +59,7 @@ def parse_args() -> argparse.Namespace:
         parser.add_argument(
             f"--{flag}", type=int, default=on_gpu if ON_GPU else on_cpu, help="default: %(default)s"
         )
-    parser.add_argument("--lr", type=float, default=1e-3 if ON_GPU else 3e-3)
+    parser.add_argument("--lr", type=float, default=3e-4 if ON_GPU else 3e-3)
     parser.add_argument("--seed", type=int, default=1234)
     args = parser.parse_args()
 

@@ -34,6 +34,8 @@ def _status() -> None:
         for home in record.patch.homes:
             if record.enabled and record.home is None and lookup.find_spec(home):
                 importlib.import_module(home)
+    if not any(record.home for record in RECORDS.values()):
+        sys.exit("Megatron cannot be found. Install megatron-core, or add it to PYTHONPATH.")
     print(report.summary(), report.status(), sep="\n\n")
 
 

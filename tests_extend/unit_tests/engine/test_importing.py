@@ -1,5 +1,6 @@
 """When mega_adapt is imported, relative to the real Megatron."""
 
+from tests_extend.machine import ON_GPU
 from tests_extend.processes import HERE, python, run_code, write_files
 
 # Nothing that Megatron's models can reach may still be the original.
@@ -34,7 +35,7 @@ def test_the_import_loads_nothing_heavy_and_reads_no_arguments():
 
 
 def test_importing_first_and_again_patches_once_with_the_signatures_kept():
-    run_code(
+    result = run_code(
         "import importlib, inspect, sys, mega_adapt\n"
         "importlib.reload(mega_adapt)\n"
         "import megatron.core\n"
@@ -42,8 +43,11 @@ def test_importing_first_and_again_patches_once_with_the_signatures_kept():
         "import mega_adapt\n"
         f"{NO_STALE_COPY}"
         "assert all(inspect.signature(f) == inspect.signature(f.__wrapped__) for f in copies)\n"
-        "assert not sys.modules['torch'].cuda.is_initialized()\n"
+        "print(sys.modules['torch'].cuda.is_initialized())\n"
     )
+    if ON_GPU:  # where CUDA starts, it must be Megatron's own doing
+        stock = "import torch, megatron.core.models.gpt; print(torch.cuda.is_initialized())"
+        assert result.stdout == run_code(stock).stdout
 
 
 def test_importing_after_megatron_rebinds_every_copy():
@@ -122,3 +126,10 @@ def test_disabling_everything_leaves_megatron_and_torch_as_they_are():
         """,
         MEGA_ADAPT_DISABLE="all",
     )
+
+
+def test_the_status_command_says_when_megatron_is_missing(tmp_path):
+    write_files(tmp_path, {"megatron/__init__.py": ""})
+    result = python("-m", "mega_adapt", "status", path=[tmp_path], fails=True)
+    assert "cannot" in result.stderr
+    assert "active" not in result.stdout
