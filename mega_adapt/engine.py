@@ -88,8 +88,11 @@ def _on_import(module: ModuleType) -> None:
     _hooked.discard(name)
     try:
         _advance(module)
-    except PatchError:
+    except BaseException:
         # wrapt drops a hook that fired, and a retried import would then succeed unpatched.
+        for record in RECORDS.values():
+            if record.home == name:
+                record.home = record.installed = None
         del sys.modules[name]
         _hook([name])
         raise
@@ -112,12 +115,24 @@ def _advance(just_imported: ModuleType | None = None) -> None:
                 if module is not None:
                     late = module is not just_imported
                     ready.append((record, module, install.check(record, module, late)))
-    for record, module, verdict in ready:
-        with _blamed_on(record):
-            install.apply(record, module, verdict)
-        if record.feature.setup and record.feature.name not in _set_up:
-            _set_up.add(record.feature.name)
-            record.feature.setup()
+    # Claim them all first: a wrapper may import a module whose hook brings us back here.
+    for record, module, _ in ready:
+        record.home = module.__name__
+    try:
+        while ready:
+            _apply(*ready[0])
+            del ready[0]
+    finally:
+        for record, _, _ in ready:
+            record.home = None
+
+
+def _apply(record: Record, module: ModuleType, verdict: install.Verdict) -> None:
+    with _blamed_on(record):
+        install.apply(record, module, verdict)
+    if record.feature.setup and record.feature.name not in _set_up:
+        _set_up.add(record.feature.name)
+        record.feature.setup()
 
 
 def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType | None:

@@ -44,15 +44,12 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
 def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
     import wrapt
 
-    # Set first: a wrapper may import a module whose hook would apply this patch again.
-    record.home = module.__name__
     if verdict.taken:
         return
     owner, _, original = wrapt.resolve_path(module, record.patch.name)
     try:
         record.installed = wrapt.wrap_object(module, record.patch.name, _replacement, (record,))
     except Exception as error:
-        record.home = None
         raise Unfit(f"its wrapper failed: {error}") from error
     # Patching `module:deepcopy` must not reach every other user of deepcopy.
     origin = lookup.package_of(getattr(original, "__module__", None))

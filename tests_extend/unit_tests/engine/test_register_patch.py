@@ -26,7 +26,8 @@ LIBRARY = """
 def package(tmp_path, monkeypatch):
     """The name of a package that no other test has imported."""
     name = tmp_path.parent.name.replace("-", "_") + tmp_path.name
-    files = {"__init__.py": "", "lib.py": LIBRARY, "user.py": "from .lib import double as twice"}
+    files = {"__init__.py": "", "lib.py": LIBRARY, "other.py": LIBRARY}
+    files["user.py"] = "from .lib import double as twice"
     write_files(tmp_path / name, files)
     monkeypatch.syspath_prepend(tmp_path)
     before = set(RECORDS)
@@ -120,3 +121,33 @@ def test_a_patch_that_cannot_apply_raises(package, target, wrapper, message, imp
 def test_a_malformed_target_shows_the_form(target):
     with pytest.raises(ValueError, match=r"package\.module:Class\.method"):
         mega_adapt.register_patch(target, plus_one)
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_a_wrapper_may_import_another_patched_module(package, imported_first):
+    def importing(original):
+        importlib.import_module(f"{package}.other")
+        return plus_one(original)
+
+    if imported_first:
+        importlib.import_module(f"{package}.lib")
+    mega_adapt.register_patch(f"{package}.other:double", plus_one)
+    mega_adapt.register_patch(f"{package}.lib:double", importing)
+    mega_adapt.register_patch(f"{package}.lib:double", lambda f: lambda x: 10 * f(x))
+    assert importlib.import_module(f"{package}.lib").double(1) == 30
+    assert sys.modules[f"{package}.other"].double(1) == 3
+
+
+def test_an_interrupted_import_is_patched_when_it_is_retried(package):
+    interruptions = [KeyboardInterrupt()]
+
+    def interrupted_once(original):
+        if interruptions:
+            raise interruptions.pop()
+        return lambda x: 10 * original(x)
+
+    mega_adapt.register_patch(f"{package}.lib:double", plus_one)
+    mega_adapt.register_patch(f"{package}.lib:double", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        importlib.import_module(f"{package}.lib")
+    assert importlib.import_module(f"{package}.lib").double(1) == 30
