@@ -56,7 +56,7 @@ class Trainer:
 
 
 def check(trainer: Trainer) -> float:
-    """Returns the relative difference of the gradients, which is bf16 rounding."""
+    """Returns the gradients' relative difference. In bf16, stock differs from itself by ~1%."""
     with mega_adapt.stock():
         stock_loss, stock_gradient = trainer.backward(), trainer.gradient()
     torch.testing.assert_close(trainer.backward(), stock_loss, rtol=1e-5, atol=0)

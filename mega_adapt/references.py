@@ -18,9 +18,10 @@ def rebind(original: Any, replacement: Any) -> None:
 
 def unreachable_holders(original: Any, owner: Any) -> list[str]:
     """Describes what would still hold `original` after `rebind` and patching its owner."""
-    if _heap_holders(original, owner):
-        gc.collect()  # slow, so only to rule out garbage
-    return sorted({*_heap_holders(original, owner), *_stack_holders(original)})
+    on_heap = _heap_holders(original, owner)
+    if on_heap and gc.collect():  # slow, so only to rule out garbage
+        on_heap = _heap_holders(original, owner)
+    return sorted({*on_heap, *_stack_holders(original)})
 
 
 def _names_of(original: Any, namespace: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Prints the Python to build .venv from: the argument if there is one, else the best installed.
-# Python 3.11 gets megatron-core 0.16 at most, and past 3.13 there are no wheels to install.
+# Python 3.11 gets megatron-core 0.16 at most. On 3.13, megatron-core 0.21.0 refuses to load its
+# own checkpoints, and past 3.13 it has no wheels.
 
 try() {
     # Running it also weeds out pyenv's shims for versions that are not selected.
@@ -13,7 +14,7 @@ try() {
 if [ -n "$1" ]; then
     try "$1"
 else
-    for version in 3.13 3.12 3.11 3; do
+    for version in 3.12 3.13 3.11 3; do
         try "python$version"
         for python in "${PYENV_ROOT:-$HOME/.pyenv}/versions/$version".*/bin/python; do
             try "$python"
