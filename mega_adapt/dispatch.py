@@ -93,7 +93,7 @@ def _router(patch: Patch, original: Callable[..., Any]) -> Callable[..., Any]:
         given = dict(zip(positional, args, strict=False))
         given.update(kwargs)
         if len(given) != len(args) + len(kwargs):
-            return given, "stock used: the call has arguments too many"
+            return given, "stock used: the call has surplus or repeated arguments"
         for name, value in given.items():
             if name not in ours and not (name in defaults and _same(value, defaults[name])):
                 return given, f"stock used: the call sets {name}, which we do not implement"

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, safe_globals, tensor_parallel
 
-from tests_extend.commons import initialize_model_parallel
+from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.machine import ON_GPU
 from tests_extend.models import loss_and_gradients, small_gpt
 from tests_extend.processes import run_code
@@ -72,6 +72,7 @@ class TestMegatronOnCpu(DistributedTest):
             model.output_layer.weight *= 2
         dist_checkpointing.save(model.sharded_state_dict(), str(tmp_path))
         ours = loss_and_gradients(model)[0]
+        assert status_of("vocab_parallel_cross_entropy").ran
         initialize_model_parallel(1)
         model = small_gpt()
         model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(tmp_path)))
