@@ -34,26 +34,29 @@ def test_the_demo_learns_and_follows_stock(tmp_path):
 
 
 def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
-    # Runs the example on each rank, and then asks whether our loss ran there.
+    # Each rank saves what ran in a file of its own: their prints would interleave on one pipe.
     (tmp_path / "ranks.py").write_text(
-        "import os, runpy, sys\n"
+        "import os, pathlib, runpy, sys\n"
         f"if {ON_GPU and torch.cuda.device_count() < 4}:\n"
         "    os.environ.update(NCCL_HOSTID=os.environ['RANK'], NCCL_SOCKET_IFNAME='lo')\n"
         "    os.environ.update(NCCL_IB_DISABLE='1', NCCL_NVLS_ENABLE='0')\n"
         f"runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')\n"
-        "print('ours ran', sys.modules['mega_adapt'].status()[0].ran)\n"
+        "ran = {row.feature for row in sys.modules['mega_adapt'].status() if row.ran} - {'cpu'}\n"
+        "pathlib.Path(__file__).with_name(os.environ['RANK']).write_text(' '.join(sorted(ran)))\n"
     )
 
     def train(**settings):
         launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 4"
         flags = "--tp 2 --pp 2 --micro-batches 2 --steps 8 --log-interval 1"
         script = "-m", "mega_adapt", "run", tmp_path / "ranks.py"
-        return python(*launcher.split(), *script, *SMALL, *flags.split(), **HERE, **settings)
+        result = python(*launcher.split(), *script, *SMALL, *flags.split(), **HERE, **settings)
+        return result, [(tmp_path / str(rank)).read_text() for rank in range(4)]
 
-    ours, stock = train(), train(MEGA_ADAPT_DISABLE="all")
+    (ours, ours_ran), (stock, stock_ran) = train(), train(MEGA_ADAPT_DISABLE="all")
     assert len(printed_losses(ours.stdout)) == 8
     assert printed_losses(ours.stdout) == pytest.approx(printed_losses(stock.stdout), abs=TRACKING)
-    assert (ours.stdout.count("ours ran True"), stock.stdout.count("ours ran True")) == (2, 0)
+    assert ours_ran == ["", "", "losses", "losses"]
+    assert stock_ran == [""] * 4
     assert ours.stderr.count("losses active") == 1
 
 
