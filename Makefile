@@ -18,7 +18,8 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.loss
-	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.buckets
+	$(BIN)/python -m benchmarks.step --profile
 	$(BIN)/python -m benchmarks.curves
 
 clean:

@@ -32,7 +32,7 @@ def main() -> None:
     with mega_adapt.stock():
         curves = {"stock": losses(args), "stock, nudged": losses(args, 1 + 1e-6)}
     curves["mega_adapt"] = losses(args)
-    measure.require_our_loss_ran()
+    measure.require_ran("cross_entropy")
     for name in "stock, nudged", "mega_adapt":
         gaps = (torch.tensor(curves[name]) - torch.tensor(curves["stock"])).abs()
         print(f"{name} is within {gaps.max():.5f} of stock, and {gaps.mean():.5f} on average")

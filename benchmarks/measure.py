@@ -18,9 +18,10 @@ def require_gpu() -> None:
         sys.exit("The benchmarks need a CUDA GPU. `make demo` runs without one.")
 
 
-def require_our_loss_ran() -> None:
-    if not any(row.ran for row in mega_adapt.status() if row.target.endswith("cross_entropy")):
-        sys.exit(f"Our loss did not run, so there is nothing to compare.\n{mega_adapt.status()}")
+def require_ran(*targets: str) -> None:
+    for target in targets:
+        if not any(row.ran for row in mega_adapt.status() if row.target.endswith(target)):
+            sys.exit(f"Our {target} did not run: nothing to compare.\n{mega_adapt.status()}")
 
 
 def _once(run: Callable[[], object]) -> tuple[float, float]:

@@ -51,6 +51,17 @@ def note(key: str, reason: str | None = None) -> bool:
 note._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def takes(key: str, reason: str | None = None) -> bool:
+    """Whether a patch that watches should act on this call. Records the answer."""
+    if not RECORDS[key].enabled:
+        return False
+    if _StockBlocks.open:
+        note(key, _IN_STOCK_BLOCK)
+        return False
+    note(key, reason and f"stock used: {reason}")
+    return reason is None
+
+
 def stand_in(record: Record, original: Callable[..., Any]) -> Callable[..., Any]:
     """A plain function, as wrapt's proxies hide from torch.compile and cannot be pickled."""
     key, swaps = record.key, record.feature.swaps
@@ -61,7 +72,15 @@ def stand_in(record: Record, original: Callable[..., Any]) -> Callable[..., Any]
         return replacement
     route = _router(record.patch, original) if record.patch.needs else None
 
-    @functools.wraps(original, updated=() if inspect.isclass(original) else ("__dict__",))
+    def watching(*args: Any, **kwargs: Any) -> Any:
+        if route is None:
+            return replacement(*args, **kwargs)
+        arguments, reason = route(args, kwargs)
+        if reason is None:
+            return replacement(**arguments)
+        note(key, reason)
+        return original(*args, **kwargs)
+
     def patched(*args: Any, **kwargs: Any) -> Any:
         if not record.enabled:
             return original(*args, **kwargs)
@@ -75,7 +94,8 @@ def stand_in(record: Record, original: Callable[..., Any]) -> Callable[..., Any]
         note(key, reason)
         return replacement(**arguments) if reason is None else original(*args, **kwargs)
 
-    return patched
+    wraps = functools.wraps(original, updated=() if inspect.isclass(original) else ("__dict__",))
+    return wraps(watching if record.patch.watches else patched)
 
 
 def _router(patch: Patch, original: Callable[..., Any]) -> Callable[..., Any]:

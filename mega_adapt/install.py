@@ -30,6 +30,10 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
         parameters = inspect.signature(original).parameters
         if lacking := [name for name in record.patch.needs if name not in parameters]:
             raise Unfit(f"it no longer has the parameter {', '.join(lacking)}")
+    if record.patch.reads:
+        names = inspect.unwrap(original).__code__.co_names
+        if unread := [name for name in record.patch.reads if name not in names]:
+            raise Unfit(f"it no longer uses {', '.join(unread)}")
     if not late or record.feature.setup or _is_foreign(original, module):
         return Verdict()
     holders = " and ".join(references.unreachable_holders(original, owner))

@@ -23,6 +23,10 @@ class Patch:
     # Gets the same keywords. A reason that it returns sends the call to the original.
     stock_when: Callable[..., str | None] | None = None
     optional: bool = False  # the target may be missing from an install
+    reads: tuple[str, ...] = ()  # the attributes and globals by which we steer the original
+    # The replacement gets calls inside `stock()` and after `disable` too, to keep track of work
+    # under way. It asks `dispatch.takes` before it changes anything.
+    watches: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ Its files load at `import mega_adapt`, so they import torch and Megatron inside 
 """
 
 from .cpu import CPU
+from .grad_buckets import GRAD_BUCKETS
 from .losses import LOSSES
 from .startup import STARTUP
 
-FEATURES = (LOSSES, CPU)
+FEATURES = (LOSSES, GRAD_BUCKETS, CPU)
 
 __all__ = ["FEATURES", "STARTUP"]

@@ -16,7 +16,7 @@ from tests_extend.machine import DEVICE
 VOCAB_SIZE = 96
 
 
-def small_gpt(model_class=GPTModel, parallel_output=True, **config_options):
+def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, **config_options):
     """Its weights do not depend on the tensor-parallel size."""
     torch.manual_seed(0)
     config = TransformerConfig(
@@ -36,7 +36,13 @@ def small_gpt(model_class=GPTModel, parallel_output=True, **config_options):
     check = "is_inference_column_parallel_linear"
     with mock.patch.object(multi_token_prediction, check, return_value=False, create=True):
         model = model_class(
-            config, layer, VOCAB_SIZE, 8, parallel_output=parallel_output, mtp_block_spec=mtp
+            config,
+            layer,
+            VOCAB_SIZE,
+            8,
+            parallel_output=parallel_output,
+            share_embeddings_and_output_weights=tied,
+            mtp_block_spec=mtp,
         )
     return model.to(DEVICE)
 

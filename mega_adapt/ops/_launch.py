@@ -1,7 +1,6 @@
 """Sends each step of the loss to Triton or to its torch twin, and shows it to torch.compile."""
 
 import functools
-import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 from ..kernels import formula as layout
 from ..kernels import loss_torch
 from ..kernels.formula import Formula
+from ._device import takes_triton
 
 _FORMULA_SCHEMA = (
     "SymInt vocab_size, SymInt shard_start, SymInt? ignore_index, "
@@ -27,9 +27,7 @@ def _triton_kernels() -> ModuleType:
 
 
 def _kernels_for(tensor: Tensor) -> ModuleType:
-    if tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1":
-        return _triton_kernels()
-    return loss_torch
+    return _triton_kernels() if takes_triton(tensor) else loss_torch
 
 
 def _step(tensors: str, returns: str, fake: Callable[..., Any]) -> Callable[..., Any]:

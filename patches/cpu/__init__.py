@@ -29,10 +29,23 @@ def _redirect_devices() -> None:
     )
 
 
+def _redirecting_too(original: Callable[..., Any]) -> Callable[..., Any]:
+    """torch suspends the redirection inside any call that it redirects, `backward` included."""
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        from .devices import CudaOnCpu
+
+        with CudaOnCpu():
+            return original(*args, **kwargs)
+
+    return run_backward
+
+
 # Megatron checks its flags against the GPU's generation, so a rehearsal has to name one.
 _HOPPER = SimpleNamespace(name="CPU", major=9, minor=0, total_memory=0, multi_processor_count=1)
 
 _TORCH = {
+    "autograd._engine_run_backward": _redirecting_too,
     "cuda.is_available": _returning(False),
     "cuda.current_device": _returning(0),
     "cuda.device_count": _returning(1),

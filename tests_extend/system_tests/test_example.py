@@ -55,7 +55,7 @@ def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     (ours, ours_ran), (stock, stock_ran) = train(), train(MEGA_ADAPT_DISABLE="all")
     assert len(printed_losses(ours.stdout)) == 8
     assert printed_losses(ours.stdout) == pytest.approx(printed_losses(stock.stdout), abs=TRACKING)
-    assert ours_ran == ["", "", "losses", "losses"]
+    assert ours_ran == ["grad_buckets"] * 2 + ["grad_buckets losses"] * 2
     assert stock_ran == [""] * 4
     assert ours.stderr.count("losses active") == 1
 

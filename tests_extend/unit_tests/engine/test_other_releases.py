@@ -26,6 +26,18 @@ SKELETON = {
         class LanguageModule:
             def compute_language_model_loss(self, labels, logits): pass
     """,
+    "distributed/param_and_grad_buffer.py": """
+        class _ParamAndGradBucket: pass
+        class _ParamAndGradBucketGroup: pass
+    """,
+    "distributed/distributed_data_parallel.py": "class DistributedDataParallel: pass",
+    "distributed/finalize_model_grads.py": "def finalize_model_grads(model): pass",
+    "distributed/reduce_scatter_with_fp32_accumulation.py": """
+        class _ReduceScatterWithFP32AccumulationWorkHandle:
+            def wait(self): self.all_to_all_handle, self.output_tensor, self.world_size
+    """,
+    "tensor_parallel/layers.py": "class ColumnParallelLinear: pass",
+    "utils.py": "def drain_embedding_wgrad_compute(): pass",
 }
 
 
@@ -69,6 +81,13 @@ def test_a_lost_target_fails_every_attempt_until_the_feature_is_off(on_release, 
     for error in errors:
         assert "'losses' to megatron-core 0.99.0: " in error
         assert "MEGA_ADAPT_DISABLE=losses" in error
+
+
+def test_a_target_that_no_longer_reads_what_we_rely_on_is_refused(on_release):
+    code = "import mega_adapt, megatron.core.distributed.reduce_scatter_with_fp32_accumulation"
+    error = on_release({}, code, fails=True).stderr.splitlines()[-1]
+    assert "no longer uses all_to_all_output_tensor" in error
+    assert "MEGA_ADAPT_DISABLE=grad_buckets" in error
 
 
 def test_a_caught_failure_still_stops_initialisation(on_release):

@@ -39,7 +39,11 @@ def test_cpu_is_off_unless_asked_and_outside_all():
     ("name", "value", "listing"),
     [
         ("disabel", "all", "disable (MEGA_ADAPT_DISABLE), cpu (MEGA_ADAPT_CPU)"),
-        ("disable", "loses", "'loses' to disable. The valid names are: losses, cpu, all"),
+        (
+            "disable",
+            "loses",
+            "'loses' to disable. The valid names are: losses, grad_buckets, cpu, all",
+        ),
         ("cpu", "maybe", "takes 1 or 0"),
     ],
 )

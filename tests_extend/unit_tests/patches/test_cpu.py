@@ -31,6 +31,11 @@ def test_what_a_script_asks_of_cuda_happens_on_the_cpu():
         assert all(tensor.is_cpu for tensor in tensors)
         assert torch.ones(1, device="meta").is_meta
 
+        leaf = torch.zeros((), requires_grad=True)
+        leaf.register_hook(lambda gradient: torch.full((), 3.0, device=here))
+        leaf.exp().backward()
+        assert leaf.grad == 3
+
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         with torch.cuda.stream(torch.cuda.Stream()):

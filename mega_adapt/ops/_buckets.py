@@ -1,0 +1,62 @@
+"""Arithmetic on gradient buckets. None of it makes the host wait."""
+
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..kernels import bucket_torch
+from ._device import takes_triton
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@functools.cache
+def _triton_kernels() -> ModuleType:
+    from ..kernels import bucket_triton  # Triton is not installed off Linux
+
+    return bucket_triton
+
+
+def _kernels_for(tensor: Tensor) -> ModuleType:
+    return _triton_kernels() if takes_triton(tensor) else bucket_torch
+
+
+def unsupported(*gradients: Tensor) -> str | None:
+    """Why the kernels cannot take these tensors, if they cannot."""
+    for gradient in gradients:
+        if gradient.dtype not in _DTYPES:
+            return f"the gradients are {gradient.dtype}"
+        if not gradient.is_contiguous():
+            return "the gradients are not contiguous"
+    return None
+
+
+def scale_and_square(gradient: Tensor, scale: float) -> Tensor:
+    """Scales in place, and returns what `norms` needs for the norm before scaling."""
+    kernels = _kernels_for(gradient)
+    return kernels.scale_and_square(gradient.detach(), None if scale == 1 else float(scale))
+
+
+def norms(squares: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(squares)).sum(1).sqrt_()
+
+
+def sum_rows(rows: Tensor, out: Tensor) -> None:
+    """Adds a matrix's rows in fp32, and rounds once into `out`."""
+    _kernels_for(rows).sum_rows(rows, out)
+
+
+@torch.no_grad()
+def add_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
+    """Adds a linear layer's weight gradient to `total` inside the matrix product."""
+    left = output_gradient.flatten(0, -2).t()
+    right = inputs.flatten(0, -2).to(left.dtype)  # they differ under autocast
+    if not right.numel():  # an expert that got no token
+        return
+    if total.is_cuda and total.dtype == torch.float32 != left.dtype:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))

@@ -1,0 +1,110 @@
+"""The `grad_buckets` feature: Megatron's gradient reduction, without stalls in backward."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from ...patch import Feature, Patch
+
+_BUFFER = ("megatron.core.distributed.param_and_grad_buffer",)
+_DDP = ("megatron.core.distributed.distributed_data_parallel",)
+_SYNC = ("self", "force_all_reduce")
+
+
+def _wrapper(file: str, name: str) -> Callable[[Any], Any]:
+    """These files import torch, so each loads with the first Megatron module that needs it."""
+    return lambda original: getattr(importlib.import_module(f".{file}", __name__), name)(original)
+
+
+GRAD_BUCKETS = Feature(
+    "grad_buckets",
+    swaps=True,
+    patches=(
+        Patch(
+            "_ParamAndGradBucketGroup.start_grad_sync",
+            _BUFFER,
+            _wrapper("start", "with_one_pass"),
+            needs=_SYNC,
+            reads=(
+                "average_in_collective",
+                "buckets",
+                "check_for_nan_in_grad",
+                "check_grads",
+                "ddp_config",
+                "dist_reduce_scatter_func",
+                "gradient_scaling_factor",
+            ),
+            watches=True,
+        ),
+        Patch(
+            "_ParamAndGradBucketGroup.finish_grad_sync",
+            _BUFFER,
+            _wrapper("finish", "of_group"),
+            needs=_SYNC,
+            reads=("start_grad_sync",),
+            watches=True,
+        ),
+        Patch(
+            "_ParamAndGradBucketGroup.register_grad_ready",
+            _BUFFER,
+            _wrapper("order", "starting_in_turn"),
+            needs=(*_SYNC, "param"),
+            reads=("per_param_grad_ready_counts", "start_grad_sync"),
+            watches=True,
+        ),
+        Patch(
+            "_ParamAndGradBucketGroup.__init__",
+            _BUFFER,
+            _wrapper("older_callers", "group_of_four_arguments"),
+            watches=True,
+        ),
+        Patch(
+            "_ParamAndGradBucket.__init__",
+            _BUFFER,
+            _wrapper("older_callers", "bucket_of_seven_arguments"),
+            watches=True,
+        ),
+        Patch(
+            "DistributedDataParallel.finish_grad_sync",
+            _DDP,
+            _wrapper("finish", "of_model_chunk"),
+            needs=_SYNC,
+            reads=("bucket_groups", "expert_parallel_bucket_groups"),
+            watches=True,
+        ),
+        Patch(
+            "DistributedDataParallel._make_backward_post_hook",
+            _DDP,
+            _wrapper("order", "catching_late_gradients"),
+            needs=("self", "param"),
+            watches=True,
+        ),
+        Patch(
+            "finalize_model_grads",
+            ("megatron.core.distributed.finalize_model_grads",),
+            _wrapper("finish", "of_all_chunks"),
+            needs=("model",),
+            knows=("num_tokens", "pg_collection", "force_all_reduce"),
+        ),
+        Patch(
+            "_ReduceScatterWithFP32AccumulationWorkHandle.wait",
+            ("megatron.core.distributed.reduce_scatter_with_fp32_accumulation",),
+            _wrapper("fp32_sum", "in_one_pass"),
+            needs=("self",),
+            reads=("all_to_all_handle", "all_to_all_output_tensor", "output_tensor", "world_size"),
+            watches=True,
+        ),
+        Patch(
+            "ColumnParallelLinear.__init__",
+            ("megatron.core.tensor_parallel.layers",),
+            _wrapper("without_apex", "allowing_fusion"),
+            watches=True,
+        ),
+        Patch(
+            "drain_embedding_wgrad_compute",
+            ("megatron.core.utils",),
+            _wrapper("without_apex", "draining"),
+            watches=True,
+        ),
+    ),
+)
