@@ -14,7 +14,7 @@ from .launch import Launcher
 
 _BLOCK = 2048
 # Each program leaves its own sum. Atomics would add them in an order that varies from run to run.
-_PARTIAL_SUMS = 1024
+_PARTIAL_SUMS = 4096
 
 
 @triton.jit
@@ -30,19 +30,21 @@ def _scale_and_square_kernel(
     lanes = tl.arange(0, BLOCK)
     squares = tl.zeros([BLOCK], tl.float32)
     # Whole tiles need no mask, so their loads are wide whatever the length.
-    tile, whole_tiles = program.to(tl.int64), length // BLOCK
-    while tile < whole_tiles:
+    # Last tile first: backward has just left the bucket's end in the L2 cache.
+    whole_tiles = length // BLOCK
+    tile = whole_tiles - 1 - program.to(tl.int64)
+    while tile >= 0:
         x = tl.load(gradient + tile * BLOCK + lanes).to(tl.float32)
         squares += x * x
         if scale is not None:
             tl.store(gradient + tile * BLOCK + lanes, x * scale)
-        tile += programs
-    if tile == whole_tiles:
-        inside = lanes < length % BLOCK
-        x = tl.load(gradient + tile * BLOCK + lanes, mask=inside, other=0.0).to(tl.float32)
+        tile -= programs
+    if program == programs - 1:
+        rest, inside = gradient + whole_tiles * BLOCK + lanes, lanes < length % BLOCK
+        x = tl.load(rest, mask=inside, other=0.0).to(tl.float32)
         squares += x * x
         if scale is not None:
-            tl.store(gradient + tile * BLOCK + lanes, x * scale, mask=inside)
+            tl.store(rest, x * scale, mask=inside)
     tl.store(partial_sums + program, tl.sum(squares))
     if program == 0:
         slots = tl.arange(0, PARTIAL_SUMS)

@@ -8,8 +8,6 @@ import contextlib
 import copy
 import inspect
 import numbers
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +18,7 @@ from ...dispatch import takes
 from ...lookup import package_of
 from ...ops import _buckets
 from . import verdict
+from .folding import nccl_can_scale
 from .groups import clock, is_sharded, process_groups_of, reduces_on_own_stream, state_of
 from .overrides import overriding
 
@@ -61,7 +60,7 @@ def _steer(group: Any, megatron: dict[str, Any], overrides: contextlib.ExitStack
         group.ddp_config,
         copy.copy(group.ddp_config),
     )
-    folded = _nccl_can_scale(group, stages)
+    folded = nccl_can_scale(group)
 
     def in_place_of_check(**_: bool) -> None:
         _pass_over_buckets(group, config, scales=not folded)
@@ -100,37 +99,3 @@ def _pass_over_buckets(group: Any, config: Any, scales: bool) -> None:
     for gradient, scale in work:
         if scale != 1:
             gradient.detach().mul_(scale)
-
-
-def _nccl_can_scale(group: Any, stages: list[dist.ProcessGroup]) -> bool:
-    """Whether NCCL's average has the bits of a scale and a sum.
-
-    It multiplies by 1 / ranks in the gradients' type before it adds, which is exact for a power of
-    two. Gloo divides afterwards, and torch's pre-multiplied sum returns zeros for bf16.
-    """
-    config = group.ddp_config
-    if len(stages) != 1 or config.num_distributed_optimizer_instances > 1:
-        return False
-    if config.average_in_collective or config.reduce_scatter_with_fp32_accumulation:
-        return False
-    ranks = dist.get_world_size(stages[0])
-    return (
-        ranks.bit_count() == 1
-        and all(bucket.gradient_scaling_factor * ranks == 1 for bucket in group.buckets)
-        and _is_nccl(stages[0], group.buckets[0].grad_data)
-        and not (config.nccl_ub or _asked_for_switch_reductions())
-    )
-
-
-def _is_nccl(process_group: dist.ProcessGroup, gradient: torch.Tensor) -> bool:
-    return gradient.is_cuda and "nccl" in dist.get_backend(process_group)
-
-
-def _asked_for_switch_reductions() -> bool:
-    """NVLS and SHARP do plain sums only, so an average would turn them off."""
-    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    return (
-        getattr(args, "use_sharp", False)
-        or "NCCL_ALGO" in os.environ
-        or any(os.environ.get(f"NCCL_{name}_ENABLE") == "1" for name in ("NVLS", "COLLNET"))
-    )

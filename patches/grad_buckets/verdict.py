@@ -51,30 +51,38 @@ def judge(
     if not squares and not peers:
         return
     machine = get_rerun_state_machine()
-    we_stop = peers is not None and not _will_stop_every_rank(machine)
+    we_stop = peers is not None and not _will_stop_every_rank(machine, alone=not peers)
     values = _buckets.norms(squares) if squares else torch.zeros(0, device="cuda")
     if we_stop:
         values = torch.cat([values.double(), _worst_finding(values, peers or ())])
     # A capture cannot read. From 0.21, the machine validates captured values after each replay.
     capturing = values.is_cuda and torch.cuda.is_current_stream_capturing()
+    # The GPU idles from the read until the optimizer starts, so all that can be is made before it.
+    norms = torch.empty(
+        len(squares), device=values.device if capturing else "cpu", dtype=torch.float32
+    )
+    buckets = [SimpleNamespace(grad_data=_Measured(norm)) for norm in norms.unbind()]
+    unread.sort(key=lambda entry: entry.measured_at)
     if not capturing:
         values = values.cpu()
-    norms = values.float().unbind()
-    for entry in sorted(unread, key=lambda entry: entry.measured_at):
-        _validate(entry, norms[entry.first : entry.first + len(entry.group.buckets)])
+    norms.copy_(values[: len(norms)])
+    for entry in unread:
+        _validate(entry, buckets[entry.first : entry.first + len(entry.group.buckets)])
     if we_stop and capturing:
         machine.validate_result(values[-1], _raise_finding, "another rank's gradients")
     elif we_stop:
         _raise_finding(values[-1])
 
 
-def _will_stop_every_rank(machine: Any) -> bool:
+def _will_stop_every_rank(machine: Any, alone: bool) -> bool:
     """When it validates, it reruns the step everywhere, and must see only the culprit fail.
 
     It validates nothing in a job's first iteration, which it cannot checkpoint.
     """
     from megatron.core.rerun_state_machine import RerunMode, RerunState
 
+    if machine.get_mode() == RerunMode.DISABLED:
+        return alone  # it raises on the culprit
     return machine.get_mode() == RerunMode.VALIDATE_RESULTS and (
         machine.first_iteration_complete or machine.state != RerunState.INITIAL_RUN
     )
@@ -87,9 +95,8 @@ def read_overdue(group: Any, config: Any) -> None:
         judge([group], peers=None, config=config)
 
 
-def _validate(entry: _Unread, norms: Sequence[Tensor]) -> None:
+def _validate(entry: _Unread, buckets: Sequence[SimpleNamespace]) -> None:
     """Megatron's own check makes the calls, as rerun checkpoints store their wording and order."""
-    buckets = [SimpleNamespace(grad_data=_Measured(norm)) for norm in norms]
     try:
         type(entry.group).check_grads(
             SimpleNamespace(buckets=buckets),
@@ -98,7 +105,8 @@ def _validate(entry: _Unread, norms: Sequence[Tensor]) -> None:
         )
     except RuntimeError as error:
         # Its message counts within the group, so it nearly always says #0.
-        for index, (bucket, norm) in enumerate(zip(entry.group.buckets, norms, strict=True)):
+        for index, bucket in enumerate(entry.group.buckets):
+            norm = buckets[index].grad_data.value
             if bucket.params_list and not norm.is_cuda and not math.isfinite(norm):
                 ends = (name_of(bucket.params_list[end], entry.group) for end in (0, -1))
                 held = " to ".join(dict.fromkeys(ends))

@@ -33,7 +33,7 @@ def test_one_pass_gives_the_unscaled_norm_and_the_bits_of_a_product(kernels, dty
         2048,
         2049,
         8192,
-        *pick.sample(range(5_000_000 if ON_GPU else 30_000), 6),
+        *pick.sample(range(20_000_000 if ON_GPU else 30_000), 6),
     ]
     for length in lengths:
         start, scale = pick.choice([0, 1, 8]), pick.choice([1.0, 1 / 8, 1 / 3])

@@ -9,7 +9,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.patches.grad_buckets import start
+from mega_adapt.patches.grad_buckets import folding
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucket
 
@@ -245,30 +245,33 @@ class TestModes(DistributedTest):
 
 
 class TestFolding(DistributedTest):
-    world_size = (2, 3)
+    world_size = (2, 3, 4)
 
-    def test_nccl_scales_only_where_that_is_exact_and_costs_no_switch_reduction(self):
+    def test_nccl_scales_only_where_that_keeps_its_algorithm_and_the_bits(self):
         ranks = dist.get_world_size()
+        dist.all_reduce(torch.zeros(1, device=DEVICE))  # NCCL reads its variables now
+        os.environ["NCCL_NVLS_ENABLE"] = "0"
         cases = [
-            (1 / ranks, {}, {}, ranks == 2),
-            (1 / ranks, SHARDED, {}, ranks == 2),
-            (1 / 4, {}, {}, False),
+            (1 / ranks, {}, {}, ranks != 3),
+            (1 / ranks, {}, {"NCCL_NVLS_ENABLE": "2"}, ranks == 2),
+            (1 / 8, {}, {}, False),
+            (1 / ranks, SHARDED, {}, False),
             (1 / ranks, {"nccl_ub": True}, {}, False),
             (1 / ranks, {}, {"NCCL_ALGO": "Ring"}, False),
-            (1 / ranks, FP32_SUMS, {}, False),
+            (1 / ranks, {}, {"NCCL_COLLNET_ENABLE": "1"}, False),
         ]
         for dtype, (scale, options, variables, folds) in itertools.product(DTYPES, cases):
             everyones = [random_gradient(600, dtype, rank) for rank in range(ranks)]
             group = bare_group(everyones[dist.get_rank()].clone(), scale=scale, **options)
             with (
-                mock.patch.object(start, "_is_nccl", start._is_nccl if ON_GPU else lambda *_: True),
+                contextlib.nullcontext() if ON_GPU else mock.patch.object(folding, "_is_nccl"),
                 mock.patch.dict(os.environ, variables),
                 bucket_kernel_calls(KERNELS) as calls,
                 Observed() as seen,
             ):
                 group.finish_grad_sync()
             assert (calls["scale_and_square"], seen.operators.count("mul_")) == (0, not folds)
-            part = own_part(group.buckets[0], dist.group.WORLD, bool(options.keys() & SHARDED))
+            part = own_part(group.buckets[0], dist.group.WORLD, options is SHARDED)
             assert_sum(group.buckets[0].grad_data[part], [g[part] for g in everyones], scale)
             assert group.buckets[0].gradient_scaling_factor == scale
             assert not group.ddp_config.average_in_collective
