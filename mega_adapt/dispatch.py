@@ -6,6 +6,7 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from . import report
@@ -55,7 +56,7 @@ def takes(key: str, reason: str | None = None) -> bool:
     """Whether a patch that watches should act on this call. Records the answer."""
     if not RECORDS[key].enabled:
         return False
-    if _StockBlocks.open:
+    if _StockBlocks.open and RECORDS[key].feature.swaps:
         note(key, _IN_STOCK_BLOCK)
         return False
     note(key, reason and f"stock used: {reason}")
@@ -96,6 +97,22 @@ def stand_in(record: Record, original: Callable[..., Any]) -> Callable[..., Any]
 
     wraps = functools.wraps(original, updated=() if inspect.isclass(original) else ("__dict__",))
     return wraps(watching if record.patch.watches else patched)
+
+
+def addition(record: Record, module: ModuleType) -> Any:
+    """It has no original to go back to, so it works inside `stock()` and after `disable` too."""
+    key, value = record.key, record.patch.wrapper(module)
+    if not inspect.isfunction(value):
+        return value
+
+    @functools.wraps(value)
+    def added(*args: Any, **kwargs: Any) -> Any:
+        note(key)
+        return value(*args, **kwargs)
+
+    added.__module__ = module.__name__  # where pickle looks it up
+    added.__name__ = added.__qualname__ = record.patch.name
+    return added
 
 
 def _router(patch: Patch, original: Callable[..., Any]) -> Callable[..., Any]:

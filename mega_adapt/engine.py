@@ -144,7 +144,7 @@ def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType |
         module = just_imported if fresh else lookup.finished_module(home)
         if module is None:
             awaited.append(home)
-        elif lookup.attribute(module, patch.name) is not None:
+        elif patch.adds or lookup.attribute(module, patch.name) is not None:
             return module
     awaited = [home for home in awaited if _may_yet_define(record, home)]
     for home in awaited:
@@ -164,7 +164,7 @@ def _may_yet_define(record: Record, home: str) -> bool:
     """Asked early, since a module that a release left behind may never be imported."""
     if lookup.package_of(home) not in sys.modules:
         return True
-    if record.feature.swaps or len(record.patch.homes) > 1:
+    if not record.patch.adds and (record.feature.swaps or len(record.patch.homes) > 1):
         return lookup.source_defines(home, record.patch.name)
     return lookup.find_spec(home) is not None
 

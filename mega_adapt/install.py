@@ -21,6 +21,8 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
     """Changes nothing. `late` means that other code has run since the module was imported."""
     import wrapt
 
+    if record.patch.adds:
+        return Verdict(taken=record.patch.name in vars(module))
     owner, _, original = wrapt.resolve_path(module, record.patch.name)
     if not callable(original) and not isinstance(original, classmethod):
         raise Unfit(f"it is a {type(original).__name__}, not a function, method or class")
@@ -49,6 +51,9 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
     import wrapt
 
     if verdict.taken:
+        return
+    if record.patch.adds:
+        record.installed = vars(module)[record.patch.name] = dispatch.addition(record, module)
         return
     owner, _, original = wrapt.resolve_path(module, record.patch.name)
     try:
