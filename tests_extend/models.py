@@ -30,7 +30,7 @@ def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, **config_o
         attention_dropout=0.0,
         **config_options,
     )
-    layer = get_gpt_layer_local_spec()
+    layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm)
     mtp = get_gpt_mtp_block_spec(config, layer, False) if config.mtp_num_layers else None
     # Without Transformer Engine, this check of 0.21's raises a TypeError for any MTP layer.
     check = "is_inference_column_parallel_linear"

@@ -37,6 +37,7 @@ SKELETON = {
             def wait(self): self.all_to_all_handle, self.output_tensor, self.world_size
     """,
     "tensor_parallel/layers.py": "class ColumnParallelLinear: pass",
+    "transformer/torch_norm.py": "class WrappedTorchNorm: pass",
     "utils.py": "def drain_embedding_wgrad_compute(): pass",
 }
 

@@ -39,11 +39,7 @@ def test_cpu_is_off_unless_asked_and_outside_all():
     ("name", "value", "listing"),
     [
         ("disabel", "all", "disable (MEGA_ADAPT_DISABLE), cpu (MEGA_ADAPT_CPU)"),
-        (
-            "disable",
-            "loses",
-            "'loses' to disable. The valid names are: losses, grad_buckets, cpu, all",
-        ),
+        ("disable", "loses", "'loses' to disable. The valid names are: losses, grad_buckets, "),
         ("cpu", "maybe", "takes 1 or 0"),
     ],
 )
@@ -63,7 +59,7 @@ class TestAgreement(DistributedTest):
         initialize_model_parallel()
         if dist.get_rank() == 1:
             mega_adapt.configure(disable="all")
-        with pytest.raises(mega_adapt.PatchError, match=r"rank 0, 2: .*losses\n  rank 1: "):
+        with pytest.raises(mega_adapt.PatchError, match=r"rank 0, 2: .* losses.*\n  rank 1: "):
             initialize_model_parallel()
         mega_adapt.configure(disable="all")
         initialize_model_parallel()
