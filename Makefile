@@ -20,6 +20,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.loss
 	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.step --profile
+	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.curves
 
 clean:

@@ -11,7 +11,7 @@ import mega_adapt
 import torch
 
 from benchmarks import measure
-from examples.train_gpt import build_model, initialize
+from examples.train_gpt import build_model, gpt_config, initialize
 
 ROW = 2048
 # layers, hidden, FFN, heads, KV heads, vocabulary, tokens
@@ -32,15 +32,14 @@ RIVALS = {
 class Trainer:
     def __init__(self, name: str) -> None:
         layers, hidden, ffn, heads, kv_heads, vocab, tokens = MODELS[name]
-        self.model = build_model(
-            vocab,
-            ROW,
+        config = gpt_config(
             num_layers=layers,
             hidden_size=hidden,
             ffn_hidden_size=ffn,
             num_attention_heads=heads,
             num_query_groups=kv_heads,
         )
+        self.model = build_model(config, vocab, ROW)
         self.tokens = torch.randint(vocab, (tokens // ROW, ROW + 1), device="cuda")
         # Without Apex or Transformer Engine, Megatron's own optimizer runs unfused.
         self.weights = [weight.detach() for weight in self.model.parameters()]

@@ -2,6 +2,7 @@
 
 python examples/train_gpt.py
 torchrun --nproc-per-node 4 examples/train_gpt.py --tp 2 --pp 2
+torchrun --nproc-per-node 2 examples/train_gpt.py --pp 2 --pipeline-num-transformer-layers auto
 MEGA_ADAPT_CPU=1 python examples/train_gpt.py    # without a GPU
 """
 
@@ -61,6 +62,8 @@ def parse_args() -> argparse.Namespace:
         )
     parser.add_argument("--lr", type=float, default=3e-4 if ON_GPU else 3e-3)
     parser.add_argument("--seed", type=int, default=1234)
+    parser.add_argument("--pipeline-num-transformer-layers", help="as in [5,3], or auto")
+    parser.add_argument("--noop-layers", help="as in 0,7")
     args = parser.parse_args()
 
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -68,8 +71,10 @@ def parse_args() -> argparse.Namespace:
         parser.error(f"--{small[0]} must be at least 1")
     if ranks % (args.tp * args.pp):
         parser.error(f"this layout needs: torchrun --nproc-per-node {args.tp * args.pp}")
-    if args.layers % args.pp or args.heads % args.tp or args.hidden % args.heads:
-        parser.error("--pp must divide --layers, --tp --heads, and --heads --hidden")
+    if args.heads % args.tp or args.hidden % args.heads:
+        parser.error("--tp must divide --heads, and --heads --hidden")
+    if args.layers % args.pp and args.pipeline_num_transformer_layers is None:
+        parser.error("--pp must divide --layers, or give --pipeline-num-transformer-layers")
     if args.vocab_size < 256 or args.vocab_size % args.tp:
         parser.error("--vocab-size must be at least 256, and a multiple of --tp")
     try:
@@ -81,7 +86,29 @@ def parse_args() -> argparse.Namespace:
         parser.error(f"the text has {len(args.tokens)} tokens; it needs more than --seq-length")
     if not torch.cuda.device_count():
         parser.error("there is no GPU; set MEGA_ADAPT_CPU=1 to train on the CPU")
+    try:
+        args.config = config_of(args)
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
+    args.chunks = args.config.virtual_pipeline_model_parallel_size
+    if args.chunks and args.micro_batches % args.pp:
+        parser.error("with virtual chunks, --micro-batches must be a multiple of --pp")
     return args
+
+
+def config_of(args: argparse.Namespace) -> TransformerConfig:
+    split = args.pipeline_num_transformer_layers
+    if split and split.strip().lower() == "auto":  # a config does not know these two sizes
+        split = f"auto, vocab_size={args.vocab_size}, seq_length={args.seq_length}"
+    ours = {"pipeline_num_transformer_layers": split, "noop_layers": args.noop_layers}
+    return gpt_config(
+        num_layers=args.layers,
+        hidden_size=args.hidden,
+        num_attention_heads=args.heads,
+        tensor_model_parallel_size=args.tp,
+        pipeline_model_parallel_size=args.pp,
+        **{name: value for name, value in ours.items() if value is not None},
+    )
 
 
 def tokenize(text: bytes, vocab_size: int) -> torch.Tensor:
@@ -114,9 +141,9 @@ class CausalAttention(torch.nn.Module):
         return context.permute(2, 0, 1, 3).flatten(2)
 
 
-def build_model(vocab_size: int, seq_length: int, **sizes: Any) -> DistributedDataParallel:
+def gpt_config(**sizes: Any) -> TransformerConfig:
     dtype = torch.bfloat16 if ON_GPU else torch.float32
-    config = TransformerConfig(
+    return TransformerConfig(
         **sizes,
         normalization="RMSNorm",
         gated_linear_unit=True,
@@ -128,8 +155,14 @@ def build_model(vocab_size: int, seq_length: int, **sizes: Any) -> DistributedDa
         bf16=ON_GPU,
         params_dtype=dtype,
         pipeline_dtype=dtype,
+        batch_p2p_comm=False,
         finalize_model_grads_func=finalize_model_grads,
     )
+
+
+def build_model(
+    config: TransformerConfig, vocab_size: int, seq_length: int, chunk: int | None = None
+) -> DistributedDataParallel:
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.self_attention.submodules.core_attention = CausalAttention
     model = GPTModel(
@@ -137,19 +170,18 @@ def build_model(vocab_size: int, seq_length: int, **sizes: Any) -> DistributedDa
         layer,
         vocab_size,
         seq_length,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
+        pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
+        post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
         share_embeddings_and_output_weights=True,
         position_embedding_type="rope",
+        vp_stage=chunk,
     ).cuda()
     buckets = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True, overlap_grad_reduce=True, check_for_nan_in_grad=True
     )
-    ddp = DistributedDataParallel(
+    return DistributedDataParallel(
         config, buckets, Float16Module(config, model) if ON_GPU else model
     )
-    config.no_sync_func = ddp.no_sync
-    return ddp
 
 
 def forward_step(data: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Callable]:
@@ -171,32 +203,27 @@ def peak_memory_mib() -> float:
 
 
 def train(args: argparse.Namespace) -> dict[str, Any]:
-    model = build_model(
-        args.vocab_size,
-        args.seq_length,
-        num_layers=args.layers,
-        hidden_size=args.hidden,
-        num_attention_heads=args.heads,
-        tensor_model_parallel_size=args.tp,
-        pipeline_model_parallel_size=args.pp,
-    )
-    dtype = model.config.params_dtype
+    config, chunks = args.config, range(args.chunks) if args.chunks else [None]
+    models = [build_model(config, args.vocab_size, args.seq_length, chunk) for chunk in chunks]
+    config.no_sync_func = [model.no_sync for model in models] if args.chunks else models[0].no_sync
+    dtype = config.params_dtype
     optimizer = get_megatron_optimizer(
-        OptimizerConfig(lr=args.lr, adam_beta2=0.95, bf16=ON_GPU, params_dtype=dtype), [model]
+        OptimizerConfig(lr=args.lr, adam_beta2=0.95, bf16=ON_GPU, params_dtype=dtype), models
     )
-    data, replicas = batches(args), parallel_state.get_data_parallel_world_size()
+    data, replicas = [batches(args) for _ in models], parallel_state.get_data_parallel_world_size()
     tokens_per_step = args.seq_length * args.micro_batch_size * args.micro_batches * replicas
     losses, speeds = [], []
     for step in range(1, args.steps + 1):
         started = time.perf_counter()
         for group in optimizer.param_groups:
             group["lr"] = args.lr * min(step / 20, 1)
-        model.zero_grad_buffer()
+        for model in models:
+            model.zero_grad_buffer()
         optimizer.zero_grad()
         micro_losses = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=data,
-            model=model,
+            model=models,
             num_microbatches=args.micro_batches,
             seq_length=args.seq_length,
             micro_batch_size=args.micro_batch_size,
@@ -223,20 +250,20 @@ def train(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def initialize(tp: int, pp: int, seed: int) -> None:
+def initialize(tp: int, pp: int, seed: int, chunks: int | None = None) -> None:
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     if "RANK" in os.environ:
         dist.init_process_group("nccl")
     else:
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    parallel_state.initialize_model_parallel(tp, pp)
+    parallel_state.initialize_model_parallel(tp, pp, chunks)
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
 def main() -> dict[str, Any]:
     args = parse_args()
-    initialize(args.tp, args.pp, args.seed)
+    initialize(args.tp, args.pp, args.seed, args.chunks)
     figures = train(args)
     dist.destroy_process_group()
     return figures

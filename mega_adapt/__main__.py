@@ -1,4 +1,4 @@
-"""`python -m mega_adapt run SCRIPT ARGS` and `python -m mega_adapt status`."""
+"""`python -m mega_adapt` and its commands: `run SCRIPT ARGS`, `status` and `plan FLAGS`."""
 
 import argparse
 import importlib
@@ -13,6 +13,7 @@ import wrapt
 
 from . import PatchError, lookup, report
 from .patch import RECORDS
+from .patches.pipeline_layers import plan
 
 
 def _run(script: str, arguments: list[str]) -> None:
@@ -33,7 +34,12 @@ def _status() -> None:
     for record in list(RECORDS.values()):
         for home in record.patch.homes:
             if record.enabled and record.home is None and lookup.find_spec(home):
-                importlib.import_module(home)
+                try:
+                    importlib.import_module(home)
+                except ImportError:
+                    # megatron.training needs packages that a user of the core alone may lack.
+                    if not record.patch.optional:
+                        raise
     if not any(record.home for record in RECORDS.values()):
         sys.exit("Megatron cannot be found. Install megatron-core, or add it to PYTHONPATH.")
     print(report.summary(), report.status(), sep="\n\n")
@@ -46,6 +52,9 @@ def _main() -> None:
     run.add_argument("script")
     run.add_argument("arguments", nargs="*", help="passed to the script as they are")
     commands.add_parser("status", help="show what applies to this install")
+    commands.add_parser("plan", help="find the best pipeline split for Megatron's size flags")
+    if sys.argv[1:2] == ["plan"]:
+        return plan.main(sys.argv[2:])
     options = parser.parse_args(sys.argv[1:3])  # the rest is the script's, --help included
     if options.command == "status":
         try:

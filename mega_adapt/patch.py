@@ -1,5 +1,6 @@
 """What a patch and a feature are, and what is known about a patch in this process."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,13 @@ class Patch:
     watches: bool = False
     # Megatron lacks this module-level name. The wrapper takes the module and returns its value.
     adds: bool = False
+
+
+def lazy_wrappers(package: str) -> Callable[[str, str], Callable[[Any], Any]]:
+    """Names a wrapper by its file and function. The file, which may import torch, loads on use."""
+    return lambda file, name: (
+        lambda original: getattr(importlib.import_module(f".{file}", package), name)(original)
+    )
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,12 @@ from tests_extend.machine import DEVICE
 VOCAB_SIZE = 96
 
 
+def mtp_allowed():
+    """Without Transformer Engine, this check of 0.21's raises a TypeError for any MTP layer."""
+    check = "is_inference_column_parallel_linear"
+    return mock.patch.object(multi_token_prediction, check, return_value=False, create=True)
+
+
 def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, **config_options):
     """Its weights do not depend on the tensor-parallel size."""
     torch.manual_seed(0)
@@ -32,9 +38,7 @@ def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, **config_o
     )
     layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm)
     mtp = get_gpt_mtp_block_spec(config, layer, False) if config.mtp_num_layers else None
-    # Without Transformer Engine, this check of 0.21's raises a TypeError for any MTP layer.
-    check = "is_inference_column_parallel_linear"
-    with mock.patch.object(multi_token_prediction, check, return_value=False, create=True):
+    with mtp_allowed():
         model = model_class(
             config,
             layer,

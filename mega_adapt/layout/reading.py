@@ -1,26 +1,35 @@
 """Reads a layer split and a set of no-op layers, as people type them or as Python values."""
 
+import itertools
 import numbers
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-# A row per pipeline rank, and a column per virtual chunk.
-Split = list[list[int]]
+from .splits import Split
 
-MOST_CHUNKS = 4096
-MOST_LAYERS = 4096
+_MOST_ENTRIES = 4096
 _MOST_CHARACTERS = 65536
 _TOKEN = re.compile(r"[][(),*]|[^][(),*\s]+")
+_SIZE = re.compile(r"(vocab_size|seq_length)\s*=\s*(\d{1,12})")
 _CLOSING = {"[": "]", "(": ")"}
 
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxlist = 200, 32
 
 
-def is_auto(value: object) -> bool:
-    return isinstance(value, str) and _unquoted(value).lower() == "auto"
+def read_auto(value: object) -> dict[str, int] | None:
+    """For `auto`, the sizes given with it, as in `auto, vocab_size=32000`. Otherwise None."""
+    text = _unquoted(value).lower() if isinstance(value, str) else ""
+    if not re.match(r"auto\b", text):
+        return None
+    sizes = {name: int(size) for name, size in _SIZE.findall(text)}
+    if (rest := _SIZE.sub("", text)[4:].strip(" ,")) or 0 in sizes.values():
+        raise ValueError(
+            f"cannot read {_brief.repr(rest or value)}: auto takes vocab_size=N and seq_length=N"
+        )
+    return sizes
 
 
 def read_split(value: object) -> Split:
@@ -39,17 +48,18 @@ def read_split(value: object) -> Split:
         raise ValueError(f"cannot read {_brief.repr(value)}: {error}") from None
 
 
-def read_noop_layers(value: object, layers: int | None = None) -> frozenset[int]:
+def read_noop_layers(value: Any, layers: int | None = None) -> frozenset[int]:
     """They count from 0. With `layers`, each must be one of that many."""
     try:
         if value is None:
             items = []
         elif isinstance(value, str):
             items = _parsed(value)
+        elif isinstance(value, Set) or _is_list(value):
+            items = list(itertools.islice(value, _MOST_ENTRIES + 1))
+            _within_limit(len(items))
         else:
-            items = (
-                _items(value) if _is_list(value) or isinstance(value, set | frozenset) else [value]
-            )
+            items = [value]
         found = frozenset(map(_whole, items))
     except ValueError as error:
         raise ValueError(
@@ -59,15 +69,10 @@ def read_noop_layers(value: object, layers: int | None = None) -> frozenset[int]
     if layers is not None and (beyond := sorted(index for index in found if index >= layers)):
         raise ValueError(
             f"noop_layers names layer {beyond[0]}, but the {layers} layers are 0 to {layers - 1}. "
-            "No-op layers count from 0, and are included in num_layers."
+            f"No-op layers count from 0 and are included in num_layers: 0,{layers - 1} is "
+            "the first and the last."
         )
     return found
-
-
-def written(split: Split) -> str:
-    """As it is typed, flat where each rank has one chunk."""
-    flat = all(len(row) == 1 for row in split)
-    return str([row[0] for row in split] if flat else split).replace(" ", "")
 
 
 def _unquoted(text: str) -> str:
@@ -77,7 +82,7 @@ def _unquoted(text: str) -> str:
 
 def _is_list(value: object) -> bool:
     """An array or tensor of no dimensions is a number. A set has no order."""
-    ordered = not isinstance(value, str | bytes | set | frozenset | Mapping)
+    ordered = not isinstance(value, str | bytes | Set | Mapping)
     return ordered and isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
 
 
@@ -89,8 +94,8 @@ def _items(value: Any) -> list[Any]:
 
 
 def _within_limit(entries: int) -> None:
-    if entries > MOST_CHUNKS:
-        raise ValueError(f"it has more than the limit of {MOST_CHUNKS} entries")
+    if entries > _MOST_ENTRIES:
+        raise ValueError(f"it has more than the limit of {_MOST_ENTRIES} entries")
 
 
 def _whole(count: Any) -> int:

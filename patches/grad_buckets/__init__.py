@@ -1,20 +1,13 @@
 """The `grad_buckets` feature: Megatron's gradient reduction, without stalls in backward."""
 
-import importlib
-from collections.abc import Callable
-from typing import Any
-
-from ...patch import Feature, Patch
+from ...patch import Feature, Patch, lazy_wrappers
 
 _BUFFER = ("megatron.core.distributed.param_and_grad_buffer",)
 _DDP = ("megatron.core.distributed.distributed_data_parallel",)
 _SYNC = ("self", "force_all_reduce")
 
 
-def _wrapper(file: str, name: str) -> Callable[[Any], Any]:
-    """These files import torch, so each loads with the first Megatron module that needs it."""
-    return lambda original: getattr(importlib.import_module(f".{file}", __name__), name)(original)
-
+_wrapper = lazy_wrappers(__name__)
 
 GRAD_BUCKETS = Feature(
     "grad_buckets",

@@ -33,24 +33,27 @@ def test_the_demo_learns_and_follows_stock(tmp_path):
     assert ("The speed-up needs a GPU" in output) != ON_GPU
 
 
-def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
+def under_torchrun(tmp_path, ranks, flags, **settings):
+    """The finished job, and the features that ran on each rank."""
     # Each rank saves what ran in a file of its own: their prints would interleave on one pipe.
     (tmp_path / "ranks.py").write_text(
         "import os, pathlib, runpy, sys\n"
-        f"if {ON_GPU and torch.cuda.device_count() < 4}:\n"
+        f"if {ON_GPU and torch.cuda.device_count() < ranks}:\n"
         "    os.environ.update(NCCL_HOSTID=os.environ['RANK'], NCCL_SOCKET_IFNAME='lo')\n"
         "    os.environ.update(NCCL_IB_DISABLE='1', NCCL_NVLS_ENABLE='0')\n"
         f"runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')\n"
         "ran = {row.feature for row in sys.modules['mega_adapt'].status() if row.ran} - {'cpu'}\n"
         "pathlib.Path(__file__).with_name(os.environ['RANK']).write_text(' '.join(sorted(ran)))\n"
     )
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
+    script = "-m", "mega_adapt", "run", tmp_path / "ranks.py", "--log-interval", 1
+    result = python(*launcher.split(), ranks, *script, *SMALL, *flags.split(), **HERE, **settings)
+    return result, [(tmp_path / str(rank)).read_text() for rank in range(ranks)]
 
+
+def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     def train(**settings):
-        launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 4"
-        flags = "--tp 2 --pp 2 --micro-batches 2 --steps 8 --log-interval 1"
-        script = "-m", "mega_adapt", "run", tmp_path / "ranks.py"
-        result = python(*launcher.split(), *script, *SMALL, *flags.split(), **HERE, **settings)
-        return result, [(tmp_path / str(rank)).read_text() for rank in range(4)]
+        return under_torchrun(tmp_path, 4, "--tp 2 --pp 2 --micro-batches 2 --steps 8", **settings)
 
     (ours, ours_ran), (stock, stock_ran) = train(), train(MEGA_ADAPT_DISABLE="all")
     assert len(printed_losses(ours.stdout)) == 8
@@ -58,6 +61,15 @@ def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     assert ours_ran == ["grad_buckets"] * 2 + ["grad_buckets losses"] * 2
     assert stock_ran == [""] * 4
     assert ours.stderr.count("losses active") == 1
+
+
+def test_it_learns_under_an_uneven_split(tmp_path):
+    split = "--pipeline-num-transformer-layers [[1,0],[1,1]] --noop-layers 1"
+    flags = f"--pp 2 --layers 3 --micro-batches 2 --steps 30 {split}"
+    result, ran = under_torchrun(tmp_path, 2, flags)
+    losses = printed_losses(result.stdout)
+    assert losses[-1] < losses[0] - 1
+    assert all("pipeline_layers" in features for features in ran)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,10 @@ SKELETON = {
     """,
     "tensor_parallel/layers.py": "class ColumnParallelLinear: pass",
     "transformer/torch_norm.py": "class WrappedTorchNorm: pass",
+    "transformer/transformer_config.py": "class TransformerConfig: pass",
+    "transformer/transformer_block.py": "",
+    "transformer/transformer_layer.py": "",
+    "models/gpt/gpt_layer_specs.py": "",
     "utils.py": "def drain_embedding_wgrad_compute(): pass",
 }
 

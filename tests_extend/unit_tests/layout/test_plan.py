@@ -1,0 +1,89 @@
+import re
+
+import pytest
+from mega_adapt.patches.pipeline_layers import plan
+
+from tests_extend.processes import python
+
+QWEN = """--num-layers 28 --hidden-size 1536 --ffn-hidden-size 8960 --num-attention-heads 12
+    --group-query-attention --num-query-groups 2 --swiglu --seq-length 4096 --vocab-size 151936
+    --pipeline-model-parallel-size 4"""
+DEEPSEEK = """--num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128
+    --multi-latent-attention --q-lora-rank 1536 --kv-lora-rank 512 --swiglu --seq-length 4096
+    --vocab-size 129280 --num-experts 256 --moe-router-topk 8 --moe-ffn-hidden-size 2048
+    --moe-shared-expert-intermediate-size 2048 --moe-layer-freq ([0]*3+[1]*58) --mtp-num-layers 1
+    --pipeline-model-parallel-size 8"""
+
+
+def planned(capsys, flags):
+    plan.main(flags.split())
+    return capsys.readouterr().out
+
+
+def test_it_draws_both_splits_and_loads_neither_torch_nor_megatron():
+    result = python("-X", "importtime", "-m", "mega_adapt", "plan", *QWEN.split(), "--lr", "1")
+    assert not re.search(r"\| +(torch|megatron)\b", result.stderr)
+    assert "Ignored: --lr" in result.stderr
+    even, best = (float(ms) for ms in re.findall(r"predicted step (\S+) ms", result.stdout))
+    assert best < 0.9 * even
+    bars = re.findall(r"rank \d +(\d+) +(#*H*)", result.stdout)
+    assert [int(count) for count, _ in bars] == [7, 7, 7, 7, 8, 8, 8, 4]
+    assert max(len(bar) for _, bar in bars[4:]) < len(bars[3][1])
+
+
+# A run that resumes with `auto` must get the split that it saved under, so these may not change.
+@pytest.mark.parametrize(
+    ("flags", "split"),
+    [
+        (QWEN, "[8,8,8,4]"),
+        (f"{QWEN} --mtp-num-layers 1", "[9,9,9,1]"),
+        (f"{QWEN} --noop-layers 0,1,2", "[10,7,7,4]"),
+        (f"{QWEN} --num-virtual-stages-per-pipeline-rank 2", "[[4,4],[4,4],[4,4],[4,0]]"),
+        (f"{QWEN} --num-layers-per-virtual-pipeline-stage 4", "[[4,4],[4,4],[4,4],[4,0]]"),
+        (DEEPSEEK, "[8,8,8,8,8,8,8,5]"),
+    ],
+    ids=lambda value: value[-32:],
+)
+def test_the_flag_to_paste(capsys, flags, split):
+    assert planned(capsys, flags).endswith(f'--pipeline-num-transformer-layers "{split}"\n')
+
+
+def test_moe_layers_weigh_by_their_active_experts(capsys):
+    flags = f"{QWEN} --num-experts 64 --moe-router-topk 4 --moe-layer-freq [0]*14+14*[1]"
+    counts = [int(n) for n in re.findall(r"\d+", planned(capsys, flags).splitlines()[-1])]
+    assert counts[0] > 2 * counts[2]
+
+
+def test_a_split_that_interleaves_better_than_autos_is_offered(capsys):
+    flags = f"{QWEN} --num-layers 24 --vocab-size 280000 --num-virtual-stages-per-pipeline-rank 3"
+    output = planned(capsys, flags)
+    steps = dict(re.findall(r"(\w+) split: predicted step (\S+) ms", output))
+    assert float(steps["smoother"]) < float(steps["auto"]) < float(steps["even"])
+    pasted = planned(capsys, f"{flags} {output.splitlines()[-1]}")
+    assert f"your split: predicted step {steps['smoother']} ms" in pasted
+
+
+def test_a_typed_split_is_drawn_too(capsys):
+    output = planned(capsys, f"{QWEN} --pipeline-num-transformer-layers [1, 9*3]")
+    assert re.search(r"your split: predicted step \S+ ms, 0\.\d+ x as fast\n  rank 0 +1 ", output)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (QWEN.replace("--vocab-size", "--vocab"), "--vocab-size is required"),
+        (f"{QWEN} --hidden-size 0", "not a whole number of 1 or more"),
+        (f"{QWEN} --num-layers 99999999999", "at most 1024 layers"),
+        (f"{QWEN} --num-experts 8 --moe-layer-freq [1]*27", "for all 28 layers"),
+        (f"{QWEN} --num-experts 8 --moe-layer-freq [[1]]*28", "as in [0]*3+[1]*58"),
+        (f"{QWEN} --moe-layer-freq [1]*9999999999", "at most 1024 layers"),
+        (f"{QWEN} --moe-layer-freq exit(3)", "as in [0]*3+[1]*58"),
+        (f"{QWEN} --global-batch-size 7 --micro-batch-size 2", "times a whole number"),
+        (f"{QWEN} --global-batch-size 6 --num-virtual-stages-per-pipeline-rank 2", "multiple of 4"),
+    ],
+    ids=lambda value: value[-32:],
+)
+def test_bad_flags_name_the_cause(capsys, flags, cause):
+    with pytest.raises(SystemExit, match="2"):
+        plan.main(flags.split())
+    assert cause in capsys.readouterr().err
