@@ -6,8 +6,6 @@ from .patch import PatchError
 
 _MOST_RANKS_NAMED = 8
 
-_refusals = 0
-
 
 def require_agreement(mine: str) -> None:
     """Raises on every rank unless all of them pass the same text.
@@ -15,16 +13,17 @@ def require_agreement(mine: str) -> None:
     It talks through the job's store. A collective would need a device and a communicator, and
     would pair up with another collective on a rank that never imported mega_adapt.
     """
-    global _refusals
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
     if dist.get_backend() in ("fake", "mpi"):  # neither has a store that other ranks write to
         return
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
-    # These two counts are the same on every rank, and differ from round to round.
+    # These two counts are the same on every rank, and differ from round to round. The second
+    # moves on even if the last call raised before it made a group.
     store = dist.PrefixStore(
-        f"mega_adapt/{dist.get_pg_count()}/{_refusals}", dist.distributed_c10d._get_default_store()
+        f"mega_adapt/{dist.get_pg_count()}", dist.distributed_c10d._get_default_store()
     )
+    store = dist.PrefixStore(str(store.add(f"attempts/{rank}", 1)), store)
     store.set(str(rank), mine)
     try:
         if rank == 0:
@@ -38,7 +37,6 @@ def require_agreement(mine: str) -> None:
             "Every rank must import mega_adapt before it initialises Megatron."
         ) from error
     if verdict:
-        _refusals += 1
         store.set(f"told/{rank}", "")
         if rank == 0:  # it may host the store
             store.wait([f"told/{other}" for other in ranks])
