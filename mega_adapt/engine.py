@@ -107,9 +107,13 @@ def _hook(module_names: Iterable[str]) -> None:
 
 def _advance(just_imported: ModuleType | None = None) -> None:
     """Applies every patch that can apply now. If one of them does not fit, none is applied."""
-    ready = []
+    ready: list[tuple[Record, ModuleType, install.Verdict]] = []
+    again = False
     for record in list(RECORDS.values()):
         if record.enabled and record.home is None:
+            if any(_adds_target(other.patch, record.patch) for other, _, _ in ready):
+                again = True  # it can be checked only once the name is there
+                continue
             with _blamed_on(record):
                 module = _find_home(record, just_imported)
                 if module is not None:
@@ -125,6 +129,12 @@ def _advance(just_imported: ModuleType | None = None) -> None:
     finally:
         for record, _, _ in ready:
             record.home = None
+    if again:
+        _advance(just_imported)
+
+
+def _adds_target(adding: Patch, patch: Patch) -> bool:
+    return adding.adds and adding.name == patch.name and adding.homes == patch.homes
 
 
 def _apply(record: Record, module: ModuleType, verdict: install.Verdict) -> None:
