@@ -1,0 +1,68 @@
+"""The `parallel_state` feature: the calls that scripts written for Apex or older Megatron make."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ...dispatch import note, takes
+from ...patch import Feature, Patch
+from . import arguments, backends, split
+
+_INITIALIZE = "parallel_state/initialize_model_parallel"
+_DESTROY = "parallel_state/destroy_model_parallel"
+
+
+def _taking_older_calls(original: Callable[..., Any]) -> Callable[..., Any]:
+    megatron = sys.modules[split.HOME]
+    if lacking := [name for name in split.USES if not hasattr(megatron, name)]:
+        raise AttributeError(f"{split.HOME} no longer has {', '.join(lacking)}")
+    signature = inspect.signature(original)
+    arguments.check_signature(signature)
+
+    def initialize_model_parallel(*args: Any, **kwargs: Any) -> Any:
+        if not arguments.is_older(args, kwargs):
+            return original(*args, **kwargs)
+        call = arguments.translate(signature, args, kwargs)
+        for caveat in call.caveats:
+            note(_INITIALIZE, caveat)
+        if call.split_rank is None:
+            result = original(**call.keywords)
+        else:
+            result = split.initialize(original, call.keywords, call.split_rank, call.minutes)
+        if call.mpi:
+            backends.make_mpi_group()
+        return result
+
+    return initialize_model_parallel
+
+
+def _clearing_the_split(original: Callable[..., Any]) -> Callable[..., Any]:
+    def destroy_model_parallel(*args: Any, **kwargs: Any) -> Any:
+        takes(_DESTROY)  # for the status alone: what was set before `disable` must go too
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if not sys.modules[split.HOME].is_initialized():  # Megatron may refuse to tear down
+                split.clear()
+
+    return destroy_model_parallel
+
+
+def _adding(function: Callable[..., Any]) -> Patch:
+    return Patch(function.__name__, (split.HOME,), lambda module: function, adds=True)
+
+
+PARALLEL_STATE = Feature(
+    "parallel_state",
+    patches=(
+        Patch("initialize_model_parallel", (split.HOME,), _taking_older_calls),
+        Patch("destroy_model_parallel", (split.HOME,), _clearing_the_split, watches=True),
+        _adding(split.get_pipeline_model_parallel_split_rank),
+        _adding(split.set_pipeline_model_parallel_split_rank),
+        _adding(split.is_rank_in_encoder_relative_position_embedding_group),
+        _adding(split.is_rank_in_decoder_relative_position_embedding_group),
+        _adding(split.get_encoder_relative_position_embedding_group),
+        _adding(split.get_decoder_relative_position_embedding_group),
+    ),
+)
