@@ -152,7 +152,7 @@ class TestCalls(DistributedTest):
     "args", [(), (1, 2, None, None), (1, 2, 2, None, True), (1, 2, None, None, True, 2, None)]
 )
 def test_todays_calls_reach_megatron_untouched(args):
-    original = mock.create_autospec(inspect.unwrap(ps.initialize_model_parallel))
+    original = mock.Mock(__signature__=inspect.signature(ps.initialize_model_parallel))
     result = PARALLEL_STATE.patches[0].wrapper(original)(*args, order="tp-pp-dp")
     original.assert_called_once_with(*args, order="tp-pp-dp")
     assert result is original.return_value
