@@ -6,10 +6,11 @@ Its files load at `import mega_adapt`, so they import torch and Megatron inside 
 from .cpu import CPU
 from .grad_buckets import GRAD_BUCKETS
 from .losses import LOSSES
+from .parallel_state import PARALLEL_STATE
 from .pipeline_layers import PIPELINE_LAYERS
 from .sequence_parallel import SEQUENCE_PARALLEL
 from .startup import STARTUP
 
-FEATURES = (LOSSES, GRAD_BUCKETS, PIPELINE_LAYERS, SEQUENCE_PARALLEL, CPU)
+FEATURES = (LOSSES, GRAD_BUCKETS, PIPELINE_LAYERS, SEQUENCE_PARALLEL, PARALLEL_STATE, CPU)
 
 __all__ = ["FEATURES", "STARTUP"]

@@ -10,6 +10,8 @@ from megatron.core import parallel_state, tensor_parallel
 
 def initialize_model_parallel(*args, seed=1234, **kwargs):
     """Starts Megatron's groups afresh, with Megatron's arguments, and seeds its generators."""
+    if parallel_state.is_initialized() and not machine.ON_GPU:
+        torch.distributed.barrier()  # a gloo peer may still be connecting to the old groups
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(*args, **kwargs)
     torch.manual_seed(seed)

@@ -14,7 +14,10 @@ SKELETON = {
     "__init__.py": "from . import parallel_state, tensor_parallel",
     "package_info.py": "__version__ = '0.99.0+1a2b3c'",
     "parallel_state.py": """
-        def initialize_model_parallel(): pass
+        def initialize_model_parallel(**options): pass
+        def destroy_model_parallel(): pass
+        create_group = default_position_embedding_ranks = is_initialized = None
+        get_pipeline_model_parallel_group = get_position_embedding_group = None
         def get_tensor_model_parallel_group(): pass
     """,
     "tensor_parallel/__init__.py": "from .cross_entropy import vocab_parallel_cross_entropy",
