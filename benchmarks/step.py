@@ -19,12 +19,15 @@ MODELS = {
     "0.5B": (24, 896, 4864, 14, 2, 151936, 16384),
     "1.2B": (16, 2048, 8192, 32, 8, 128256, 8192),
 }
+# Any verdict before the optimizer makes the host wait for backward. This shows what that costs.
+WAITING = "mega_adapt, check off, one wait"
 # name: (whether it is stock, the NaN check, gradient_accumulation_fusion)
 RIVALS = {
     "stock": (True, True, False),
     "stock, check off": (True, False, False),
     "mega_adapt": (False, True, False),
     "mega_adapt, check off": (False, False, False),
+    WAITING: (False, False, False),
     "mega_adapt, accumulation fusion": (False, True, True),
 }
 
@@ -71,6 +74,8 @@ class Trainer:
     def step(self, rival: str) -> None:
         with self.running_as(rival):
             self.backward()
+        if rival == WAITING:
+            torch.cuda.synchronize()
         torch.nn.utils.clip_grad_norm_(self.masters, 1.0)
         self.optimizer.step()
         torch._foreach_copy_(self.weights, self.masters)
