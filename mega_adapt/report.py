@@ -68,7 +68,8 @@ def _state(record: Record) -> tuple[str, str]:
 def _displacement(record: Record, home: str) -> str:
     name = record.patch.name
     found = {home: lookup.attribute(sys.modules.get(home), name)}
-    if record.feature.swaps:  # a library may replace only the copy that a caller imported
+    # A library may replace only the copy that a caller imported. An added name has namesakes.
+    if record.feature.swaps and not record.patch.adds:
         for module, namespace in lookup.loaded_namespaces().items():
             if name in namespace and lookup.package_of(module) == lookup.package_of(home):
                 found[module] = namespace[name]
