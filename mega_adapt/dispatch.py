@@ -63,6 +63,12 @@ def takes(key: str, reason: str | None = None) -> bool:
     return reason is None
 
 
+def gate(key: str) -> Callable[[], bool]:
+    """`takes`, at the least cost for a direct patch."""
+    record = RECORDS[key]
+    return lambda: (record.ran and record.enabled and not _StockBlocks.open) or takes(key)
+
+
 def stand_in(record: Record, original: Callable[..., Any]) -> Callable[..., Any]:
     """A plain function, as wrapt's proxies hide from torch.compile and cannot be pickled."""
     key, swaps = record.key, record.feature.swaps
@@ -71,6 +77,8 @@ def stand_in(record: Record, original: Callable[..., Any]) -> Callable[..., Any]
         raise TypeError(f"the wrapper returned {replacement!r} in place of a function")
     if inspect.isclass(replacement):
         return replacement
+    if record.patch.direct:
+        return functools.wraps(original)(replacement)
     route = _router(record.patch, original) if record.patch.needs else None
 
     def watching(*args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,8 @@ class Patch:
     # The replacement gets calls inside `stock()` and after `disable` too, to keep track of work
     # under way. It asks `dispatch.takes` before it changes anything.
     watches: bool = False
+    # As `watches`, with no function of ours in between: for a target that takes microseconds.
+    direct: bool = False
     # Megatron lacks this module-level name. The wrapper takes the module and returns its value.
     adds: bool = False
 
