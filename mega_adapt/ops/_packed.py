@@ -1,0 +1,57 @@
+"""Collectives on many small things at once."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_PACKET = 1024  # bytes from each rank, the header included
+_HEADER = 4
+
+
+def gather_texts(text: str, group: dist.ProcessGroup) -> list[str]:
+    """The distinct texts of a group's ranks, in rank order. It waits for the device.
+
+    One collective, where all_gather_object makes two. A second follows only if a text does not
+    fit a packet even when compressed.
+    """
+    body = zlib.compress(text.encode())
+    message = len(body).to_bytes(_HEADER, "little") + body
+    packets = _gather_bytes(message, _PACKET, group)
+    longest = _HEADER + max(int.from_bytes(packet[:_HEADER], "little") for packet in packets)
+    if longest > _PACKET:
+        packets = _gather_bytes(message, longest, group)
+    return [zlib.decompress(packet[_HEADER:]).decode() for packet in packets]
+
+
+def _gather_bytes(message: bytes, size: int, group: dist.ProcessGroup) -> list[bytes]:
+    padded = bytearray(message[:size].ljust(size, b"\0"))
+    mine = torch.frombuffer(padded, dtype=torch.uint8).to(_device_for(group))
+    everyones = mine.new_empty(size * group.size())
+    dist.all_gather_into_tensor(everyones, mine, group=group)
+    received = bytearray(len(everyones))
+    torch.frombuffer(received, dtype=torch.uint8).copy_(everyones)
+    joined = bytes(received)
+    return list(dict.fromkeys(joined[at : at + size] for at in range(0, len(joined), size)))
+
+
+@torch.no_grad()
+def sum_in_place(
+    tensors: Sequence[Tensor], factors: Sequence[float], group: dist.ProcessGroup
+) -> None:
+    """Replaces each tensor by its sum over the group times its factor, in one all-reduce."""
+    device = _device_for(group)
+    flat = torch.cat([tensor.reshape(-1).to(device) for tensor in tensors]).double()
+    dist.all_reduce(flat, group=group)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    for tensor, part, factor in zip(tensors, parts, factors, strict=True):
+        tensor.copy_((part if factor == 1 else part * factor).view_as(tensor))
+
+
+def _device_for(group: dist.ProcessGroup) -> torch.device:
+    backends = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
+    if "nccl" in backends or "cpu:" not in backends:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

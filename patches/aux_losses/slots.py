@@ -1,0 +1,75 @@
+"""A loss's `values`, and a kept view of each layer's slot: making one costs more than the add."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch import note
+from . import tracker
+from .model import SEEN
+
+# `values` is the start of a buffer this long, so it can grow at the address a CUDA graph holds.
+_ROOM = 1024
+
+# By name: the `values` that they look into, and the views by layer number.
+VIEWS: dict[str, tuple[Tensor, dict[int, Tensor]]] = {}
+
+
+def zeros(shape: tuple[int, ...], device: Any, dtype: torch.dtype | None = None) -> Tensor:
+    if len(shape) != 1 or shape[0] > _ROOM:
+        return torch.zeros(shape, device=device, dtype=dtype)
+    return torch.zeros(_ROOM, device=device, dtype=dtype).resize_(shape)
+
+
+def lengthen(entry: tracker.Entry, name: str, layers: int) -> None:
+    old = entry["values"]
+    length, size = len(old), old.element_size()
+    has_room = old.dim() == 1 and old._base is None and layers <= _ROOM
+    recorded_into = name in VIEWS and VIEWS.pop(name)[0] is old
+    if has_room and old.untyped_storage().nbytes() == _ROOM * size:
+        old.resize_(layers)[length:].zero_()
+        return
+    entry["values"] = zeros((layers, *old.shape[1:]), old.device, old.dtype)
+    entry["values"][:length] = old
+    if recorded_into and old.is_cuda:
+        _warn(f"{name!r} moved as it grew to {layers} layers; capture its CUDA graphs again")
+
+
+def view(entries: tracker.Entries, name: str, value: Any, layer_number: Any, layers: int) -> Tensor:
+    """Makes the layer's view, and the entry too if it is new."""
+    require_tensor(name, value)
+    number = operator.index(layer_number)
+    if not entries:
+        SEEN.agreed = None  # an emptied tracker may serve another model
+    if name not in entries:
+        if value.is_cuda and torch.cuda.is_current_stream_capturing():
+            _warn(
+                f"{name!r} was first recorded during a CUDA graph's capture, so each replay "
+                "resets it. Run one step before the capture"
+            )
+        entries[name] = tracker.new_entry(zeros((layers,), value.device))
+    entry = entries[name]
+    if len(entry["values"]) < layers:
+        lengthen(entry, name, layers)
+    values = entry["values"]
+    if not -len(values) < number <= len(values):
+        raise IndexError(
+            f"Cannot record {name!r} for layer {number}: the tracker has {len(values)} layers. "
+            "layer_number counts from 1, and num_layers covers every stage and the MTP layers."
+        )
+    if name not in VIEWS or VIEWS[name][0] is not values:
+        VIEWS[name] = values, {}
+    VIEWS[name][1][number] = slot = values[number - 1].detach()
+    return slot
+
+
+def require_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"The value of {name!r} must be a tensor, not a {type(value).__name__}.")
+
+
+def _warn(reason: str) -> None:
+    recorder = "save_to_aux_losses_tracker" if tracker.is_dict() else "MoEMetricsTracker.record"
+    note(f"aux_losses/{recorder}", reason)
