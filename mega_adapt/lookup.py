@@ -23,6 +23,8 @@ def attribute(module: ModuleType | None, qualified_name: str) -> Any:
     """The object as it is stored, or None. A module that only forwards a name does not have it."""
     found: Any = module
     for part in qualified_name.split("."):
+        if found is None:  # which has an __init__ of its own
+            break
         found = inspect.getattr_static(found, part, None)
     return found
 
