@@ -21,6 +21,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.step --profile
 	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.aux_losses
 	$(BIN)/python -m benchmarks.curves
 
 clean:

@@ -34,6 +34,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe.moe_utils import track_moe_metrics
 
 ON_GPU = torch.cuda.is_available()
 
@@ -64,11 +65,14 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=1234)
     parser.add_argument("--pipeline-num-transformer-layers", help="as in [5,3], or auto")
     parser.add_argument("--noop-layers", help="as in 0,7")
+    parser.add_argument("--experts", type=int, help="makes every layer an MoE")
     args = parser.parse_args()
 
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if small := [flag for flag in SIZES if getattr(args, flag.replace("-", "_")) < 1]:
         parser.error(f"--{small[0]} must be at least 1")
+    if args.experts is not None and args.experts < 2:
+        parser.error("--experts must be at least 2")
     if ranks % (args.tp * args.pp):
         parser.error(f"this layout needs: torchrun --nproc-per-node {args.tp * args.pp}")
     if args.heads % args.tp or args.hidden % args.heads:
@@ -100,14 +104,17 @@ def config_of(args: argparse.Namespace) -> TransformerConfig:
     split = args.pipeline_num_transformer_layers
     if split and split.strip().lower() == "auto":  # a config does not know these two sizes
         split = f"auto, vocab_size={args.vocab_size}, seq_length={args.seq_length}"
-    ours = {"pipeline_num_transformer_layers": split, "noop_layers": args.noop_layers}
+    options = {"pipeline_num_transformer_layers": split, "noop_layers": args.noop_layers}
+    if args.experts:
+        options.update(num_moe_experts=args.experts, moe_token_dispatcher_type="alltoall")
+        options.update(moe_aux_loss_coeff=0.01, sequence_parallel=args.tp > 1)
     return gpt_config(
         num_layers=args.layers,
         hidden_size=args.hidden,
         num_attention_heads=args.heads,
         tensor_model_parallel_size=args.tp,
         pipeline_model_parallel_size=args.pp,
-        **{name: value for name, value in ours.items() if value is not None},
+        **{name: value for name, value in options.items() if value is not None},
     )
 
 
@@ -163,7 +170,7 @@ def gpt_config(**sizes: Any) -> TransformerConfig:
 def build_model(
     config: TransformerConfig, vocab_size: int, seq_length: int, chunk: int | None = None
 ) -> DistributedDataParallel:
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
+    layer = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm")
     layer.submodules.self_attention.submodules.core_attention = CausalAttention
     model = GPTModel(
         config,
@@ -192,6 +199,15 @@ def forward_step(data: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor
         return loss, loss.detach().clone()
 
     return model(window[:, :-1], None, None, labels=window[:, 1:]), mean_loss
+
+
+def balancing_loss(step: int, args: argparse.Namespace) -> float:
+    """The routers' mean load-balancing loss: 1 when the experts get equal shares."""
+    totals: dict[str, torch.Tensor] = {}
+    track_moe_metrics(
+        1 / args.micro_batches, step, None, total_loss_dict=totals, num_layers=args.layers
+    )
+    return totals["load_balancing_loss"].item()
 
 
 def peak_memory_mib() -> float:
@@ -235,10 +251,11 @@ def train(args: argparse.Namespace) -> dict[str, Any]:
         dist.all_reduce(loss)
         losses.append(loss.item() / (args.micro_batches * replicas * args.tp))
         speeds.append(tokens_per_step / (time.perf_counter() - started))
+        balance = f"balancing loss {balancing_loss(step, args):.4f}  " if args.experts else ""
         due = step % args.log_interval == 0 or step in (1, args.steps)
         if due and dist.get_rank() == dist.get_world_size() - 1:
             print(
-                f"step {step:4}/{args.steps}  loss {losses[-1]:7.4f}  "
+                f"step {step:4}/{args.steps}  loss {losses[-1]:7.4f}  {balance}"
                 f"{speeds[-1]:9,.0f} tokens/s  peak memory {peak_memory_mib():,.0f} MiB",
                 flush=True,
             )

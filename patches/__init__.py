@@ -3,6 +3,7 @@
 Its files load at `import mega_adapt`, so they import torch and Megatron inside functions.
 """
 
+from .aux_losses import AUX_LOSSES
 from .cpu import CPU
 from .grad_buckets import GRAD_BUCKETS
 from .losses import LOSSES
@@ -11,6 +12,14 @@ from .pipeline_layers import PIPELINE_LAYERS
 from .sequence_parallel import SEQUENCE_PARALLEL
 from .startup import STARTUP
 
-FEATURES = (LOSSES, GRAD_BUCKETS, PIPELINE_LAYERS, SEQUENCE_PARALLEL, PARALLEL_STATE, CPU)
+FEATURES = (
+    LOSSES,
+    GRAD_BUCKETS,
+    PIPELINE_LAYERS,
+    SEQUENCE_PARALLEL,
+    AUX_LOSSES,
+    PARALLEL_STATE,
+    CPU,
+)
 
 __all__ = ["FEATURES", "STARTUP"]

@@ -17,7 +17,9 @@ TRACKING = 2e-2 if ON_GPU else 2e-3
 
 
 def printed_losses(output):
-    return [float(loss) for loss in re.findall(r"^step .* loss +(\S+) .* tokens/s", output, re.M)]
+    return [
+        float(loss) for loss in re.findall(r"^step +\S+ +loss +(\S+) .* tokens/s", output, re.M)
+    ]
 
 
 def test_the_demo_learns_and_follows_stock(tmp_path):
@@ -63,13 +65,16 @@ def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     assert ours.stderr.count("losses active") == 1
 
 
-def test_it_learns_under_an_uneven_split(tmp_path):
+def test_an_moe_learns_under_an_uneven_split(tmp_path):
     split = "--pipeline-num-transformer-layers [[1,0],[1,1]] --noop-layers 1"
-    flags = f"--pp 2 --layers 3 --micro-batches 2 --steps 30 {split}"
+    flags = f"--pp 2 --layers 3 --micro-batches 2 --steps 30 --experts 4 {split}"
     result, ran = under_torchrun(tmp_path, 2, flags)
     losses = printed_losses(result.stdout)
     assert losses[-1] < losses[0] - 1
-    assert all("pipeline_layers" in features for features in ran)
+    assert all("aux_losses" in features and "pipeline_layers" in features for features in ran)
+    # A fresh router spreads its tokens evenly. Counting the no-op layer would give two thirds.
+    balance = float(re.findall(r"balancing loss (\S+)", result.stdout)[0])
+    assert balance == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize(
