@@ -1,6 +1,6 @@
 """Set-up that tests of Megatron share."""
 
-from tests_extend import machine  # noqa: F401
+from tests_extend import machine
 
 # isort: split
 import mega_adapt

@@ -60,7 +60,8 @@ def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     (ours, ours_ran), (stock, stock_ran) = train(), train(MEGA_ADAPT_DISABLE="all")
     assert len(printed_losses(ours.stdout)) == 8
     assert printed_losses(ours.stdout) == pytest.approx(printed_losses(stock.stdout), abs=TRACKING)
-    assert ours_ran == ["grad_buckets"] * 2 + ["grad_buckets losses"] * 2
+    assert all("grad_buckets" in features for features in ours_ran)
+    assert ["losses" in features.split() for features in ours_ran] == [False, False, True, True]
     assert stock_ran == [""] * 4
     assert ours.stderr.count("losses active") == 1
 

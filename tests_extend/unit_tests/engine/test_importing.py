@@ -6,7 +6,7 @@ from tests_extend.processes import HERE, python, run_code, write_files
 # Nothing that Megatron's models can reach may still be the original.
 NO_STALE_COPY = """
 import sys
-from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 names = "vocab_parallel_cross_entropy", "fused_vocab_parallel_cross_entropy"
 copies = [
     value
