@@ -98,10 +98,11 @@ def test_recording_compiles_whole():
             moe_utils.save_to_aux_losses_tracker("loss", x.sum(), 2, 2)
         return x + 1
 
-    save("loss", 1.0, 2, 2)
+    save("loss", 1.0, 1, 2)
     for size in 1.0, 10.0:
         forward(torch.full((2,), size, device=DEVICE))
-    assert values().tolist() == [0, 23]
+    assert values().tolist() == [1, 22]
+    assert list(slots.VIEWS["loss"][1]) == [1], "the compiled call made a view"
 
 
 def test_bad_input_is_named():
