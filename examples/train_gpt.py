@@ -34,9 +34,11 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
-from megatron.core.transformer.moe.moe_utils import track_moe_metrics
+from megatron.core.transformer.moe import moe_utils
 
 ON_GPU = torch.cuda.is_available()
+# Without Transformer Engine, the routers of megatron-core 0.16 need this name and lack it.
+vars(moe_utils).setdefault("te_general_gemm", None)
 
 # flag: (default on a GPU, default on the CPU)
 SIZES = {
@@ -106,7 +108,7 @@ def config_of(args: argparse.Namespace) -> TransformerConfig:
         split = f"auto, vocab_size={args.vocab_size}, seq_length={args.seq_length}"
     options = {"pipeline_num_transformer_layers": split, "noop_layers": args.noop_layers}
     if args.experts:
-        options.update(num_moe_experts=args.experts, moe_token_dispatcher_type="alltoall")
+        options.update(num_moe_experts=args.experts, moe_token_dispatcher_type="allgather")
         options.update(moe_aux_loss_coeff=0.01, sequence_parallel=args.tp > 1)
     return gpt_config(
         num_layers=args.layers,
@@ -204,7 +206,7 @@ def forward_step(data: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor
 def balancing_loss(step: int, args: argparse.Namespace) -> float:
     """The routers' mean load-balancing loss: 1 when the experts get equal shares."""
     totals: dict[str, torch.Tensor] = {}
-    track_moe_metrics(
+    moe_utils.track_moe_metrics(
         1 / args.micro_batches, step, None, total_loss_dict=totals, num_layers=args.layers
     )
     return totals["load_balancing_loss"].item()
