@@ -9,7 +9,7 @@ from typing import Any
 
 from .splits import Split
 
-_MOST_ENTRIES = 4096
+MOST_ENTRIES = 4096
 _MOST_CHARACTERS = 65536
 _TOKEN = re.compile(r"[][(),*]|[^][(),*\s]+")
 _SIZE = re.compile(r"(vocab_size|seq_length)\s*=\s*(\d{1,12})")
@@ -56,8 +56,7 @@ def read_noop_layers(value: Any, layers: int | None = None) -> frozenset[int]:
         elif isinstance(value, str):
             items = _parsed(value)
         elif isinstance(value, Set) or _is_list(value):
-            items = list(itertools.islice(value, _MOST_ENTRIES + 1))
-            _within_limit(len(items))
+            items = _items(iter(value))
         else:
             items = [value]
         found = frozenset(map(_whole, items))
@@ -89,13 +88,14 @@ def _is_list(value: object) -> bool:
 def _items(value: Any) -> list[Any]:
     if not _is_list(value):
         raise ValueError("it is not a list")
-    _within_limit(len(value) if hasattr(value, "__len__") else 0)
-    return list(value)
+    items = list(itertools.islice(value, MOST_ENTRIES + 1))
+    _within_limit(len(items))
+    return items
 
 
 def _within_limit(entries: int) -> None:
-    if entries > _MOST_ENTRIES:
-        raise ValueError(f"it has more than the limit of {_MOST_ENTRIES} entries")
+    if entries > MOST_ENTRIES:
+        raise ValueError(f"it has more than the limit of {MOST_ENTRIES} entries")
 
 
 def _whole(count: Any) -> int:

@@ -65,7 +65,7 @@ def _split_of(config: Any) -> Split | None:
             return split
     raise ValueError(
         f"{SPLIT} is {value!r}, but the config's layout is {layout}: one of them was changed "
-        f"after the config was made. Pass {SPLIT} to TransformerConfig(...)."
+        f"after the config was made. Pass {SPLIT} to TransformerConfig(...), or set it to None."
     )
 
 

@@ -58,6 +58,11 @@ def checked_split(
     if not layers or layers < 0 or ranks < 1:
         raise ValueError(f"{spell(SPLIT)} needs {spell('num_layers')} and a pipeline of 1 or more.")
     columns = fixed_chunks or preferred_chunks
+    if not 0 < ranks * columns <= reading.MOST_ENTRIES:
+        raise ValueError(
+            f"{spell(SPLIT)} takes 1 to {reading.MOST_ENTRIES} chunks, "
+            f"not {ranks} ranks of {columns}."
+        )
     try:
         if (sizes := reading.read_auto(value)) is None:
             split = reading.read_split(value)

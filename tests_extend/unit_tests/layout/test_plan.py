@@ -72,6 +72,8 @@ def test_a_typed_split_is_drawn_too(capsys):
     ("flags", "cause"),
     [
         (QWEN.replace("--vocab-size", "--vocab"), "--vocab-size is required"),
+        (f"{QWEN} --pipeline-model-parallel-size 99999999999", "at most 256 chunks"),
+        (f"{QWEN}9999999999 --pipeline-num-transformer-layers [28]", "1 to 4096 chunks"),
         (f"{QWEN} --hidden-size 0", "not a whole number of 1 or more"),
         (f"{QWEN} --num-layers 99999999999", "at most 1024 layers"),
         (f"{QWEN} --num-experts 8 --moe-layer-freq [1]*27", "for all 28 layers"),
