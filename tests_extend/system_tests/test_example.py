@@ -63,7 +63,7 @@ def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     assert all("grad_buckets" in features for features in ours_ran)
     assert ["losses" in features.split() for features in ours_ran] == [False, False, True, True]
     assert stock_ran == [""] * 4
-    assert ours.stderr.count("losses active") == 1
+    assert ours.stderr.count(": losses active") == 1
 
 
 def test_an_moe_learns_under_an_uneven_split(tmp_path):
