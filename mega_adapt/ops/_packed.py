@@ -1,5 +1,6 @@
 """Collectives on many small things at once."""
 
+import math
 import zlib
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 _PACKET = 1024  # bytes from each rank, the header included
 _HEADER = 4
+_ALIGNMENT = 16  # bytes; any dtype can be viewed at a multiple of it
 
 
 def gather_texts(text: str, group: dist.ProcessGroup) -> list[str]:
@@ -48,6 +50,51 @@ def sum_in_place(
     parts = flat.split([tensor.numel() for tensor in tensors])
     for tensor, part, factor in zip(tensors, parts, factors, strict=True):
         tensor.copy_((part if factor == 1 else part * factor).view_as(tensor))
+
+
+@torch.no_grad()
+def gather_rows(
+    tensors: Sequence[Tensor],
+    rows_by_rank: Sequence[Sequence[int]],
+    group: dist.ProcessGroup,
+    destination: torch.device | None,
+) -> list[Tensor]:
+    """Each tensor's rows from all ranks, in one all-gather whatever the dtypes.
+
+    Without a destination, they stay on the collective's device.
+    """
+    if not tensors:
+        return []
+    shapes_by_rank = [
+        [(count, *tensor.shape[1:]) for count, tensor in zip(rows, tensors, strict=True)]
+        for rows in rows_by_rank
+    ]
+    dtypes = [tensor.dtype for tensor in tensors]
+    size = max(sum(map(_room, shapes, dtypes)) for shapes in shapes_by_rank) or _ALIGNMENT
+    mine = torch.empty(size, dtype=torch.uint8, device=_device_for(group))
+    for slot, tensor in zip(
+        _slots(mine, shapes_by_rank[group.rank()], dtypes), tensors, strict=True
+    ):
+        slot.copy_(tensor)
+    everyones = mine.new_empty(size * group.size())
+    dist.all_gather_into_tensor(everyones, mine, group=group)
+    packets = everyones.to(destination).split(size)
+    slots = [_slots(*pair, dtypes) for pair in zip(packets, shapes_by_rank, strict=True)]
+    return [torch.cat(parts) for parts in zip(*slots, strict=True)]
+
+
+def _room(shape: Sequence[int], dtype: torch.dtype) -> int:
+    return -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _slots(
+    packet: Tensor, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]
+) -> list[Tensor]:
+    slots, start = [], 0
+    for shape, dtype in zip(shapes, dtypes, strict=True):
+        slots.append(packet.view(dtype)[start // dtype.itemsize :][: math.prod(shape)].view(shape))
+        start += _room(shape, dtype)
+    return slots
 
 
 def _device_for(group: dist.ProcessGroup) -> torch.device:
