@@ -2,14 +2,18 @@
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test releases lint bench clean
 
 demo: $(READY)
 	$(BIN)/python examples/compare.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2
+
+releases: $(READY)
+	sh scripts/test_releases.sh $(BIN)/python $(RELEASES)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -27,9 +27,6 @@ REPORTER = "MoEMetricsTracker.report" if HAS_CLASS else "track_moe_metrics"
 BALANCE = "load_balancing_loss"
 MICROBATCHES, TOKENS, VOCAB_SIZE, EXPERTS = 4, 8, 32, 4
 
-# Without Transformer Engine, 0.16's router reads this name and never defines it.
-vars(moe_utils).setdefault("te_general_gemm", None)
-
 
 def tracker():
     return parallel_state.get_moe_layer_wise_logging_tracker()

@@ -6,6 +6,10 @@ from tests_extend import machine
 import mega_adapt
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.moe import moe_utils
+
+# Without Transformer Engine, 0.16's router reads this name and never defines it.
+vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 def initialize_model_parallel(*args, seed=1234, **kwargs):
