@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from . import hooks, install, lookup, settings
+from . import hooks, install, lookup, settings, verification
 from .patch import RECORDS, Feature, Patch, PatchError, Record
 from .patches import FEATURES, STARTUP
 from .patches.release import megatron_release
@@ -40,6 +40,7 @@ def configure(**changes: Any) -> None:
     Args:
         disable: feature names or "all", as a list or separated by commas.
         cpu: whether Megatron runs on the CPU.
+        verify: how many calls of each loss and bucket patch to compare with stock.
     """
     _adopt(_settings.updated(changes, _NAMES))
 
@@ -80,7 +81,7 @@ def _adopt(new: settings.Settings) -> None:
         for record, enabled in before.items():
             record.enabled = enabled
         raise
-    _settings = new
+    _settings, verification.first_calls = new, new.verify
 
 
 def _on_import(module: ModuleType) -> None:

@@ -1,6 +1,7 @@
 """What a patch and a feature are, and what is known about a patch in this process."""
 
 import importlib
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,6 +54,20 @@ class Feature:
 
 
 @dataclass(eq=False)
+class Findings:
+    """What comparing a patch with stock has shown."""
+
+    calls: weakref.WeakKeyDictionary[object, int] = field(default_factory=weakref.WeakKeyDictionary)
+    largest: dict[str, float] = field(default_factory=dict)
+    corrections: list[str] = field(default_factory=list)
+    told: bool = False
+
+    def summary(self) -> str:
+        sizes = ", ".join(f"{what} within {size:.2g}" for what, size in self.largest.items())
+        return "; ".join([sizes, *(f"corrected on purpose: {fault}" for fault in self.corrections)])
+
+
+@dataclass(eq=False)
 class Record:
     key: str
     feature: Feature
@@ -64,6 +79,7 @@ class Record:
     failure: str = ""
     ran: bool = False
     reasons: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
 
     @property
     def target(self) -> str:

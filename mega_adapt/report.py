@@ -22,6 +22,7 @@ class Row:
     state: str
     ran: bool
     reason: str
+    verified: str = ""
 
 
 class Status(tuple[Row, ...]):
@@ -38,7 +39,9 @@ class Status(tuple[Row, ...]):
                 rows = [Row(feature, f"({len(rows)} targets)", state, ran, reason)]
             lines += [(feature, r.target, state, "yes" if r.ran else "no", reason) for r in rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        verified = [f"verified {row.target}: {row.verified}" for row in self if row.verified]
+        return "\n".join(table + verified)
 
 
 def status() -> Status:
@@ -51,7 +54,8 @@ def status() -> Status:
 def _row(record: Record) -> Row:
     state, cause = _state(record)
     reason = "; ".join(filter(None, [cause, *record.reasons]))
-    return Row(record.feature.name, record.target, state, record.ran, reason)
+    verified = record.findings.summary()
+    return Row(record.feature.name, record.target, state, record.ran, reason, verified)
 
 
 def _state(record: Record) -> tuple[str, str]:

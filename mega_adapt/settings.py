@@ -14,6 +14,7 @@ _NO = ("0", "false", "no", "off", "")
 class Settings:
     disable: frozenset[str] = frozenset()
     cpu: bool = False
+    verify: int = 0
 
     def enables(self, feature: str) -> bool:
         if feature == "cpu":  # outside "all", so that stock can be compared on CPU
@@ -27,6 +28,8 @@ class Settings:
                 parsed["disable"] = _feature_names(value, features)
             elif name.lower() == "cpu":
                 parsed["cpu"] = _switch("cpu", value)
+            elif name.lower() == "verify":
+                parsed["verify"] = _count("verify", value)
             else:
                 valid = [f"{f.name} ({_PREFIX}{f.name.upper()})" for f in dataclasses.fields(self)]
                 raise ValueError(
@@ -51,6 +54,17 @@ def _switch(name: str, value: object) -> bool:
             f"mega_adapt's setting {name} takes 1 or 0 (true or false), not {value!r}."
         )
     return word in _YES
+
+
+def _count(name: str, value: object) -> int:
+    word = str(value).strip().lower()
+    if word in _NO:
+        return 0
+    if not re.fullmatch(r"\d{1,9}", word):
+        raise ValueError(
+            f"mega_adapt's setting {name} takes a number of calls, such as 3, not {value!r}."
+        )
+    return int(word)
 
 
 def _feature_names(value: object, features: Collection[str]) -> frozenset[str]:

@@ -6,7 +6,7 @@ It is always on, because a rank that disabled everything must still answer the o
 from collections.abc import Callable
 from typing import Any
 
-from .. import report
+from .. import report, verification
 from ..patch import RECORDS, Feature, Patch, PatchError
 from ..version import __version__
 from .release import megatron_release
@@ -24,6 +24,7 @@ def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
         require_agreement(
             f"mega_adapt {__version__} on {megatron_release()}, "
             f"with {', '.join(features) or 'every feature disabled'}"
+            + (f", verify={verification.first_calls}" if verification.first_calls else "")
         )
         report.announce()
         return original(*args, **kwargs)

@@ -73,6 +73,12 @@ GRAD_BUCKETS = Feature(
             watches=True,
         ),
         Patch(
+            "_BaseDataParallel.__init__",
+            ("megatron.core.distributed.data_parallel_base",),
+            _wrapper("other_wrappers", "noticing"),
+            optional=True,
+        ),
+        Patch(
             "finalize_model_grads",
             ("megatron.core.distributed.finalize_model_grads",),
             _wrapper("finish", "of_all_chunks"),

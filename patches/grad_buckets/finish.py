@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ...dispatch import takes
-from . import order, verdict
+from . import order, verdict, verifying
 from .groups import groups_of, process_groups_of, reduces_on_own_stream, state_of
 from .overrides import overriding
 
@@ -33,6 +33,7 @@ def of_group(original: Callable[..., None]) -> Callable[..., None]:
                 original(self, force_all_reduce=force_all_reduce)
         if ours and reduces_on_own_stream(self):  # 0.16 makes the default stream wait instead
             torch.cuda.current_stream().wait_stream(self.communication_stream)
+        verifying.compare_reduced(self)
         if state.caller_reads:
             return
         state.step.in_flight = False

@@ -1,10 +1,13 @@
 """The local sum that ends a reduce-scatter with fp32 accumulation."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+from ... import verification
 from ...dispatch import takes
 from ...ops import _buckets
+from ...ops._difference import sum_difference, tolerance
 
 _KEY = "grad_buckets/_ReduceScatterWithFP32AccumulationWorkHandle.wait"
 
@@ -19,6 +22,14 @@ def in_one_pass(original: Callable[..., None]) -> Callable[..., None]:
             return original(self)
         if self.all_to_all_handle is not None:
             self.all_to_all_handle.wait()
+        twin = None
+        if verification.first_calls and verification.is_due(_KEY, type(self)):
+            twin = copy.copy(self)
+            twin.all_to_all_handle, twin.output_tensor = None, out.clone()
+            original(twin)
         _buckets.sum_rows(received.view(self.world_size, out.numel()), out)
+        if twin is not None:
+            found = sum_difference(out, twin.output_tensor)
+            verification.judge(_KEY, "sums", found, tolerance(out.dtype))
 
     return wait

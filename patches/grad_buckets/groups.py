@@ -31,6 +31,8 @@ class State:
     measured_at: int = 0
     told_unused: bool = False
     caller_reads: bool = False  # its `finish_grad_sync` leaves the squares to whoever called it
+    # Under `verify`: where our reduction will end, and stock's result.
+    unverified: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
 def state_of(group: Any) -> State:

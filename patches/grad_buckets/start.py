@@ -14,10 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ... import verification
 from ...dispatch import takes
 from ...lookup import package_of
 from ...ops import _buckets
-from . import verdict
+from . import verdict, verifying
 from .folding import nccl_can_scale
 from .groups import clock, is_sharded, process_groups_of, reduces_on_own_stream, state_of
 from .overrides import overriding
@@ -34,10 +35,14 @@ def with_one_pass(original: Callable[..., None]) -> Callable[..., None]:
                 # fp32 accumulation finishes that group from here, in the middle of backward.
                 overrides.enter_context(overriding(state_of(previous), caller_reads=True))
             if takes(_KEY, _needs_stock(self)):
-                _steer(self, megatron, overrides)
+                verify = verification.first_calls
+                twin = verifying.Twin(self, original, force_all_reduce) if verify else None
+                _steer(self, megatron, overrides, twin)
             original(self, force_all_reduce=force_all_reduce)
         step = state_of(self).step
         step.begun = step.in_flight = True
+        if not self.ddp_config.overlap_grad_reduce:
+            verifying.compare_reduced(self)
 
     return start_grad_sync
 
@@ -51,7 +56,12 @@ def _needs_stock(group: Any) -> str | None:
     return _buckets.unsupported(*(bucket.grad_data for bucket in group.buckets))
 
 
-def _steer(group: Any, megatron: dict[str, Any], overrides: contextlib.ExitStack) -> None:
+def _steer(
+    group: Any,
+    megatron: dict[str, Any],
+    overrides: contextlib.ExitStack,
+    twin: verifying.Twin | None,
+) -> None:
     def override(owner: Any, **values: Any) -> None:
         overrides.enter_context(overriding(owner, **values))
 
@@ -63,7 +73,8 @@ def _steer(group: Any, megatron: dict[str, Any], overrides: contextlib.ExitStack
     folded = nccl_can_scale(group)
 
     def in_place_of_check(**_: bool) -> None:
-        _pass_over_buckets(group, config, scales=not folded)
+        with contextlib.nullcontext() if twin is None else twin.beside_our_pass():
+            _pass_over_buckets(group, config, scales=not folded)
         for bucket in group.buckets:
             override(bucket, gradient_scaling_factor=1.0)
         if not stages:

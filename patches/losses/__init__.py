@@ -1,21 +1,10 @@
 """The `losses` feature: our cross-entropy behind Megatron's plain and native fused losses."""
 
-from collections.abc import Callable
 from typing import Any
 
-from ...patch import Feature, Patch
+from ...patch import Feature, Patch, lazy_wrappers
 
-
-def _loss(_: Callable[..., Any]) -> Callable[..., Any]:
-    from .calls import vocab_parallel_loss
-
-    return vocab_parallel_loss
-
-
-def _model_loss(original: Callable[..., Any]) -> Callable[..., Any]:
-    from .calls import telling_the_loss_its_model
-
-    return telling_the_loss_its_model(original)
+_wrapper = lazy_wrappers(__name__)
 
 
 def _needs_stock_arithmetic(**arguments: Any) -> str | None:
@@ -38,7 +27,7 @@ LOSSES = Feature(
         Patch(
             "vocab_parallel_cross_entropy",
             ("megatron.core.ops.loss.cross_entropy", "megatron.core.tensor_parallel.cross_entropy"),
-            _loss,
+            _wrapper("calls", "plain_loss"),
             needs=("vocab_parallel_logits", "target"),
             knows=("label_smoothing", "tp_group"),
             stock_when=_needs_stock_arithmetic,
@@ -49,14 +38,14 @@ LOSSES = Feature(
                 "megatron.core.ops.loss.fused_cross_entropy",
                 "megatron.core.fusions.fused_cross_entropy",
             ),
-            _loss,
+            _wrapper("calls", "fused_loss"),
             needs=("vocab_parallel_logits", "target", "tp_group"),
             stock_when=_needs_stock_arithmetic,
         ),
         Patch(
             "LanguageModule.compute_language_model_loss",
             ("megatron.core.models.common.language_module.language_module",),
-            _model_loss,
+            _wrapper("calls", "telling_the_loss_its_model"),
             needs=("self", "labels", "logits"),
             knows=("return_argmax",),
             stock_when=_chose_another_loss,

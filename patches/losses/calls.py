@@ -1,5 +1,6 @@
 """Translates Megatron's loss calls into ours."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -9,10 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ... import verification
 from ...dispatch import note
 from ...kernels.formula import Formula
 from ...ops._cross_entropy import Overwrite, apply_formula, check_tensors, shard_of
 from ...ops._memory import has_other_readers
+from . import verifying
 
 _MODEL_PATCH = "losses/LanguageModule.compute_language_model_loss"
 _BATCH_INVARIANCE = "megatron.core.transformer.custom_layers.batch_invariant_kernels"
@@ -41,31 +44,52 @@ def needs_stock_arithmetic(logits: Tensor) -> str | None:
     return None
 
 
-def vocab_parallel_loss(
-    vocab_parallel_logits: Tensor,
-    target: Tensor,
-    label_smoothing: float = 0.0,
-    tp_group: dist.ProcessGroup | None = None,
-) -> Tensor:
-    logits = vocab_parallel_logits
-    check_tensors(logits, target)
+def plain_loss(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return _in_place_of(stock, "losses/vocab_parallel_cross_entropy", fused=False)
+
+
+def fused_loss(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return _in_place_of(stock, "losses/fused_vocab_parallel_cross_entropy", fused=True)
+
+
+def _in_place_of(stock: Callable[..., Tensor], key: str, fused: bool) -> Callable[..., Tensor]:
+    def vocab_parallel_loss(
+        vocab_parallel_logits: Tensor, target: Tensor, **options: Any
+    ) -> Tensor:
+        logits, model = vocab_parallel_logits, getattr(_caller, "model", None)
+        check_tensors(logits, target)
+        # As with parallel_output=False.
+        whole = model is not None and logits.size(-1) == getattr(model, "vocab_size", None)
+        group = None if whole else _group_in(options)
+        formula = _formula(logits.size(-1), group, options.get("label_smoothing", 0.0))
+        # Stock copies the labels too, so a script may refill their buffer before backward.
+        target = target.clone(memory_format=torch.contiguous_format)
+        loss = apply_formula(logits, target, formula, group, _overwrite_rule(model))
+        if verification.first_calls and verification.is_due(key, _group_in(options)):
+            with_options = functools.partial(stock, **options)
+            call = verifying.Call(key, with_options, formula, _group_in(options), fused)
+            verifying.compare(call, logits, target, loss)
+        return loss
+
+    return vocab_parallel_loss
+
+
+def _group_in(options: dict[str, Any]) -> dist.ProcessGroup:
+    if options.get("tp_group") is not None:
+        return options["tp_group"]
+    from megatron.core import parallel_state
+
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def _formula(width: int, group: dist.ProcessGroup | None, label_smoothing: float) -> Formula:
     if not 0 <= label_smoothing < 1:
         raise ValueError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}.")
-    model, width = getattr(_caller, "model", None), logits.size(-1)
-    if model is not None and width == getattr(model, "vocab_size", None):
-        tp_group = None  # whole logits, as with parallel_output=False
-    elif tp_group is None:
-        from megatron.core import parallel_state
-
-        tp_group = parallel_state.get_tensor_model_parallel_group()
-    shard, shards = shard_of(tp_group)
+    shard, shards = shard_of(group)
     vocab_size = width * shards
     # Megatron spreads the smoothing over the other labels only; torch includes the true one.
     smoothing = label_smoothing * vocab_size / max(vocab_size - 1, 1) if label_smoothing else None
-    formula = Formula(vocab_size, width * shard, None, smoothing, None, None, None)
-    # Stock copies the labels too, so a script may refill their buffer before backward.
-    target = target.clone(memory_format=torch.contiguous_format)
-    return apply_formula(logits, target, formula, tp_group, _overwrite_rule(model))
+    return Formula(vocab_size, width * shard, None, smoothing, None, None, None)
 
 
 def _overwrite_rule(model: torch.nn.Module | None) -> Overwrite:

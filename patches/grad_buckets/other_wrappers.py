@@ -1,0 +1,19 @@
+"""Says so when a model is wrapped in something that has no buckets, such as FSDP."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...dispatch import note
+
+_KEY = "grad_buckets/_ParamAndGradBucketGroup.start_grad_sync"
+
+
+def noticing(original: Callable[..., None]) -> Callable[..., None]:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        from megatron.core.distributed import DistributedDataParallel
+
+        original(self, *args, **kwargs)
+        if not isinstance(self, DistributedDataParallel):
+            note(_KEY, f"unused: {type(self).__name__} reduces gradients without these buckets")
+
+    return __init__
