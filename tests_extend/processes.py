@@ -5,6 +5,8 @@ import subprocess
 import sys
 import textwrap
 
+import torch
+
 from tests_extend.machine import ON_GPU, ROOT
 
 # The settings under which real Megatron runs on this machine.
@@ -29,6 +31,24 @@ def python(*arguments, path=(), cwd=None, fails=False, **variables):
 
 def run_code(code, **options):
     return python("-c", textwrap.dedent(code), **options)
+
+
+def under_torchrun(tmp_path, ranks, script, *flags, **settings):
+    """The finished job, and the features that ran on each rank."""
+    # Each rank saves what ran in a file of its own: their prints would interleave on one pipe.
+    (tmp_path / "ranks.py").write_text(
+        "import os, pathlib, runpy, sys\n"
+        f"if {ON_GPU and torch.cuda.device_count() < ranks}:\n"
+        "    os.environ.update(NCCL_HOSTID=os.environ['RANK'], NCCL_SOCKET_IFNAME='lo')\n"
+        "    os.environ.update(NCCL_IB_DISABLE='1', NCCL_NVLS_ENABLE='0')\n"
+        f"runpy.run_path({str(script)!r}, run_name='__main__')\n"
+        "ran = {row.feature for row in sys.modules['mega_adapt'].status() if row.ran} - {'cpu'}\n"
+        "pathlib.Path(__file__).with_name(os.environ['RANK']).write_text(' '.join(sorted(ran)))\n"
+    )
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
+    command = "-m", "mega_adapt", "run", tmp_path / "ranks.py", *flags
+    result = python(*launcher.split(), ranks, *command, **HERE, **settings)
+    return result, [(tmp_path / str(rank)).read_text() for rank in range(ranks)]
 
 
 def write_files(folder, files):

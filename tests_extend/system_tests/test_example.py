@@ -4,10 +4,9 @@ import json
 import re
 
 import pytest
-import torch
 
 from tests_extend.machine import ON_GPU, ROOT
-from tests_extend.processes import HERE, python
+from tests_extend.processes import HERE, python, under_torchrun
 
 EXAMPLE = ROOT / "examples" / "train_gpt.py"
 SMALL = "--layers 2 --hidden 64 --heads 4 --vocab-size 512 --seq-length 32 --micro-batch-size 4"
@@ -35,27 +34,14 @@ def test_the_demo_learns_and_follows_stock(tmp_path):
     assert ("The speed-up needs a GPU" in output) != ON_GPU
 
 
-def under_torchrun(tmp_path, ranks, flags, **settings):
-    """The finished job, and the features that ran on each rank."""
-    # Each rank saves what ran in a file of its own: their prints would interleave on one pipe.
-    (tmp_path / "ranks.py").write_text(
-        "import os, pathlib, runpy, sys\n"
-        f"if {ON_GPU and torch.cuda.device_count() < ranks}:\n"
-        "    os.environ.update(NCCL_HOSTID=os.environ['RANK'], NCCL_SOCKET_IFNAME='lo')\n"
-        "    os.environ.update(NCCL_IB_DISABLE='1', NCCL_NVLS_ENABLE='0')\n"
-        f"runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')\n"
-        "ran = {row.feature for row in sys.modules['mega_adapt'].status() if row.ran} - {'cpu'}\n"
-        "pathlib.Path(__file__).with_name(os.environ['RANK']).write_text(' '.join(sorted(ran)))\n"
-    )
-    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
-    script = "-m", "mega_adapt", "run", tmp_path / "ranks.py", "--log-interval", 1
-    result = python(*launcher.split(), ranks, *script, *SMALL, *flags.split(), **HERE, **settings)
-    return result, [(tmp_path / str(rank)).read_text() for rank in range(ranks)]
+def example_on(ranks, tmp_path, flags, **settings):
+    flags = "--log-interval", 1, *SMALL, *flags.split()
+    return under_torchrun(tmp_path, ranks, EXAMPLE, *flags, **settings)
 
 
 def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     def train(**settings):
-        return under_torchrun(tmp_path, 4, "--tp 2 --pp 2 --micro-batches 2 --steps 8", **settings)
+        return example_on(4, tmp_path, "--tp 2 --pp 2 --micro-batches 2 --steps 8", **settings)
 
     (ours, ours_ran), (stock, stock_ran) = train(), train(MEGA_ADAPT_DISABLE="all")
     assert len(printed_losses(ours.stdout)) == 8
@@ -69,7 +55,7 @@ def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
 def test_an_moe_learns_under_an_uneven_split(tmp_path):
     split = "--pipeline-num-transformer-layers [[1,0],[1,1]] --noop-layers 1"
     flags = f"--pp 2 --layers 3 --micro-batches 2 --steps 30 --experts 4 {split}"
-    result, ran = under_torchrun(tmp_path, 2, flags)
+    result, ran = example_on(2, tmp_path, flags)
     losses = printed_losses(result.stdout)
     assert losses[-1] < losses[0] - 1
     assert all("aux_losses" in features and "pipeline_layers" in features for features in ran)

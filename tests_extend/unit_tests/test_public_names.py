@@ -82,4 +82,4 @@ def test_every_exported_name_is_pinned():
 def test_the_status_keeps_its_features_and_columns():
     rows = mega_adapt.status()
     assert {row.feature for row in rows} - {"user"} == FEATURES
-    assert set(vars(rows[0])) >= {"feature", "target", "state", "ran", "reason"}
+    assert set(vars(rows[0])) >= {"feature", "target", "state", "ran", "reason", "verified"}

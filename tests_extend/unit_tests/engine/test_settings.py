@@ -29,6 +29,13 @@ def test_switches_as_people_type_them(typed, on):
     assert from_environment({"MEGA_ADAPT_CPU": typed}, FEATURES).enables("cpu") is on
 
 
+@pytest.mark.parametrize(
+    ("typed", "calls"), [("3", 3), (" 10 ", 10), ("0", 0), ("Off", 0), ("", 0)]
+)
+def test_counts_as_people_type_them(typed, calls):
+    assert from_environment({"MEGA_ADAPT_VERIFY": typed}, FEATURES).verify == calls
+
+
 def test_cpu_is_off_unless_asked_and_outside_all():
     assert not from_environment({}, FEATURES).enables("cpu")
     both = from_environment({"MEGA_ADAPT_CPU": "1", "MEGA_ADAPT_DISABLE": "all"}, FEATURES)
@@ -41,6 +48,7 @@ def test_cpu_is_off_unless_asked_and_outside_all():
         ("disabel", "all", "disable (MEGA_ADAPT_DISABLE), cpu (MEGA_ADAPT_CPU)"),
         ("disable", "loses", "'loses' to disable. The valid names are: losses, grad_buckets, "),
         ("cpu", "maybe", "takes 1 or 0"),
+        ("verify", "-1", "takes a number of calls"),
     ],
 )
 def test_a_misspelling_lists_what_is_valid(name, value, listing):

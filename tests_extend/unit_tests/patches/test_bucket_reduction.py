@@ -327,3 +327,18 @@ class TestOneRank(DistributedTest):
         assert set(group.buckets[0].grad_data.tolist()) == {0.5}
         assert reason in status_of(START).reason
         assert not status_of(START).ran
+
+
+class TestOtherWrappers(DistributedTest):
+    world_size = 1
+
+    def test_the_status_says_that_fsdp_leaves_the_buckets_unused(self):
+        from megatron.core.distributed import TorchFullyShardedDataParallel
+
+        initialize_model_parallel()
+        ddp = wrap(Known())
+        assert status_of(START).reason == ""
+        TorchFullyShardedDataParallel(ddp.config, ddp.ddp_config, torch.nn.Identity())
+        row = status_of(START)
+        assert row.reason.startswith("unused: TorchFullyShardedDataParallel reduces")
+        assert not row.ran

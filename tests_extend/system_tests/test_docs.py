@@ -1,0 +1,123 @@
+"""The manual's Python samples and its `plan` command, run as they are printed."""
+
+import re
+import shlex
+import textwrap
+from types import SimpleNamespace
+
+import mega_adapt
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.moe import moe_utils
+from torch.distributed.device_mesh import DeviceMesh
+
+from tests_extend.commons import initialize_model_parallel, status_of
+from tests_extend.machine import DEVICE, ROOT
+from tests_extend.models import batch, small_gpt
+from tests_extend.pipelines import small_config
+from tests_extend.processes import python
+from tests_extend.reference import problem, shard
+from tests_extend.unit_tests.common import DistributedTest
+
+
+def samples(page, language="python"):
+    text = (ROOT / page).read_text()
+    blocks = re.findall(r"^ *```(\w*)\n(.*?)^ *```$", text, re.M | re.S)
+    return [textwrap.dedent(code) for marked, code in blocks if marked == language]
+
+
+def run(code, **names):
+    exec(code, names)
+    return SimpleNamespace(**names)
+
+
+def readme(importing):
+    assert run(importing).mega_adapt is mega_adapt
+
+
+def aux_losses(reporting, reading):
+    def record():
+        for layer in 1, 2:
+            value = torch.tensor(float(layer), device=DEVICE)
+            moe_utils.save_to_aux_losses_tracker("load_balancing_loss", value, layer, 2)
+
+    initialize_model_parallel()
+    record()
+    totals = run(reporting, config=small_config(2), microbatches=1, step=1).totals
+    record()
+    assert totals["load_balancing_loss"] == run(reading).means["load_balancing_loss"] == 1.5
+
+
+def development(test_class):
+    assert issubclass(run(test_class).TestSomething, DistributedTest)
+
+
+def losses(function, module):
+    whole, target, _ = problem(3, 64)
+    logits = shard(whole, dist.group.WORLD)
+    names = run(function, logits=logits, target=target, tp_group=dist.group.WORLD)
+    true = torch.nn.functional.cross_entropy(whole, target, reduction="none", label_smoothing=0.1)
+    torch.testing.assert_close(names.loss, true)
+    mean = run(f"loss = {module}", ops=names.ops, input=whole, target=target).loss
+    torch.testing.assert_close(mean, torch.nn.functional.cross_entropy(whole, target))
+
+
+def older_parallel_state(split, shared_embeddings):
+    assert hasattr(run(split), "group") == (dist.get_rank() >= 4)
+    parallel_state.destroy_model_parallel()
+    run(shared_embeddings, parallel_state=parallel_state)
+    embeds = parallel_state.get_embedding_group(check_initialized=False) is not None
+    assert embeds == (parallel_state.get_pipeline_model_parallel_rank() != 1)
+
+
+def patching(comparing, registering):
+    initialize_model_parallel()
+    inputs, labels = batch()
+    names = dict(zip(("tokens", "positions", "mask"), inputs.values(), strict=True))
+    run(comparing, mega_adapt=mega_adapt, model=small_gpt(), labels=labels, **names)
+    assert "stock()" in status_of("vocab_parallel_cross_entropy").reason
+    run(registering, mega_adapt=mega_adapt)
+    assert [row.state for row in mega_adapt.status() if row.feature == "user"] == ["active"]
+
+
+def rl(gathering):
+    rows = {"rank": torch.tensor([dist.get_rank()])}
+    data = SimpleNamespace(batch=rows, non_tensor_batch={}, meta_info={})
+    run(
+        gathering,
+        data=data,
+        mesh=DeviceMesh.from_group(dist.group.WORLD, DEVICE, mesh_dim_names=("dp",)),
+    )
+    assert data.batch["rank"].tolist() == list(range(8))
+
+
+PAGES = {
+    "README.md": readme,
+    "docs/aux_losses.md": aux_losses,
+    "docs/development.md": development,
+    "docs/losses.md": losses,
+    "docs/parallel_state.md": older_parallel_state,
+    "docs/patching.md": patching,
+    "docs/rl.md": rl,
+}
+
+
+def test_no_page_with_samples_is_left_out():
+    pages = ["README.md", *(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+    assert {page for page in pages if samples(page)} == PAGES.keys()
+
+
+class TestSamples(DistributedTest):
+    world_size = 8
+
+    @pytest.mark.parametrize("page", PAGES)
+    def test_they_do_what_the_page_says(self, page):
+        PAGES[page](*samples(page))
+
+
+def test_plan_prints_what_the_page_shows():
+    (shown,) = samples("docs/pipeline.md", language="")
+    command, _, output = shown.replace("\\\n", "").partition("\n")
+    assert python(*shlex.split(command.removeprefix("$ python"))).stdout == output
