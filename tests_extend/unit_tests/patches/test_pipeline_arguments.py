@@ -42,10 +42,13 @@ def validated(args, **keywords):
 
 
 def test_they_have_their_own_heading_in_help(capsys):
-    with pytest.raises(SystemExit):
+    # No text is expanded, as a bare % in one of Megatron's makes 0.19's --help raise.
+    verbatim = mock.patch("argparse.HelpFormatter._expand_help", lambda _, action: action.help)
+    with verbatim, pytest.raises(SystemExit):
         parsed("--help")
     section = capsys.readouterr().out.partition("\nmega_adapt:\n")[2].partition("\n\n")[0]
     assert re.findall(r"^  (--\S+)", section, re.M) == [SPLIT, "--noop-layers"]
+    assert "%" not in section
 
 
 def test_without_them_the_arguments_are_stocks():
