@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import os
 import sys
+from typing import Any
 
 from . import lookup
 from .patch import RECORDS, Record
@@ -13,6 +14,8 @@ _HEADINGS = ("feature", "target", "state", "ran", "reason")
 _MOST_ROWS_ALIKE = 5
 
 _announced = False
+
+_Namespaces = dict[str, dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,35 +49,36 @@ class Status(tuple[Row, ...]):
 
 def status() -> Status:
     """A row per patch: its feature, target and state, whether it ran, and why stock was used."""
-    rows = map(_row, RECORDS.values())
+    namespaces = lookup.loaded_namespaces()
+    rows = (_row(record, namespaces) for record in RECORDS.values())
     # The start-up check is no feature, and is shown only if something is wrong with it.
     return Status(r for r in rows if r.feature != "startup" or r.state not in ("active", "waiting"))
 
 
-def _row(record: Record) -> Row:
-    state, cause = _state(record)
+def _row(record: Record, namespaces: _Namespaces) -> Row:
+    state, cause = _state(record, namespaces)
     reason = "; ".join(filter(None, [cause, *record.reasons]))
     verified = record.findings.summary()
     return Row(record.feature.name, record.target, state, record.ran, reason, verified)
 
 
-def _state(record: Record) -> tuple[str, str]:
+def _state(record: Record, namespaces: _Namespaces) -> tuple[str, str]:
     if not record.enabled:
         return "disabled", ""
     if record.failure:
         return "failed", record.failure
     if record.home is None:
         return ("absent", "not in this install") if record.absent else ("waiting", "")
-    displacement = _displacement(record, record.home)
+    displacement = _displacement(record, record.home, namespaces)
     return ("displaced", displacement) if displacement else ("active", "")
 
 
-def _displacement(record: Record, home: str) -> str:
+def _displacement(record: Record, home: str, namespaces: _Namespaces) -> str:
     name = record.patch.name
     found = {home: lookup.attribute(sys.modules.get(home), name)}
     # A library may replace only the copy that a caller imported. An added name has namesakes.
     if record.feature.swaps and not record.patch.adds:
-        for module, namespace in lookup.loaded_namespaces().items():
+        for module, namespace in namespaces.items():
             if name in namespace and lookup.package_of(module) == lookup.package_of(home):
                 found[module] = namespace[name]
     ours = [other.installed for other in RECORDS.values() if other.installed is not None]
