@@ -4,12 +4,18 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 
-.PHONY: demo test releases lint bench clean
+# Every test process imports torch, so what it imports is compiled once, on first use.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all releases lint bench clean
 
 demo: $(READY)
 	$(BIN)/python examples/compare.py
 
 test: $(READY)
+	$(BIN)/python -m pytest -n 2 -m 'not slow'
+
+test-all: $(READY)
 	$(BIN)/python -m pytest -n 2
 
 releases: $(READY)
@@ -34,5 +40,5 @@ clean:
 # torch is held at the release that the figures in docs/ were measured on.
 $(READY): pyproject.toml
 	python="$$(sh scripts/find_python.sh "$(PYTHON)")" && "$$python" -m venv --clear $(VENV)
-	$(BIN)/python -m pip install --editable '.[dev]' 'torch==2.11.*'
+	$(BIN)/python -m pip install --no-compile --editable '.[dev]' 'torch==2.11.*'
 	touch $@

@@ -3,6 +3,14 @@ import pytest
 from tests_extend.machine import ON_GPU
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marked = item.get_closest_marker("slow_when_interpreted")
+        if marked and not ON_GPU and item.callspec.params["kernels"] == "triton":
+            item.add_marker("slow")
+
+
 @pytest.fixture(params=["triton"] if ON_GPU else ["torch", "triton"])
 def kernels(request, monkeypatch):
     """Runs a test on the Triton kernels and, without a GPU, on their torch twins too."""

@@ -52,6 +52,7 @@ def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     assert ours.stderr.count(": losses active") == 1
 
 
+@pytest.mark.slow
 def test_an_moe_learns_under_an_uneven_split(tmp_path):
     split = "--pipeline-num-transformer-layers [[1,0],[1,1]] --noop-layers 1"
     flags = f"--pp 2 --layers 3 --micro-batches 2 --steps 30 --experts 4 {split}"

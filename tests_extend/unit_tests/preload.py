@@ -6,4 +6,4 @@ from tests_extend import machine
 
 importlib.import_module("torch._dynamo")
 if not machine.ON_GPU:  # with a GPU, Megatron's optional packages may initialise CUDA at import
-    importlib.import_module("megatron.core.models.gpt")
+    importlib.import_module("tests_extend.models")

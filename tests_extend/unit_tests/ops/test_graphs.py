@@ -26,6 +26,7 @@ OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.5, "softcap": 8.0, "z_loss":
 class TestGraphs(DistributedTest):
     world_size = (1, 2)
 
+    @pytest.mark.slow_when_interpreted
     def test_one_full_graph_equals_eager_at_any_token_count(self, kernels):
         group = dist.group.WORLD
         counter = CompileCounterWithBackend("inductor")

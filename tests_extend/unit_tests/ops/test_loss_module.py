@@ -21,6 +21,7 @@ from tests_extend.unit_tests.common import DistributedTest
 class TestAgainstTorch(DistributedTest):
     world_size = (1, 2, 4, 8)
 
+    @pytest.mark.slow_when_interpreted
     def test_every_dtype_smoothing_and_inplace(self, kernels):
         # The interpreter is slow, and on the CPU torch's own fp32 gradient misses the bounds.
         tokens, ignored = (1024, 10) if ON_GPU else {"torch": (32, 10), "triton": (3, 1)}[kernels]

@@ -94,6 +94,7 @@ class TestEightRanks(DistributedTest):
         assert mean == pytest.approx(sum(six[BALANCE]) / 6, rel=1e-4)
         assert_logs(logged(step(num_layers=8, noop_layers="0,5", **split)), six, 6)
 
+    @pytest.mark.slow
     def test_three_dense_layers_first_on_eight_stages_with_and_without_mtp(self):
         model = {"num_layers": 16, "moe_layer_freq": [0] * 3 + [1] * 13}
         initialize_model_parallel(1, 1)

@@ -52,6 +52,7 @@ class TestTwoShards(DistributedTest):
     world_size = 2
 
     @pytest.mark.parametrize("mtp_num_layers", [None, 1])
+    @pytest.mark.slow_when_interpreted
     def test_loss_and_gradients_equal_stocks_in_the_logits_memory(self, kernels, mtp_num_layers):
         initialize_model_parallel(2)
         model = small_gpt(mtp_num_layers=mtp_num_layers)
@@ -67,6 +68,7 @@ class TestTwoShards(DistributedTest):
             assert status_of(f"{name}vocab_parallel_cross_entropy").ran
             assert reused == [True] * (1 + (mtp_num_layers or 0))
 
+    @pytest.mark.slow_when_interpreted
     def test_gathered_logits_give_the_tp1_loss_and_gradients(self, kernels):
         initialize_model_parallel(1)
         with mega_adapt.stock():
@@ -181,6 +183,7 @@ class TestOneRank(DistributedTest):
         mega_adapt.configure(disable="")
         assert ours_ran()
 
+    @pytest.mark.slow_when_interpreted
     def test_functions_configs_and_models_pickle_and_copy(self, kernels):
         initialize_model_parallel()
         model = small_gpt(cross_entropy_loss_fusion=True)

@@ -87,6 +87,7 @@ class TestLosses(DistributedTest):
                 sent.append((len(seen.collectives) > 1, warning.call_count))
         assert sent == [(True, 0), (True, 0), (False, 1), (False, 1)]
 
+    @pytest.mark.slow_when_interpreted
     def test_random_calls_raise_no_false_alarm(self, kernels):
         mega_adapt.configure(verify=1000)
         draw = random.Random(0)
