@@ -13,10 +13,10 @@ demo: $(READY)
 	$(BIN)/python examples/compare.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 -m 'not slow'
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow'
 
 test-all: $(READY)
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 releases: $(READY)
 	sh scripts/test_releases.sh $(BIN)/python $(RELEASES)

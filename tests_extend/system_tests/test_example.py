@@ -69,6 +69,7 @@ def test_an_moe_learns_under_an_uneven_split(tmp_path):
     ("flags", "message"),
     [(["--tp", "2"], "torchrun --nproc-per-node 2"), (["--text", "short.txt"], "has 2 tokens")],
 )
+@pytest.mark.slow
 def test_bad_flags_name_the_fix(flags, message, tmp_path):
     (tmp_path / "short.txt").write_bytes(b"two words")
     assert message in python(EXAMPLE, *flags, cwd=tmp_path, fails=True, **HERE).stderr

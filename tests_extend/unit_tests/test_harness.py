@@ -3,6 +3,8 @@
 import re
 import subprocess
 
+import pytest
+
 from tests_extend.processes import python, write_files
 
 SAMPLE = """
@@ -67,6 +69,7 @@ def is_running(pid):
     return state.strip()[:1] not in ("", "Z")
 
 
+@pytest.mark.slow
 def test_outcomes_tracebacks_and_clean_up(tmp_path):
     write_files(tmp_path, {"test_sample.py": SAMPLE})
     pids = tmp_path / "pids"

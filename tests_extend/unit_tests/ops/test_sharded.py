@@ -28,6 +28,7 @@ def collectives(function):
 class TestAnyGroupSize(DistributedTest):
     world_size = (1, 2, 3)
 
+    @pytest.mark.slow_when_interpreted
     def test_every_keyword_matches_float64_with_the_same_bits_on_every_rank(self, kernels):
         group = dist.group.WORLD
         options = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 9.0, "z_loss": 1e-2}

@@ -95,6 +95,7 @@ class TestSplits(DistributedTest):
     def test_losses_and_gradients_equal_one_stages(self, case):
         check_against_one_stage(**CASES[case])
 
+    @pytest.mark.slow
     def test_random_splits(self):
         draw = random.Random(0)
         for _ in range(4):

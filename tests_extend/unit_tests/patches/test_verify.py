@@ -187,6 +187,7 @@ class TestLosses(DistributedTest):
 class TestBucketModes(DistributedTest):
     world_size = 4
 
+    @pytest.mark.slow
     def test_every_mode_equals_stock_and_is_left_unchanged(self):
         for mode, (layout, module_options, options) in MODES.items():
             initialize_model_parallel(**layout)
