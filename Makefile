@@ -3,23 +3,28 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+ON_RELEASES := sh scripts/test_releases.sh $(BIN)/python
 
 # Every test process imports torch, so what it imports is compiled once, on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all releases lint bench clean
+.PHONY: demo test test-all test-oldest releases lint bench clean
 
 demo: $(READY)
 	$(BIN)/python examples/compare.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-all: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(PYTEST)
+
+test-oldest: $(READY)
+	$(ON_RELEASES) "$(firstword $(RELEASES))" $(PYTEST) -m 'not slow' $$(grep '^[^#]' scripts/oldest_tests.txt)
 
 releases: $(READY)
-	sh scripts/test_releases.sh $(BIN)/python $(RELEASES)
+	$(ON_RELEASES) "$(RELEASES)" $(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
