@@ -33,7 +33,7 @@ def stock() -> Iterator[None]:
             _StockBlocks.open -= 1
 
 
-def note(key: str, reason: str | None = None) -> bool:
+def note(key: str, reason: str | None = None, warn: bool = True) -> bool:
     """Records that a patch ran, or the reason why it left something to stock."""
     record = RECORDS[key]
     if reason is None:
@@ -42,7 +42,7 @@ def note(key: str, reason: str | None = None) -> bool:
         record.ran = True
     elif reason not in record.reasons:
         record.reasons.append(reason)
-        if reason != _IN_STOCK_BLOCK:
+        if warn:
             logging.getLogger("mega_adapt").warning("mega_adapt, %s: %s", record.patch.name, reason)
     return True
 
@@ -57,7 +57,7 @@ def takes(key: str, reason: str | None = None) -> bool:
     if not RECORDS[key].enabled:
         return False
     if _StockBlocks.open and RECORDS[key].feature.swaps:
-        note(key, _IN_STOCK_BLOCK)
+        note(key, _IN_STOCK_BLOCK, warn=False)
         return False
     note(key, reason and f"stock used: {reason}")
     return reason is None
@@ -94,7 +94,7 @@ def stand_in(record: Record, original: Callable[..., Any]) -> Callable[..., Any]
         if not record.enabled:
             return original(*args, **kwargs)
         if swaps and _StockBlocks.open:
-            note(key, _IN_STOCK_BLOCK)
+            note(key, _IN_STOCK_BLOCK, warn=False)
             return original(*args, **kwargs)
         if route is None:
             note(key)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from . import hooks, install, lookup, settings, verification
+from . import hooks, install, lookup, settings
 from .patch import RECORDS, Feature, Patch, PatchError, Record
 from .patches import FEATURES, STARTUP
 from .patches.release import megatron_release
@@ -16,7 +16,6 @@ from .patches.release import megatron_release
 _USER = Feature("user", ())
 _NAMES = tuple(feature.name for feature in FEATURES)
 
-_settings = settings.Settings()
 _started = False
 _hooked: set[str] = set()
 _set_up: set[str] = set()
@@ -40,9 +39,10 @@ def configure(**changes: Any) -> None:
     Args:
         disable: feature names or "all", as a list or separated by commas.
         cpu: whether Megatron runs on the CPU.
-        verify: how many calls of each loss and bucket patch to compare with stock.
+        verify: how many calls of each loss, head and bucket patch to compare with stock.
+        head_memory_mib: the most logits that the output head holds at a time.
     """
-    _adopt(_settings.updated(changes, _NAMES))
+    _adopt(settings.current.updated(changes, _NAMES))
 
 
 def register_patch(target: str, wrapper: Callable[[Any], Any]) -> None:
@@ -69,7 +69,6 @@ def register_patch(target: str, wrapper: Callable[[Any], Any]) -> None:
 
 def _adopt(new: settings.Settings) -> None:
     """Takes the new settings, or raises and keeps the old."""
-    global _settings
     if stuck := [name for name in _set_up if not new.enables(name)]:
         raise PatchError(f"mega_adapt cannot turn {stuck[0]} off once it applies; restart instead.")
     before = {record: record.enabled for record in RECORDS.values()}
@@ -81,7 +80,7 @@ def _adopt(new: settings.Settings) -> None:
         for record, enabled in before.items():
             record.enabled = enabled
         raise
-    _settings, verification.first_calls = new, new.verify
+    settings.current = new
 
 
 def _on_import(module: ModuleType) -> None:

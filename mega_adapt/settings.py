@@ -8,6 +8,8 @@ from typing import Any
 _PREFIX = "MEGA_ADAPT_"
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off", "")
+# Above the logits of ordinary runs: 16,384 tokens of a 256K vocabulary, in bf16.
+_HEAD_MEMORY_MIB = 8192.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Settings:
     disable: frozenset[str] = frozenset()
     cpu: bool = False
     verify: int = 0
+    head_memory_mib: float = _HEAD_MEMORY_MIB
 
     def enables(self, feature: str) -> bool:
         if feature == "cpu":  # outside "all", so that stock can be compared on CPU
@@ -30,12 +33,17 @@ class Settings:
                 parsed["cpu"] = _switch("cpu", value)
             elif name.lower() == "verify":
                 parsed["verify"] = _count("verify", value)
+            elif name.lower() == "head_memory_mib":
+                parsed["head_memory_mib"] = _mebibytes("head_memory_mib", value)
             else:
                 valid = [f"{f.name} ({_PREFIX}{f.name.upper()})" for f in dataclasses.fields(self)]
                 raise ValueError(
                     f"mega_adapt has no setting {name!r}. The settings are: {', '.join(valid)}."
                 )
         return dataclasses.replace(self, **parsed)
+
+
+current = Settings()  # the engine replaces it
 
 
 def from_environment(environment: Mapping[str, str], features: Collection[str]) -> Settings:
@@ -65,6 +73,17 @@ def _count(name: str, value: object) -> int:
             f"mega_adapt's setting {name} takes a number of calls, such as 3, not {value!r}."
         )
     return int(word)
+
+
+def _mebibytes(name: str, value: object) -> float:
+    word = str(value).lower().strip(" \t\n,").removesuffix("mib").strip()
+    if value is None or not str(value).strip():
+        return _HEAD_MEMORY_MIB
+    if not re.fullmatch(r"inf|(\d{1,15}(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?", word):
+        raise ValueError(
+            f"mega_adapt's setting {name} takes a number of MiB, such as 2048, not {value!r}."
+        )
+    return float(word)
 
 
 def _feature_names(value: object, features: Collection[str]) -> frozenset[str]:

@@ -2,10 +2,9 @@
 
 import logging
 
+from . import settings
 from .dispatch import note
 from .patch import RECORDS, Findings, PatchError
-
-first_calls = 0  # the setting
 
 
 def is_due(key: str, subject: object) -> bool:
@@ -20,7 +19,7 @@ def is_due(key: str, subject: object) -> bool:
         return False
     findings = RECORDS[key].findings
     calls = findings.calls.get(subject, 0)
-    if calls >= first_calls:
+    if calls >= settings.current.verify:
         _tell(key, findings)
         return False
     if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():

@@ -6,6 +6,7 @@ Its files load at `import mega_adapt`, so they import torch and Megatron inside 
 from .aux_losses import AUX_LOSSES
 from .cpu import CPU
 from .grad_buckets import GRAD_BUCKETS
+from .head import HEAD
 from .losses import LOSSES
 from .parallel_state import PARALLEL_STATE
 from .pipeline_layers import PIPELINE_LAYERS
@@ -14,6 +15,7 @@ from .startup import STARTUP
 
 FEATURES = (
     LOSSES,
+    HEAD,
     GRAD_BUCKETS,
     PIPELINE_LAYERS,
     SEQUENCE_PARALLEL,

@@ -6,10 +6,15 @@ It is always on, because a rank that disabled everything must still answer the o
 from collections.abc import Callable
 from typing import Any
 
-from .. import report, verification
+from .. import report, settings
 from ..patch import RECORDS, Feature, Patch, PatchError
 from ..version import __version__
 from .release import megatron_release
+
+
+def _changed_numbers() -> dict[str, float]:
+    now, usual = vars(settings.current), vars(settings.Settings())
+    return {name: now[name] for name in ("verify", "head_memory_mib") if now[name] != usual[name]}
 
 
 def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +29,7 @@ def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
         require_agreement(
             f"mega_adapt {__version__} on {megatron_release()}, "
             f"with {', '.join(features) or 'every feature disabled'}"
-            + (f", verify={verification.first_calls}" if verification.first_calls else "")
+            + "".join(f", {name}={value}" for name, value in _changed_numbers().items())
         )
         report.announce()
         return original(*args, **kwargs)

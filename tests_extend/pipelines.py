@@ -48,7 +48,7 @@ def small_config(num_layers, tp=1, pp=1, **options):
 class Pipeline:
     """This rank's chunks. No-op layers are left out of the numbers in its parameters' names."""
 
-    def __init__(self, config, tied=False, seed=0):
+    def __init__(self, config, tied=False, seed=0, **bucket_options):
         chunks = config.virtual_pipeline_model_parallel_size
         initialize_model_parallel(
             config.tensor_model_parallel_size, config.pipeline_model_parallel_size, chunks
@@ -61,7 +61,7 @@ class Pipeline:
             generator = torch.Generator().manual_seed(zlib.crc32(f"{name}{shard}{seed}".encode()))
             values = 0.2 * torch.randn(parameter.shape, generator=generator)
             parameter.data.copy_(values + ("norm.weight" in name))
-        buckets = DistributedDataParallelConfig(check_for_nan_in_grad=True)
+        buckets = DistributedDataParallelConfig(check_for_nan_in_grad=True, **bucket_options)
         self.wrapped = [DistributedDataParallel(config, buckets, model) for model in self.models]
 
     def _chunk(self, stage):

@@ -52,6 +52,17 @@ def expected(
     return loss.detach(), torch.autograd.grad(loss, leaf, upstream.double())[0]
 
 
+def policy(logits, target, temperature=1.0, logit_scale=1.0, softcap=None, vocab_size=None):
+    """Log-probabilities and entropies, in the logits' type."""
+    x = logits[..., :vocab_size] * logit_scale
+    if softcap:
+        x = softcap * torch.tanh(x / softcap)
+    everyones = (x / temperature).log_softmax(-1)
+    entropy = -(everyones.exp() * everyones.where(everyones > -torch.inf, 0)).sum(-1)
+    log_probs = everyones.gather(-1, target.clamp(min=0)[..., None]).squeeze(-1)
+    return log_probs.where(target >= 0, 0), entropy.where(target >= 0, 0)
+
+
 def shard(tensor, group):
     """This rank's columns."""
     return tensor if group is None else tensor.chunk(group.size(), -1)[group.rank()]

@@ -15,23 +15,28 @@ class Formula(NamedTuple):
     scale: float | None
     softcap: float | None
     z_loss: float | None
+    entropy: bool = False  # whether the entropy is a second result
 
 
 # The fp32 statistics of one row of one shard, which the shards exchange.
 PEAK = 0  # max x
 TOTAL = 1  # sum exp(x - peak)
-PICKED = 2  # the label's x, or 0 if another shard holds it
-GAP = 3  # sum (peak - x) / vocab_size, for smoothing
-WIDTH = 4  # the shard's columns, so that every rank notices uneven shards
-BAD_LABEL = 5  # 1 if the label is outside the vocabulary, so that every rank raises
-STATISTICS = 6
+MOMENT = 2  # sum exp(x - peak) * (peak - x), for the entropy
+PICKED = 3  # the label's x, or 0 if another shard holds it
+GAP = 4  # sum (peak - x) / vocab_size, for smoothing
+WIDTH = 5  # the shard's columns, so that every rank notices uneven shards
+BAD_LABEL = 6  # 1 if the label is outside the vocabulary, so that every rank raises
+STATISTICS = 7
 
-# Backward needs the first two, taken over all shards. Folding them into one logsumexp would
+# Backward needs the first three, taken over all shards. Folding them into one logsumexp would
 # round log(total) away when the peak is large.
-NORMALIZER = 2
+NORMALIZER = 3
 
 # The peak of a row that holds only -inf. It is finite, so that x - peak is never NaN.
 LOWEST = torch.finfo(torch.float32).min
+
+# exp(-FAR) is 0 in fp32. Distances are cut to it, so that a masked logit adds 0 * FAR, not NaN.
+FAR = 200.0
 
 UNEVEN_SHARDS = (
     "mega_adapt cross-entropy: the ranks hold vocabulary shards of different widths. "

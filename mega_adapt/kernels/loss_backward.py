@@ -1,10 +1,11 @@
-"""Cross-entropy, backward: one read of the logits and one write of their gradient.
+"""The losses, backward: one read of the logits and one write of their gradient.
 
     gradient = upstream * dx/dlogit * (p * (1 + 2 * z_loss * logsumexp)
                                        - (1 - smoothing) * onehot(label) - smoothing / vocab_size)
+               - entropy_upstream * dx/dlogit * p * (x - peak + moment / total)
     where p = exp(x - peak) / total
 
-The upstream gradient is applied in fp32, before the one rounding to the logits' type.
+The upstream gradients are applied in fp32, before the one rounding to the logits' type.
 """
 
 import torch
@@ -13,7 +14,7 @@ import triton.language as tl
 
 from .formula import Formula
 from .launch import Launcher
-from .loss_forward import NORMALIZER, PEAK, TOTAL
+from .loss_forward import FAR, MOMENT, NORMALIZER, PEAK, TOTAL
 from .loss_terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
 
 _BLOCK = 2048
@@ -21,13 +22,14 @@ _BLOCK = 2048
 
 @triton.jit(
     do_not_specialize=["inner", "shard_start"],
-    do_not_specialize_on_alignment=["target", "upstream"],
+    do_not_specialize_on_alignment=["target", "upstream", "entropy_upstream"],
 )
 def _gradient_kernel(
     logits: tl.tensor,
     target: tl.tensor,
     normalizer: tl.tensor,
     upstream: tl.tensor,
+    entropy_upstream: tl.tensor,
     out: tl.tensor,  # None writes over the logits
     inner: tl.tensor,
     stride: tl.tensor,
@@ -40,6 +42,7 @@ def _gradient_kernel(
     scale: tl.tensor,
     softcap: tl.tensor,
     z_loss: tl.tensor,
+    ENTROPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     # Last row first: forward has just left the last rows in the L2 cache.
@@ -56,21 +59,29 @@ def _gradient_kernel(
     weight = 1.0 / total
     if z_loss is not None:
         weight *= 1.0 + 2.0 * z_loss * (peak + tl.log(total))
-    gradient = exp(x - peak) * weight
+    terms = exp(x - peak)
+    gradient = terms * weight
     hit = columns == (label - shard_start).to(tl.int32)
     if smoothing is None:
         gradient = tl.where(hit, gradient - 1.0, gradient)
     else:
         gradient = tl.where(hit, gradient - (1.0 - smoothing), gradient) - smoothing / vocab_size
-    if softcap is not None:
-        gradient *= (softcap - x) * (softcap + x) * (1.0 / (softcap * softcap))
     factor = tl.load(upstream + row)
     if scale is not None:
         factor *= scale
+    gradient *= factor
+    if ENTROPY:
+        factor = tl.load(entropy_upstream + row) / total
+        if scale is not None:
+            factor *= scale
+        mean_distance = tl.load(normalizer + row * NORMALIZER + MOMENT) / total
+        gradient -= terms * (tl.maximum(x - peak, -FAR) + mean_distance) * factor
+    if softcap is not None:
+        gradient *= (softcap - x) * (softcap + x) * (1.0 / (softcap * softcap))
 
     # A select, not a product: padding and ignored rows may hold NaN.
     live_width = tl.where(is_ignored(label, ignore_index), 0, vocab_size - shard_start)
-    gradient = tl.where(columns < live_width, gradient * factor, 0.0)
+    gradient = tl.where(columns < live_width, gradient, 0.0)
     if out is None:
         tl.store(logits + columns, gradient, mask=columns < width)
     else:
@@ -85,6 +96,7 @@ def gradient(
     target: torch.Tensor,
     normalizer: torch.Tensor,
     upstream: torch.Tensor,
+    entropy_upstream: torch.Tensor | None,
     formula: Formula,
     overwrite: bool = False,
 ) -> torch.Tensor:
@@ -92,5 +104,6 @@ def gradient(
     source, rows = addressed_by_row(logits)
     out = None if overwrite or source is not logits else source.new_empty(source.shape)
     programs = target.numel() * -(-rows[-1] // _BLOCK)
-    _launcher(programs, (source, target, normalizer, upstream, out), (*rows, *formula, _BLOCK))
+    tensors = source, target, normalizer, upstream, entropy_upstream, out
+    _launcher(programs, tensors, (*rows, *formula, _BLOCK))
     return source if out is None else out

@@ -1,8 +1,9 @@
-"""Cross-entropy, forward: one read of the logits, and a few floats written per row.
+"""The losses, forward: one read of the logits, and a few floats written per row.
 
     loss = log(total) + (1 - smoothing) * (peak - x[label]) + smoothing * mean(peak - x)
            + z_loss * (peak + log(total)) ** 2
-    where peak = max x and total = sum exp(x - peak)
+    entropy = log(total) + moment / total
+    where peak = max x, total = sum exp(x - peak) and moment = sum exp(x - peak) * (peak - x)
 
 Every term is measured from the peak, so a large common offset costs no precision.
 """
@@ -19,6 +20,7 @@ from .loss_terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, tr
 # A kernel may read only constexpr globals.
 PEAK = tl.constexpr(layout.PEAK)
 TOTAL = tl.constexpr(layout.TOTAL)
+MOMENT = tl.constexpr(layout.MOMENT)
 PICKED = tl.constexpr(layout.PICKED)
 GAP = tl.constexpr(layout.GAP)
 WIDTH = tl.constexpr(layout.WIDTH)
@@ -26,6 +28,7 @@ BAD_LABEL = tl.constexpr(layout.BAD_LABEL)
 STATISTICS = tl.constexpr(layout.STATISTICS)
 NORMALIZER = tl.constexpr(layout.NORMALIZER)
 LOWEST = tl.constexpr(layout.LOWEST)
+FAR = tl.constexpr(layout.FAR)
 UNEVEN_SHARDS = tl.constexpr(layout.UNEVEN_SHARDS)
 LABEL_OUT_OF_RANGE = tl.constexpr(layout.LABEL_OUT_OF_RANGE)
 
@@ -35,9 +38,22 @@ _DEPTH, _LANES = 8, 1024
 
 
 @triton.jit
-def _merge(peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _rebased(totals: tl.tensor, moments: tl.tensor, drop: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The sums measured from a higher peak. `drop` is the old peak minus the new one."""
+    shrink = exp(drop)
+    return totals * shrink, (moments - totals * tl.maximum(drop, -FAR)) * shrink
+
+
+@triton.jit
+def _merge(
+    peaks: tl.tensor, totals: tl.tensor, moments: tl.tensor, ENTROPY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     peak = tl.max(peaks, 0)
-    return peak, tl.sum(totals * exp(peaks - peak), 0)
+    totals, moments = _rebased(totals, moments, peaks - peak)
+    moment = 0.0
+    if ENTROPY:
+        moment = tl.sum(moments, 0)
+    return peak, tl.sum(totals, 0), moment
 
 
 @triton.jit
@@ -50,11 +66,14 @@ def _regapped(
 
 @triton.jit
 def _store_loss(
+    row: tl.tensor,
     loss: tl.tensor,
     normalizer: tl.tensor,
+    entropy: tl.tensor,
     ignored: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
+    moment: tl.tensor,
     picked: tl.tensor,
     gap: tl.tensor,
     smoothing: tl.tensor,
@@ -67,17 +86,22 @@ def _store_loss(
     value = log_total + distance
     if z_loss is not None:
         value += z_loss * (peak + log_total) * (peak + log_total)
-    tl.store(loss, tl.where(ignored, 0.0, value))
+    tl.store(loss + row, tl.where(ignored, 0.0, value))
+    if entropy is not None:
+        tl.store(entropy + row, tl.where(ignored, 0.0, log_total + moment / total))
+    normalizer += row * NORMALIZER
     tl.store(normalizer + PEAK, peak)
     tl.store(normalizer + TOTAL, total)
+    tl.store(normalizer + MOMENT, moment)
 
 
 @triton.jit(do_not_specialize=["inner", "shard_start"], do_not_specialize_on_alignment=["target"])
 def _scan_kernel(
     logits: tl.tensor,
     target: tl.tensor,
-    out: tl.tensor,  # the statistics, or the normalizer if `loss` is given
     loss: tl.tensor,
+    out: tl.tensor,  # the statistics, or the normalizer if `loss` is given
+    entropy: tl.tensor,
     inner: tl.tensor,
     stride: tl.tensor,
     inner_stride: tl.tensor,
@@ -89,6 +113,7 @@ def _scan_kernel(
     scale: tl.tensor,
     softcap: tl.tensor,
     z_loss: tl.tensor,
+    ENTROPY: tl.constexpr,
     PADDED: tl.constexpr,
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
@@ -106,6 +131,7 @@ def _scan_kernel(
     tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
     peaks = tl.full([LANES], LOWEST, tl.float32)
     totals = tl.zeros([LANES], tl.float32)
+    moments = tl.zeros([LANES], tl.float32)
     gaps = tl.zeros([LANES], tl.float32)
     shares = tl.zeros([LANES], tl.float32)
     start = 0
@@ -119,7 +145,11 @@ def _scan_kernel(
             x = tl.where(real, x, -float("inf"))
         new_peaks = tl.maximum(peaks, tl.max(x, 0))
         below = x - new_peaks[None, :]
-        totals = totals * exp(peaks - new_peaks) + tl.sum(exp(below), 0)
+        terms = exp(below)
+        totals, rebased = _rebased(totals, moments, peaks - new_peaks)
+        totals += tl.sum(terms, 0)
+        if ENTROPY:
+            moments = rebased - tl.sum(terms * tl.maximum(below, -FAR), 0)
         if smoothing is not None:
             gaps = _regapped(gaps, shares / vocab_size, peaks, new_peaks)
             gaps -= tl.sum(tl.where(real, below * (1.0 / vocab_size), 0.0), 0)
@@ -127,7 +157,7 @@ def _scan_kernel(
         peaks = new_peaks
         start += DEPTH * LANES
 
-    peak, total = _merge(peaks, totals)
+    peak, total, moment = _merge(peaks, totals, moments, ENTROPY)
     gap = 0.0
     if smoothing is not None:
         gap = tl.sum(_regapped(gaps, shares / vocab_size, peaks, peak), 0)
@@ -137,22 +167,25 @@ def _scan_kernel(
         out += row * STATISTICS
         tl.store(out + PEAK, peak)
         tl.store(out + TOTAL, total)
+        tl.store(out + MOMENT, moment)
         tl.store(out + PICKED, picked)
         tl.store(out + GAP, gap)
         tl.store(out + WIDTH, width * 1.0)
         tl.store(out + BAD_LABEL, tl.where(valid, 0.0, 1.0))
     else:
         tl.device_assert(valid, LABEL_OUT_OF_RANGE)
-        out += row * NORMALIZER
-        _store_loss(loss + row, out, ignored, peak, total, picked, gap, smoothing, z_loss)
+        _store_loss(
+            row, loss, out, entropy, ignored, peak, total, moment, picked, gap, smoothing, z_loss
+        )
 
 
 @triton.jit(do_not_specialize=["shards"], do_not_specialize_on_alignment=["target"])
 def _combine_kernel(
     statistics: tl.tensor,
     target: tl.tensor,
-    normalizer: tl.tensor,
     loss: tl.tensor,
+    normalizer: tl.tensor,
+    entropy: tl.tensor,
     shards: tl.tensor,
     vocab_size: tl.tensor,
     ignore_index: tl.tensor,
@@ -171,14 +204,15 @@ def _combine_kernel(
     tl.device_assert(bad_labels == 0, LABEL_OUT_OF_RANGE)
 
     peaks = tl.load(mine + PEAK, mask=present, other=LOWEST)
-    peak, total = _merge(peaks, tl.load(mine + TOTAL, mask=present, other=0.0))
+    totals = tl.load(mine + TOTAL, mask=present, other=0.0)
+    moments = tl.load(mine + MOMENT, mask=present, other=0.0)
+    peak, total, moment = _merge(peaks, totals, moments, entropy is not None)
     picked = tl.sum(tl.load(mine + PICKED, mask=present, other=0.0), 0)
     shares = tl.minimum(tl.maximum(vocab_size - shard * width, 0.0), width) / vocab_size
-    gaps = _regapped(tl.load(mine + GAP, mask=present, other=0.0), shares, peaks, peak)
+    gap = tl.sum(_regapped(tl.load(mine + GAP, mask=present, other=0.0), shares, peaks, peak), 0)
     ignored = is_ignored(tl.load(target + row), ignore_index)
-    normalizer += row * NORMALIZER
     _store_loss(
-        loss + row, normalizer, ignored, peak, total, picked, tl.sum(gaps, 0), smoothing, z_loss
+        row, loss, normalizer, entropy, ignored, peak, total, moment, picked, gap, smoothing, z_loss
     )
 
 
@@ -190,41 +224,44 @@ def _per_token(target: torch.Tensor, *columns: int) -> torch.Tensor:
     return target.new_empty((*target.shape, *columns), dtype=torch.float32)
 
 
+def _results(
+    target: torch.Tensor, formula: Formula
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    entropy = _per_token(target) if formula.entropy else None
+    return _per_token(target), _per_token(target, layout.NORMALIZER), entropy
+
+
 def _scan(
     logits: torch.Tensor,
     target: torch.Tensor,
-    out: torch.Tensor,
-    loss: torch.Tensor | None,
+    outputs: tuple[torch.Tensor | None, ...],
     formula: Formula,
 ) -> None:
     logits, rows = addressed_by_row(logits)
     padded = formula.shard_start + rows[-1] > formula.vocab_size
     scalars = *rows, *formula, padded, _DEPTH, _LANES
-    _scan_launcher(target.numel(), (logits, target, out, loss), scalars)
+    _scan_launcher(target.numel(), (logits, target, *outputs), scalars)
 
 
-def whole_loss(
-    logits: torch.Tensor, target: torch.Tensor, formula: Formula
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The loss and normalizer of unsharded logits, in one launch."""
-    loss, normalizer = _per_token(target), _per_token(target, layout.NORMALIZER)
-    _scan(logits, target, normalizer, loss, formula)
-    return loss, normalizer
+def whole_loss(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> list[torch.Tensor]:
+    """The loss, the normalizer and, if asked for, the entropy of unsharded logits."""
+    results = _results(target, formula)
+    _scan(logits, target, results, formula)
+    return [result for result in results if result is not None]
 
 
 def shard_statistics(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> torch.Tensor:
     statistics = _per_token(target, layout.STATISTICS)
-    _scan(logits, target, statistics, None, formula)
+    _scan(logits, target, (None, statistics, None), formula)
     return statistics
 
 
 def combined_loss(
     statistics: torch.Tensor, target: torch.Tensor, formula: Formula
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The loss and normalizer from every shard's statistics, stacked in vocabulary order."""
-    loss, normalizer = _per_token(target), _per_token(target, layout.NORMALIZER)
-    shards = statistics.size(0)
+) -> list[torch.Tensor]:
+    """As `whole_loss`, from every shard's statistics, stacked in vocabulary order."""
+    results, shards = _results(target, formula), statistics.size(0)
     terms = formula.vocab_size, formula.ignore_index, formula.smoothing, formula.z_loss
     scalars = shards, *terms, 1 << (shards - 1).bit_length()
-    _combine_launcher(target.numel(), (statistics, target, normalizer, loss), scalars)
-    return loss, normalizer
+    _combine_launcher(target.numel(), (statistics, target, *results), scalars)
+    return [result for result in results if result is not None]

@@ -2,7 +2,7 @@
 
 import torch
 
-from .formula import LOWEST, Formula, bad_labels, is_ignored
+from .formula import FAR, LOWEST, Formula, bad_labels, is_ignored
 
 
 def _transformed(logits: torch.Tensor, formula: Formula) -> torch.Tensor:
@@ -26,7 +26,7 @@ def _label_column(
 def shard_statistics(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> torch.Tensor:
     x = _transformed(logits, formula)
     zero = x.new_zeros(target.shape)
-    peak, total, picked, gap = zero + LOWEST, zero, zero, zero
+    peak, total, moment, picked, gap = zero + LOWEST, zero, zero, zero, zero
     if x.size(-1):
         column, here = _label_column(target, formula, x.size(-1))
         picked = x.gather(-1, column).where(here, 0.0).squeeze(-1)
@@ -34,17 +34,20 @@ def shard_statistics(logits: torch.Tensor, target: torch.Tensor, formula: Formul
         below = x - peak[..., None]
         if formula.smoothing is not None:
             gap = (below / -formula.vocab_size).sum(-1)
+        if formula.entropy:
+            moment = -(below.exp() * below.clamp(min=-FAR)).sum(-1)
         total = below.exp_().sum(-1)
     width, bad = zero + logits.size(-1), bad_labels(target, formula).float()
-    return torch.stack([peak, total, picked, gap, width, bad], -1)
+    return torch.stack([peak, total, moment, picked, gap, width, bad], -1)
 
 
 def combined_loss(
     statistics: torch.Tensor, target: torch.Tensor, formula: Formula
-) -> tuple[torch.Tensor, torch.Tensor]:
-    peaks, totals, picked, gaps, widths, _ = statistics.unbind(-1)
+) -> list[torch.Tensor]:
+    peaks, totals, moments, picked, gaps, widths, _ = statistics.unbind(-1)
     peak = peaks.amax(0)
     total = (totals * (peaks - peak).exp()).sum(0)
+    moment = ((moments + totals * (peak - peaks).clamp(max=FAR)) * (peaks - peak).exp()).sum(0)
     distance = peak - picked.sum(0)
     if formula.smoothing is not None:
         remaining = formula.vocab_size - (widths.cumsum(0) - widths)
@@ -54,12 +57,14 @@ def combined_loss(
     loss = total.log() + distance
     if formula.z_loss is not None:
         loss += formula.z_loss * (peak + total.log()).square()
-    return loss.masked_fill_(is_ignored(target, formula), 0.0), torch.stack([peak, total], -1)
+    ignored = is_ignored(target, formula)
+    results = [loss.masked_fill_(ignored, 0.0), torch.stack([peak, total, moment], -1)]
+    if formula.entropy:
+        results.append((total.log() + moment / total).masked_fill_(ignored, 0.0))
+    return results
 
 
-def whole_loss(
-    logits: torch.Tensor, target: torch.Tensor, formula: Formula
-) -> tuple[torch.Tensor, torch.Tensor]:
+def whole_loss(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> list[torch.Tensor]:
     return combined_loss(shard_statistics(logits, target, formula)[None], target, formula)
 
 
@@ -68,12 +73,13 @@ def gradient(
     target: torch.Tensor,
     normalizer: torch.Tensor,
     upstream: torch.Tensor,
+    entropy_upstream: torch.Tensor | None,
     formula: Formula,
     overwrite: bool = False,
 ) -> torch.Tensor:
     x = _transformed(logits, formula)
     real_width, smoothing = x.size(-1), formula.smoothing or 0.0
-    peak, total = normalizer.split(1, -1)
+    peak, total, moment = normalizer.split(1, -1)
     result = (x - peak).exp_().div_(total)
     if formula.z_loss is not None:
         result *= 1 + 2 * formula.z_loss * (peak + total.log())
@@ -82,9 +88,13 @@ def gradient(
         result.scatter_add_(-1, column, here.float() * (smoothing - 1))
     if smoothing:
         result -= smoothing / formula.vocab_size
+    result *= upstream[..., None] * (formula.scale or 1.0)
+    if entropy_upstream is not None:
+        below = x - peak
+        factor = entropy_upstream[..., None] / total * (formula.scale or 1.0)
+        result -= below.exp() * (below.clamp(min=-FAR) + moment / total) * factor
     if formula.softcap is not None:
         result *= 1 - (x / formula.softcap).square()
-    result *= upstream[..., None] * (formula.scale or 1.0)
     out = logits if overwrite else logits.new_empty(logits.shape)
     out[..., :real_width] = result.masked_fill_(is_ignored(target, formula)[..., None], 0.0)
     out[..., real_width:] = 0

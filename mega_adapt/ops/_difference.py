@@ -31,3 +31,14 @@ def sum_difference(ours: Tensor, reference: Tensor) -> float:
     pieces = list(zip(ours.flatten().split(PIECE), reference.flatten().split(PIECE), strict=True))
     floor = max(wanted.nan_to_num(0, 0, 0).abs().max().item() for _, wanted in pieces)
     return max(difference(found, wanted, floor).item() for found, wanted in pieces)
+
+
+def norm_difference(ours: Tensor, reference: Tensor) -> Tensor:
+    """For results of matrix products, whose single entries move with the shape of the product.
+
+    Two results that both overflow agree.
+    """
+    if not (ours.isfinite().all() or reference.isfinite().all()):
+        return reference.new_zeros(())
+    size = reference.norm().clamp(min=torch.finfo(reference.dtype).smallest_normal)
+    return ((ours - reference).norm() / size).nan_to_num(math.inf, math.inf)

@@ -15,7 +15,7 @@ from ._device import takes_triton
 
 _FORMULA_SCHEMA = (
     "SymInt vocab_size, SymInt shard_start, SymInt? ignore_index, "
-    "float? smoothing, float? scale, float? softcap, float? z_loss"
+    "float? smoothing, float? scale, float? softcap, float? z_loss, bool entropy"
 )
 
 
@@ -35,8 +35,8 @@ def _step(tensors: str, returns: str, fake: Callable[..., Any]) -> Callable[...,
 
     Eager calls skip the operator, whose dispatch costs more than a small kernel.
     """
-    names = tensors.split()
-    schema = f"({', '.join(f'Tensor {name}' for name in names)}, {_FORMULA_SCHEMA}) -> {returns}"
+    names = tensors.split(",")
+    schema = f"({tensors}, {_FORMULA_SCHEMA}) -> {returns}"
 
     def register(step: Callable[..., Any]) -> Callable[..., Any]:
         def flat(*arguments: Any) -> Any:
@@ -57,9 +57,10 @@ def _step(tensors: str, returns: str, fake: Callable[..., Any]) -> Callable[...,
     return register
 
 
-def _fake_loss(source: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_loss(source: Tensor, target: Tensor, *formula: Any) -> list[Tensor]:
     normalizer = source.new_empty((*target.shape, layout.NORMALIZER), dtype=torch.float32)
-    return normalizer.new_empty(target.shape), normalizer
+    entropy = [normalizer.new_empty(target.shape)] if Formula(*formula).entropy else []
+    return [normalizer.new_empty(target.shape), normalizer, *entropy]
 
 
 def _fake_statistics(logits: Tensor, target: Tensor, *_: Any) -> Tensor:
@@ -78,21 +79,21 @@ def _label_error(target: Tensor, formula: Formula) -> IndexError:
     )
 
 
-@_step("logits target", "(Tensor, Tensor)", _fake_loss)
-def whole_loss(logits: Tensor, target: Tensor, formula: Formula) -> tuple[Tensor, Tensor]:
+@_step("Tensor logits, Tensor target", "Tensor[]", _fake_loss)
+def whole_loss(logits: Tensor, target: Tensor, formula: Formula) -> list[Tensor]:
     # On CUDA the kernels assert instead, since reading a verdict would stall the host.
     if target.is_cpu and layout.bad_labels(target, formula).any():
         raise _label_error(target, formula)
     return _kernels_for(logits).whole_loss(logits, target.contiguous(), formula)
 
 
-@_step("logits target", "Tensor", _fake_statistics)
+@_step("Tensor logits, Tensor target", "Tensor", _fake_statistics)
 def shard_statistics(logits: Tensor, target: Tensor, formula: Formula) -> Tensor:
     return _kernels_for(logits).shard_statistics(logits, target.contiguous(), formula)
 
 
-@_step("statistics target", "(Tensor, Tensor)", _fake_loss)
-def combined_loss(statistics: Tensor, target: Tensor, formula: Formula) -> tuple[Tensor, Tensor]:
+@_step("Tensor statistics, Tensor target", "Tensor[]", _fake_loss)
+def combined_loss(statistics: Tensor, target: Tensor, formula: Formula) -> list[Tensor]:
     if target.is_cpu:
         widths = statistics[..., layout.WIDTH]
         if (widths != widths[0]).any():
@@ -107,14 +108,21 @@ def gradient_into(
     target: Tensor,
     normalizer: Tensor,
     upstream: Tensor,
+    entropy_upstream: Tensor | None,
     formula: Formula,
     *,
     overwrite: bool,
 ) -> Tensor:
     per_token = target.contiguous(), normalizer.contiguous(), upstream.contiguous()
-    return _kernels_for(logits).gradient(logits, *per_token, formula, overwrite)
+    if entropy_upstream is not None:
+        entropy_upstream = entropy_upstream.contiguous()
+    return _kernels_for(logits).gradient(logits, *per_token, entropy_upstream, formula, overwrite)
 
 
-@_step("logits target normalizer upstream", "Tensor", _fake_gradient)
+@_step(
+    "Tensor logits, Tensor target, Tensor normalizer, Tensor upstream, Tensor? entropy_upstream",
+    "Tensor",
+    _fake_gradient,
+)
 def gradient(*arguments: Any) -> Tensor:
     return gradient_into(*arguments, overwrite=False)

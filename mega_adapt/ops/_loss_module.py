@@ -5,7 +5,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels.formula import PEAK, TOTAL
-from ._cross_entropy import apply_formula, checked_formula
+from ._checks import check_tensors, checked_formula
+from ._cross_entropy import apply_formula
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -51,9 +52,9 @@ class CrossEntropyLoss(torch.nn.Module):
         if precomputed_lse is not None and not isinstance(precomputed_lse, Tensor):
             raise TypeError("The third argument is precomputed_lse; pass process_group by keyword.")
         group = self.process_group if process_group is None else process_group
+        check_tensors(input, target)
         formula = checked_formula(
-            input,
-            target,
+            input.shape[-1],
             group,
             self.ignore_index,
             self.label_smoothing,

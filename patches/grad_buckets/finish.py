@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from ...dispatch import takes
+from ..overrides import overriding
 from . import order, verdict, verifying
 from .groups import groups_of, process_groups_of, reduces_on_own_stream, state_of
-from .overrides import overriding
 
 _GROUP_KEY = "grad_buckets/_ParamAndGradBucketGroup.finish_grad_sync"
 _DDP_KEY = "grad_buckets/DistributedDataParallel.finish_grad_sync"

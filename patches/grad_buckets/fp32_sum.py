@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from ... import verification
+from ... import settings, verification
 from ...dispatch import takes
 from ...ops import _buckets
 from ...ops._difference import sum_difference, tolerance
@@ -23,7 +23,7 @@ def in_one_pass(original: Callable[..., None]) -> Callable[..., None]:
         if self.all_to_all_handle is not None:
             self.all_to_all_handle.wait()
         twin = None
-        if verification.first_calls and verification.is_due(_KEY, type(self)):
+        if settings.current.verify and verification.is_due(_KEY, type(self)):
             twin = copy.copy(self)
             twin.all_to_all_handle, twin.output_tensor = None, out.clone()
             original(twin)

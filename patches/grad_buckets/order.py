@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from ...dispatch import note, takes
+from ..overrides import overriding
 from .groups import clock, name_of, state_of
-from .overrides import overriding
 
 _READY_KEY = "grad_buckets/_ParamAndGradBucketGroup.register_grad_ready"
 _HOOK_KEY = "grad_buckets/DistributedDataParallel._make_backward_post_hook"

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ... import verification
+from ... import settings
 from ...dispatch import takes
 from ...lookup import package_of
 from ...ops import _buckets
+from ..overrides import overriding
 from . import verdict, verifying
 from .folding import nccl_can_scale
 from .groups import clock, is_sharded, process_groups_of, reduces_on_own_stream, state_of
-from .overrides import overriding
 
 _KEY = "grad_buckets/_ParamAndGradBucketGroup.start_grad_sync"
 
@@ -35,7 +35,7 @@ def with_one_pass(original: Callable[..., None]) -> Callable[..., None]:
                 # fp32 accumulation finishes that group from here, in the middle of backward.
                 overrides.enter_context(overriding(state_of(previous), caller_reads=True))
             if takes(_KEY, _needs_stock(self)):
-                verify = verification.first_calls
+                verify = settings.current.verify
                 twin = verifying.Twin(self, original, force_all_reduce) if verify else None
                 _steer(self, megatron, overrides, twin)
             original(self, force_all_reduce=force_all_reduce)

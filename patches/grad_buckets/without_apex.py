@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...dispatch import note, takes
 from ...ops._buckets import add_weight_gradient
-from .overrides import overriding
+from ..overrides import overriding
 
 _LAYER_KEY = "grad_buckets/ColumnParallelLinear.__init__"
 _DRAIN_KEY = "grad_buckets/drain_embedding_wgrad_compute"

@@ -4,6 +4,8 @@ from typing import Any
 
 from ...patch import Feature, Patch, lazy_wrappers
 
+_PACKAGE = ("megatron.core.tensor_parallel",)
+
 _wrapper = lazy_wrappers(__name__)
 
 
@@ -13,7 +15,7 @@ def _needs_stock_arithmetic(**arguments: Any) -> str | None:
     return needs_stock_arithmetic(arguments["vocab_parallel_logits"])
 
 
-def _chose_another_loss(self: Any, **_: Any) -> str | None:
+def chose_another_loss(self: Any, **_: Any) -> str | None:
     fusion = self.config.cross_entropy_fusion_impl
     if self.config.cross_entropy_loss_fusion and fusion != "native":
         return f"the model's cross_entropy_fusion_impl is {fusion}"
@@ -48,7 +50,14 @@ LOSSES = Feature(
             _wrapper("calls", "telling_the_loss_its_model"),
             needs=("self", "labels", "logits"),
             knows=("return_argmax",),
-            stock_when=_chose_another_loss,
+            stock_when=chose_another_loss,
+        ),
+        Patch("vocab_parallel_entropy", _PACKAGE, _wrapper("entropy", "alone"), adds=True),
+        Patch(
+            "vocab_parallel_log_probs_and_entropy",
+            _PACKAGE,
+            _wrapper("entropy", "with_log_probs"),
+            adds=True,
         ),
     ),
 )

@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import verification
+from ... import settings, verification
 from ...dispatch import note
 from ...kernels.formula import Formula
-from ...ops._cross_entropy import Overwrite, apply_formula, check_tensors, shard_of
+from ...ops._checks import check_tensors, shard_of
+from ...ops._cross_entropy import Overwrite, apply_formula
 from ...ops._memory import has_other_readers
 from . import verifying
 
@@ -61,11 +62,11 @@ def _in_place_of(stock: Callable[..., Tensor], key: str, fused: bool) -> Callabl
         # As with parallel_output=False.
         whole = model is not None and logits.size(-1) == getattr(model, "vocab_size", None)
         group = None if whole else _group_in(options)
-        formula = _formula(logits.size(-1), group, options.get("label_smoothing", 0.0))
+        formula = formula_of(logits.size(-1), group, options.get("label_smoothing", 0.0))
         # Stock copies the labels too, so a script may refill their buffer before backward.
         target = target.clone(memory_format=torch.contiguous_format)
         loss = apply_formula(logits, target, formula, group, _overwrite_rule(model))
-        if verification.first_calls and verification.is_due(key, _group_in(options)):
+        if settings.current.verify and verification.is_due(key, _group_in(options)):
             with_options = functools.partial(stock, **options)
             call = verifying.Call(key, with_options, formula, _group_in(options), fused)
             verifying.compare(call, logits, target, loss)
@@ -75,14 +76,18 @@ def _in_place_of(stock: Callable[..., Tensor], key: str, fused: bool) -> Callabl
 
 
 def _group_in(options: dict[str, Any]) -> dist.ProcessGroup:
-    if options.get("tp_group") is not None:
-        return options["tp_group"]
+    return tensor_parallel_group(options.get("tp_group"))
+
+
+def tensor_parallel_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if given is not None:
+        return given
     from megatron.core import parallel_state
 
     return parallel_state.get_tensor_model_parallel_group()
 
 
-def _formula(width: int, group: dist.ProcessGroup | None, label_smoothing: float) -> Formula:
+def formula_of(width: int, group: dist.ProcessGroup | None, label_smoothing: float = 0) -> Formula:
     if not 0 <= label_smoothing < 1:
         raise ValueError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}.")
     shard, shards = shard_of(group)
@@ -99,13 +104,13 @@ def _overwrite_rule(model: torch.nn.Module | None) -> Overwrite:
         note(_MODEL_PATCH, "the logits' memory is not reused under torch.compile")
         return False
     # A hook may have started a copy on another stream, which holds no reference that we can see.
-    if _head_has_forward_hook(model):
+    if head_has_forward_hook(model):
         note(_MODEL_PATCH, "the logits' memory is not reused: the output layer has a forward hook")
         return False
     return _nobody_else_reads
 
 
-def _head_has_forward_hook(model: torch.nn.Module) -> bool:
+def head_has_forward_hook(model: torch.nn.Module) -> bool:
     t5_head = getattr(model, "lm_head", None)
     layers = getattr(model, "output_layer", None), t5_head, getattr(t5_head, "output_layer", None)
     hooked = any(getattr(layer, "_forward_hooks", None) for layer in layers)

@@ -5,7 +5,7 @@ import inspect
 import mega_adapt
 import pytest
 from mega_adapt import ops
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.moe import moe_utils
 
 SIGNATURES = {
@@ -22,6 +22,21 @@ SIGNATURES = {
         "CrossEntropyLoss(ignore_index=-100, reduction='mean', label_smoothing=0.0,"
         " logit_scale=1.0, lse_square_scale=0.0, inplace_backward=False, process_group=None,"
         " return_z_loss=False)",
+        "entropy(logits, *, group=None, temperature=1.0, logit_scale=1.0, softcap=None,"
+        " vocab_size=None, inplace_backward=False)",
+        "log_probs_and_entropy(logits, target, *, group=None, temperature=1.0, ignore_index=-100,"
+        " logit_scale=1.0, softcap=None, vocab_size=None, inplace_backward=False)",
+        "linear_cross_entropy(hidden, weight, target, *, group=None, sequence_parallel=False,"
+        " token_weights=None, reduction='none', ignore_index=-100, label_smoothing=0.0,"
+        " logit_scale=1.0, softcap=None, z_loss=0.0, vocab_size=None, inplace_backward=False)",
+        "linear_log_probs_and_entropy(hidden, weight, target, *, group=None,"
+        " sequence_parallel=False, temperature=1.0, ignore_index=-100, logit_scale=1.0,"
+        " softcap=None, vocab_size=None, inplace_backward=False)",
+    ],
+    tensor_parallel: [
+        "vocab_parallel_entropy(vocab_parallel_logits, *, group=None, **options)",
+        "vocab_parallel_log_probs_and_entropy(vocab_parallel_logits, target, *, group=None,"
+        " **options)",
     ],
     ops.CrossEntropyLoss: [
         "forward(self, input, target, precomputed_lse=None, process_group=None)",
@@ -40,6 +55,7 @@ SIGNATURES = {
 }
 FEATURES = {
     "losses",
+    "head",
     "grad_buckets",
     "pipeline_layers",
     "sequence_parallel",

@@ -36,6 +36,19 @@ def test_counts_as_people_type_them(typed, calls):
     assert from_environment({"MEGA_ADAPT_VERIFY": typed}, FEATURES).verify == calls
 
 
+@pytest.mark.parametrize(
+    ("typed", "mib"), [("512", 512), (" 512 MiB, ", 512), ("0.5", 0.5), ("1e-05", 1e-5), ("", 8192)]
+)
+def test_sizes_as_people_type_them(typed, mib):
+    assert from_environment({"MEGA_ADAPT_HEAD_MEMORY_MIB": typed}, FEATURES).head_memory_mib == mib
+
+
+@pytest.mark.parametrize("typed", ["-1", "nan", "2 GiB", "1,024", "MiB", True])
+def test_a_size_that_could_be_misread_is_refused(typed):
+    with pytest.raises(ValueError, match="takes a number of MiB"):
+        Settings().updated({"head_memory_mib": typed}, FEATURES)
+
+
 def test_cpu_is_off_unless_asked_and_outside_all():
     assert not from_environment({}, FEATURES).enables("cpu")
     both = from_environment({"MEGA_ADAPT_CPU": "1", "MEGA_ADAPT_DISABLE": "all"}, FEATURES)
@@ -46,7 +59,7 @@ def test_cpu_is_off_unless_asked_and_outside_all():
     ("name", "value", "listing"),
     [
         ("disabel", "all", "disable (MEGA_ADAPT_DISABLE), cpu (MEGA_ADAPT_CPU)"),
-        ("disable", "loses", "'loses' to disable. The valid names are: losses, grad_buckets, "),
+        ("disable", "loses", "'loses' to disable. The valid names are: losses, head, grad_buckets"),
         ("cpu", "maybe", "takes 1 or 0"),
         ("verify", "-1", "takes a number of calls"),
     ],
@@ -71,6 +84,11 @@ class TestAgreement(DistributedTest):
             initialize_model_parallel()
         mega_adapt.configure(disable="all")
         initialize_model_parallel()
+
+    def test_head_budgets_must_agree(self):
+        mega_adapt.configure(head_memory_mib=64 + dist.get_rank() // 2)
+        with pytest.raises(mega_adapt.PatchError, match=r"rank 2: .*head_memory_mib=65"):
+            initialize_model_parallel()
 
     def test_a_rank_that_never_answers_is_named(self):
         store = dist.distributed_c10d._get_default_store()

@@ -1,0 +1,26 @@
+"""Adding a weight's gradient to its `main_grad`, the buffer that Megatron's DDP gives it."""
+
+import torch
+from torch import Tensor
+
+
+def main_grad_of(weight: Tensor) -> Tensor | None:
+    """During backward: the buffer, unless someone needs the gradient to pass through autograd."""
+    buffer = getattr(weight, "main_grad", None)
+    if not isinstance(buffer, Tensor) or buffer.shape != weight.shape or not weight.is_leaf:
+        return None
+    if weight._backward_hooks or hasattr(weight, "__fsdp_param__"):
+        return None
+    # False under torch.autograd.grad, and under backward(inputs=...).
+    return buffer if torch.autograd._is_checkpoint_valid() else None
+
+
+def stand_in_gradient(weight: Tensor) -> Tensor | None:
+    """What autograd gets instead, since DDP's hook needs a gradient to fire on.
+
+    It is zeros, and `grad_added_to_main_grad` stays unset. Setting that would make the hook drop
+    what other users of the weight, such as a tied embedding, add to it.
+    """
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    return weight.new_zeros(()).expand(weight.shape)

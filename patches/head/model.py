@@ -1,0 +1,86 @@
+"""Runs Megatron's own code with two steps changed: the projection waits for the loss.
+
+The output layer is still called, so its pre-hooks run, and MTP heads take the same two steps.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import settings, verification
+from ...dispatch import note, takes
+from ...ops._chunks import exceeds_budget
+from ...ops._head import PerToken
+from ...ops._linear import check_head, head_for, product_type
+from ...patch import RECORDS
+from ..losses.calls import formula_of
+from ..overrides import overriding
+from . import verifying
+from .logits import Deferred
+from .stock_cases import stock_reason
+
+_MTP = "megatron.core.transformer.multi_token_prediction"
+
+
+def fusing_the_head(original: Callable[..., Any]) -> Callable[..., Any]:
+    key, names = f"head/{original.__qualname__}", list(inspect.signature(original).parameters)
+    if lacking := {"labels", "runtime_gather_output"}.difference(names):
+        raise TypeError(f"it no longer has the parameter {', '.join(sorted(lacking))}")
+    namespace = inspect.unwrap(original).__globals__
+
+    def with_fused_head(*args: Any, **kwargs: Any) -> Any:
+        call = dict(zip(names, args, strict=False), **kwargs)
+        model, labels = call["self"], call.get("labels")
+        if not (RECORDS[key].enabled and model.post_process and isinstance(labels, Tensor)):
+            return original(*args, **kwargs)
+        if not _is_large(model, labels):
+            note(key, "not needed: the logits fit head_memory_mib", warn=False)
+            return original(*args, **kwargs)
+        if not takes(key, stock_reason(model, call, namespace)):
+            return original(*args, **kwargs)
+        steps = _Steps(key, model)
+        with (
+            overriding(model.output_layer, _forward_impl=steps.project),
+            overriding(model, compute_language_model_loss=steps.loss),
+        ):
+            return original(*args, **kwargs)
+
+    return with_fused_head
+
+
+def _is_large(model: Any, labels: Tensor) -> bool:
+    width = model.vocab_size // model.pg_collection.tp.size()
+    weight = getattr(model.output_layer, "weight", None)
+    if weight is None and model.share_embeddings_and_output_weights:
+        weight = model.shared_embedding_or_output_weight()
+    dtype = product_type(weight) if isinstance(weight, Tensor) else model.config.params_dtype
+    return exceeds_budget(labels.numel() * width, dtype)
+
+
+class _Steps:
+    def __init__(self, key: str, model: Any) -> None:
+        self._key, self._group = key, model.output_layer.tp_group
+        # They come before the main head, and some releases log how often they guess right.
+        logged = hasattr(sys.modules.get(_MTP), "_compute_mtp_acceptance_counts") and model.training
+        self._guessing_heads = (model.config.mtp_num_layers or 0) if logged else 0
+
+    def project(self, input: Tensor, weight: Tensor, sequence_parallel: bool, **_: Any) -> Deferred:
+        return Deferred(input, weight, sequence_parallel)
+
+    def loss(self, labels: Tensor, logits: Deferred) -> Tensor:
+        hidden, weight, group = logits.hidden, logits.weight, self._group
+        # Stock copies the labels too, so a script may refill their buffer before backward.
+        target = labels.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+        check_head(hidden, weight, target, group, logits.sequence_parallel)
+        formula = formula_of(len(weight), group)._replace(scale=logits.scale)
+        head = head_for(weight, target, formula, group, logits.sequence_parallel)
+        watch = logits.keep_peaks(target) if self._guessing_heads > 0 else None
+        self._guessing_heads -= 1
+        loss = PerToken.apply(hidden, weight, target, head._replace(watch=watch))
+        if settings.current.verify and verification.is_due(self._key, group):
+            verifying.compare(verifying.Call(self._key, head, group, hidden, weight, target), loss)
+        return loss.transpose(0, 1).contiguous()
