@@ -76,13 +76,13 @@ def compare() -> dict[str, Any]:
 
     slot, detached = torch.zeros((), device="cuda"), [loss.detach() for *_, loss in losses]
     rivals = {**ours, **{f"{way}, stock": run for way, run in stock.items()}}
-    rivals["floor: a launch per loss"] = lambda: list(map(slot.add_, detached))
+    rivals["an add_ per loss"] = lambda: list(map(slot.add_, detached))
     results = measure.interleaved(rivals, ROUNDS)
     for way in ours:
         mine, theirs = results[way]["ms"], results[f"{way}, stock"]["ms"]
         results[way]["of_stock"] = round(mine / theirs, 3)
         print(f"{way:26}{mine:7.3f} ms, stock {theirs:7.3f} ms{mine / theirs:6.0%}")
-    print(f"{'floor: a launch per loss':26}{results['floor: a launch per loss']['ms']:7.3f} ms")
+    print(f"{'an add_ per loss':26}{results['an add_ per loss']['ms']:7.3f} ms")
     return results
 
 

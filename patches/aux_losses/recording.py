@@ -1,4 +1,4 @@
-"""Recording a loss: one `add_`.
+"""Recording a loss: one addition.
 
 It runs for each layer, loss and microbatch, and all its time is the host's. So it is kept flat.
 """
@@ -8,14 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import is_grad_enabled
-from torch._C import _set_grad_enabled  # cheaper than no_grad() or detach()
 from torch.compiler import is_dynamo_compiling
 
 from ...dispatch import gate, takes
 from . import slots, tracker
 from .model import BY_HAND, ROUTER_LOSSES, SEEN
-from .slots import VIEWS
+from .slots import ADDERS
 
 _RECORD = "aux_losses/MoEMetricsTracker.record"
 _SAVE = "aux_losses/save_to_aux_losses_tracker"
@@ -45,19 +43,14 @@ def of_class(original: Callable[..., None]) -> Callable[..., None]:
             return original(self, *given, *more, **unknown)
         try:
             entry = self._metrics[name]
-            values, views = VIEWS[name]
-            slot = views[layer_number] if values is entry.values else None
+            values, adders = ADDERS[name]
+            add = adders[layer_number] if values is entry.values else None
         except KeyError:
-            slot = None
-        if slot is None:
-            slot = slots.view(tracker.EntriesOf(self), name, value, layer_number, num_layers)
+            add = None
+        if add is None:
+            add = slots.adder_for(tracker.EntriesOf(self), name, value, layer_number, num_layers)
             entry = self._metrics[name]
-        tracking = is_grad_enabled()
-        _set_grad_enabled(False)
-        try:
-            slot.add_(value)
-        finally:
-            _set_grad_enabled(tracking)
+        add(value)
         entry.reduce_group = reduce_group
         entry.avg_group = avg_group
         entry.needs_dp_avg = needs_dp_avg
@@ -84,7 +77,7 @@ def of_function(original: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         skipped = layer_number is None or more or unknown or is_dynamo_compiling() or not is_ours()
         # Where it only calls the class, it is deprecated. It warns at a name's first call.
-        if skipped or not (is_dict or name in VIEWS):
+        if skipped or not (is_dict or name in ADDERS):
             if more or unknown:
                 takes(_SAVE, _UNKNOWN)
             given = name, loss, layer_number, num_layers, reduce_group, avg_group
@@ -97,19 +90,14 @@ def of_function(original: Callable[..., None]) -> Callable[..., None]:
         entries = home.get_moe_layer_wise_logging_tracker()
         try:
             entry = entries[name]
-            values, views = VIEWS[name]
-            slot = views[layer_number] if values is entry["values"] else None  # type: ignore[index]
+            values, adders = ADDERS[name]
+            add = adders[layer_number] if values is entry["values"] else None  # type: ignore[index]
         except KeyError:
-            slot = None
-        if slot is None:
-            slot = slots.view(entries, name, loss, layer_number, num_layers)
+            add = None
+        if add is None:
+            add = slots.adder_for(entries, name, loss, layer_number, num_layers)
             entry = entries[name]
-        tracking = is_grad_enabled()
-        _set_grad_enabled(False)
-        try:
-            slot.add_(loss)
-        finally:
-            _set_grad_enabled(tracking)
+        add(loss)
         entry["reduce_group"] = reduce_group
         entry["avg_group"] = avg_group
         entry["reduce_group_has_dp"] = reduce_group_has_dp

@@ -1,20 +1,24 @@
 """A loss's `values`, and a kept view of each layer's slot: making one costs more than the add."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...dispatch import note
+from ...ops._tally import adder
 from . import tracker
 from .model import SEEN
 
 # `values` is the start of a buffer this long, so it can grow at the address a CUDA graph holds.
 _ROOM = 1024
 
-# By name: the `values` that they look into, and the views by layer number.
-VIEWS: dict[str, tuple[Tensor, dict[int, Tensor]]] = {}
+Adder = Callable[[Tensor], None]
+
+# By name: the `values` that they add to, and an adder for each layer number.
+ADDERS: dict[str, tuple[Tensor, dict[int, Adder]]] = {}
 
 
 def zeros(shape: tuple[int, ...], device: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -27,7 +31,7 @@ def lengthen(entry: tracker.Entry, name: str, layers: int) -> None:
     old = entry["values"]
     length, size = len(old), old.element_size()
     has_room = old.dim() == 1 and old._base is None and layers <= _ROOM
-    recorded_into = name in VIEWS and VIEWS.pop(name)[0] is old
+    recorded_into = name in ADDERS and ADDERS.pop(name)[0] is old
     if has_room and old.untyped_storage().nbytes() == _ROOM * size:
         old.resize_(layers)[length:].zero_()
         return
@@ -37,8 +41,10 @@ def lengthen(entry: tracker.Entry, name: str, layers: int) -> None:
         _warn(f"{name!r} moved as it grew to {layers} layers; capture its CUDA graphs again")
 
 
-def view(entries: tracker.Entries, name: str, value: Any, layer_number: Any, layers: int) -> Tensor:
-    """Makes the layer's view, and the entry too if it is new."""
+def adder_for(
+    entries: tracker.Entries, name: str, value: Any, layer_number: Any, layers: int
+) -> Adder:
+    """Makes the layer's adder, and the entry too if it is new."""
     require_tensor(name, value)
     number = operator.index(layer_number)
     if not entries:
@@ -59,10 +65,10 @@ def view(entries: tracker.Entries, name: str, value: Any, layer_number: Any, lay
             f"Cannot record {name!r} for layer {number}: the tracker has {len(values)} layers. "
             "layer_number counts from 1, and num_layers covers every stage and the MTP layers."
         )
-    if name not in VIEWS or VIEWS[name][0] is not values:
-        VIEWS[name] = values, {}
-    VIEWS[name][1][number] = slot = values[number - 1].detach()
-    return slot
+    if name not in ADDERS or ADDERS[name][0] is not values:
+        ADDERS[name] = values, {}
+    ADDERS[name][1][number] = add = adder(values[number - 1].detach())
+    return add
 
 
 def require_tensor(name: str, value: Any) -> None:

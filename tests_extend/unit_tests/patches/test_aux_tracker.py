@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import weakref
 from types import SimpleNamespace
 
 import mega_adapt
@@ -59,9 +60,7 @@ def test_each_record_shows_at_once_at_the_same_address_and_equals_stocks():
         addresses.add(values().data_ptr())
     assert len(addresses) == 1
     assert not values().requires_grad
-    # A view that tracked gradients would keep every step's activations alive.
-    assert not any(view.requires_grad for view in slots.VIEWS["loss"][1].values())
-    assert "stock" not in slots.VIEWS
+    assert "stock" not in slots.ADDERS
     assert torch.is_grad_enabled()
     save("unnumbered", 1.0, None, 4)
     assert "unnumbered" not in tracker()
@@ -72,8 +71,20 @@ def test_recording_is_one_operation():
     save("loss", value, 2, 4)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         moe_utils.save_to_aux_losses_tracker("loss", value, 2, 4)
-    assert [event.name for event in profile.events() if "aten::" in event.name] == ["aten::add_"]
+    operators = [event.name for event in profile.events() if "aten::" in event.name]
+    assert operators == ([] if DEVICE == "cuda" else ["aten::add_"])  # Triton's launch is none
+    assert values().tolist() == [0, 2, 0, 0]
     assert status_of(RECORDER).ran
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_recording_keeps_no_activations_alive(dtype):
+    activation = torch.ones((), device=DEVICE, dtype=dtype, requires_grad=True)
+    watched = weakref.ref(activation)
+    for _ in range(2):
+        save("loss", activation.square(), 2, 4)
+    del activation
+    assert watched() is None
 
 
 def test_recording_follows_an_entry_that_was_deleted_replaced_or_outgrown():
@@ -102,7 +113,7 @@ def test_recording_compiles_whole():
     for size in 1.0, 10.0:
         forward(torch.full((2,), size, device=DEVICE))
     assert values().tolist() == [1, 22]
-    assert list(slots.VIEWS["loss"][1]) == [1], "the compiled call made a view"
+    assert list(slots.ADDERS["loss"][1]) == [1], "the compiled call made a view"
 
 
 def test_bad_input_is_named():

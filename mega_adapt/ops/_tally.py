@@ -1,0 +1,33 @@
+"""Adds a number to a running total, outside autograd, with the least work on the host."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, float32, is_grad_enabled
+from torch._C import _set_grad_enabled  # cheaper than no_grad() or detach()
+
+
+def adder(slot: Tensor) -> Callable[[Tensor], None]:
+    def add_in_torch(value: Tensor) -> None:
+        tracking = is_grad_enabled()
+        _set_grad_enabled(False)
+        try:
+            slot.add_(value)
+        finally:
+            _set_grad_enabled(tracking)
+
+    if not (type(slot) is Tensor and slot.is_cuda and slot.dtype is float32 and not slot.dim()):
+        return add_in_torch
+    from ..kernels import tally  # Triton is not installed off Linux
+
+    device, current_device = slot.get_device(), torch._C._cuda_getDevice
+    launch, address = tally.launcher(device), slot.data_ptr
+
+    def add(value: Tensor) -> None:
+        usual = type(value) is Tensor and value.dtype is float32 and not value.dim()
+        if usual and value.get_device() == device == current_device():
+            launch(address(), value.data_ptr())
+        else:
+            add_in_torch(value)
+
+    return add
