@@ -42,10 +42,12 @@ def interleaved(
     rounds: int,
     reset: Callable[[], object] = lambda: None,
     calls: int = 1,
+    prepare: Callable[[str], object] = lambda name: None,
 ) -> dict[str, dict[str, Any]]:
     """Each rival's median time, quartiles and memory.
 
-    `reset` runs untimed before every turn. Times are divided by the `calls` that a turn makes.
+    `reset` and `prepare` run untimed before every turn, and the second gets the rival's name.
+    Times are divided by the `calls` that a turn makes.
     """
     warm_up = 3
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in rivals}
@@ -53,6 +55,7 @@ def interleaved(
     for _ in range(warm_up + rounds):
         for name in order.sample(list(rivals), len(rivals)):
             reset()
+            prepare(name)
             samples[name].append(_once(rivals[name]))
     results = {}
     for name, taken in samples.items():

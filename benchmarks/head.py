@@ -1,0 +1,142 @@
+"""The projection and its loss, forward and backward in bf16 into an fp32 `main_grad`."""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mega_adapt
+import torch
+from torch import Tensor
+
+from benchmarks import head_rivals, measure
+from benchmarks.head_rivals import Head
+
+# tokens, hidden size, vocabulary
+SHAPES = ((8192, 4096, 128256), (16384, 1024, 151936))
+LENGTHS = (8192, 32768, 131072)
+CALLS_IN_A_ROW = 2
+
+
+class Problem:
+    def __init__(self, tokens: int, size: int, vocabulary: int) -> None:
+        self.hidden = torch.randn(tokens, size, dtype=torch.bfloat16, device="cuda")
+        self.weight = torch.randn(vocabulary, size, dtype=torch.bfloat16, device="cuda") / size**0.5
+        self.main_grad = torch.zeros_like(self.weight, dtype=torch.float32)
+        self.target = torch.randint(vocabulary, (tokens,), device="cuda")
+        prompts = torch.arange(tokens, device="cuda") // 512 % 2 == 0
+        self.masked = self.target.masked_fill(prompts, -100)
+        self.upstream = torch.rand(tokens, device="cuda") / tokens
+
+    def products(self) -> None:
+        logits = self.hidden @ self.weight.T
+        logits @ self.weight
+        total = self.main_grad
+        torch.addmm(total, logits.T, self.hidden, out_dtype=torch.float32, out=total)
+
+    def run(self, head: Head) -> tuple[Tensor, Tensor]:
+        hidden, weight = (each.detach().requires_grad_() for each in (self.hidden, self.weight))
+        weight.main_grad = self.main_grad
+        losses = head.losses(hidden, weight, self.masked if head.masked else self.target)
+        losses.backward(self.upstream.to(losses.dtype) if losses.dim() else None)
+        if weight.grad is not None:  # as Megatron's DDP would
+            self.main_grad.add_(weight.grad)
+        return losses.detach(), hidden.grad
+
+    def error_of(self, head: Head) -> float:
+        """The largest relative error, against fp32 torch on the same bf16 logits."""
+        self.main_grad.zero_()
+        found = *self.run(head), self.main_grad
+        target = self.masked if head.masked else self.target
+        shares = self.upstream if found[0].dim() else (target >= 0) / (target >= 0).sum()
+        parts, of_weight = [], torch.zeros_like(self.main_grad)
+        for hidden, labels, share in zip(
+            *(each.split(2048) for each in (self.hidden, target, shares)), strict=True
+        ):
+            logits = (hidden @ self.weight.T).float().requires_grad_()
+            loss = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+            gradient = torch.autograd.grad(loss, logits, share)[0].bfloat16()
+            parts.append((loss.detach(), gradient @ self.weight))
+            of_weight += torch.mm(gradient.T, hidden, out_dtype=torch.float32)
+        losses, of_hidden = (torch.cat(each).float() for each in zip(*parts, strict=True))
+        wanted = losses if found[0].dim() else (losses * shares).sum(), of_hidden, of_weight
+        pairs = zip(found, wanted, strict=True)
+        return max(((mine - true).norm() / true.norm()).item() for mine, true in pairs)
+
+
+def turn(problem: Problem, head: Head) -> None:
+    for _ in range(CALLS_IN_A_ROW):
+        problem.run(head)
+
+
+def set_budget(head: Head | None) -> None:
+    mega_adapt.configure(head_memory_mib=None if head is None else head.budget_mib)
+
+
+def compare(field: dict[str, Head], shape: tuple[int, int, int]) -> dict[str, Any]:
+    problem, errors = Problem(*shape), {}
+    for name, head in field.items():
+        set_budget(head)
+        ours = name in head_rivals.ours()
+        try:
+            errors[name] = problem.error_of(head)
+        except Exception as error:
+            if ours:
+                raise
+            print(f"{name} is left out: {error!r:.300}")
+        if ours and not errors[name] < 4e-3:  # a rounding to bf16
+            sys.exit(f"{name} is wrong by {errors[name]:.2g}, so it is not timed.")
+    logits = problem.hidden @ problem.weight.T
+    copy = torch.empty_like(logits)
+    turns = {name: partial(turn, problem, field[name]) for name in errors}
+    turns["products"] = lambda: [problem.products() for _ in range(CALLS_IN_A_ROW)]
+    turns["copy"] = lambda: [copy.copy_(logits) for _ in range(CALLS_IN_A_ROW)]
+    results = measure.interleaved(
+        turns, 7, calls=CALLS_IN_A_ROW, prepare=lambda name: set_budget(field.get(name))
+    )
+    floor, products = 1.5 * results.pop("copy")["ms"], results["products"]["ms"]
+    print(f"\n{shape}: the products take {products:.2f} ms, and the loss's floor {floor:.2f}")
+    for name, result in results.items():
+        ms, result["error"] = result["ms"], round(errors.get(name, 0.0), 5)
+        print(
+            f"{name:32}{ms:8.2f} ms{ms / products:7.3f}x{ms / (products + floor):7.3f}x with the "
+            f"floor{result['mib']:7.0f} MiB  error {result['error']:.4f}"
+        )
+    return {"shape": shape, "loss_floor_ms": round(floor, 3), "rivals": results}
+
+
+def growth() -> dict[str, Any]:
+    """Time and memory by the number of tokens, less the hidden states' gradient."""
+    heads = {name: head_rivals.ours()[name] for name in ("weights known", "any upstream")}
+    problems = {tokens: Problem(tokens, *SHAPES[1][1:]) for tokens in LENGTHS}
+    set_budget(heads["any upstream"])
+    turns = {
+        f"{name}, {tokens}": partial(problem.run, head)
+        for name, head in heads.items()
+        for tokens, problem in problems.items()
+    }
+    results = measure.interleaved(turns, 3)
+    print()
+    for name, result in results.items():
+        tokens = int(name.split()[-1])
+        result["mib"] = round(result["mib"] - problems[tokens].hidden.nbytes / 2**20, 2)
+        print(f"{name:32}{1000 * result['ms'] / tokens:8.3f} us a token{result['mib']:7.0f} MiB")
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
+    options = parser.parse_args()
+    measure.require_gpu()
+    torch.manual_seed(0)
+    field = head_rivals.ours() | head_rivals.peers(options.peers)
+    shapes = [compare(field, shape) for shape in SHAPES]
+    budget = head_rivals.CHUNKED_MIB
+    measure.save(options.out / "head.json", budget_mib=budget, shapes=shapes, growth=growth())
+
+
+if __name__ == "__main__":
+    main()
