@@ -1,111 +1,116 @@
-"""A whole training step of one GPTModel, in stock Megatron and with us, in turns."""
+"""A whole training step of one GPTModel: stock, stock with each peer's loss, and us, in turns."""
 
 import argparse
-import contextlib
-import functools
-from collections.abc import Iterator
+import gc
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import mega_adapt
 import torch
 
-from benchmarks import measure
-from examples.train_gpt import build_model, gpt_config, initialize
+from benchmarks import cold_start, measure, rivals
+from benchmarks.rivals import OURS, STOCK
+from benchmarks.trainer import MODELS, Setup, Sizes, Trainer
+from examples.train_gpt import initialize
 
-ROW = 2048
-# layers, hidden, FFN, heads, KV heads, vocabulary, tokens
-MODELS = {
-    "0.5B": (24, 896, 4864, 14, 2, 151936, 16384),
-    "1.2B": (16, 2048, 8192, 32, 8, 128256, 8192),
+NATIVE = "stock, native fusion"
+LOSSES, BUCKETS = "mega_adapt, losses alone", "mega_adapt, grad_buckets alone"
+FUSION, HEAD = "mega_adapt, accumulation fusion", "mega_adapt, head forced on"
+SETUPS = {
+    STOCK: Setup(disable="all"),
+    "stock, check off": Setup(disable="all", nan_check=False),
+    LOSSES: Setup(disable="grad_buckets, head"),
+    BUCKETS: Setup(disable="losses, head"),
+    OURS: Setup(),
+    "mega_adapt, check off": Setup(nan_check=False),
+    # Any verdict before the optimizer makes the host wait for backward. This shows what that costs.
+    "mega_adapt, check off, one wait": Setup(nan_check=False, waits=True),
+    FUSION: Setup(accumulation_fusion=True),
+    HEAD: Setup(head_memory_mib=1024),
 }
-# Any verdict before the optimizer makes the host wait for backward. This shows what that costs.
-WAITING = "mega_adapt, check off, one wait"
-# name: (whether it is stock, the NaN check, gradient_accumulation_fusion)
-RIVALS = {
-    "stock": (True, True, False),
-    "stock, check off": (True, False, False),
-    "mega_adapt": (False, True, False),
-    "mega_adapt, check off": (False, False, False),
-    WAITING: (False, False, False),
-    "mega_adapt, accumulation fusion": (False, True, True),
+# feature: (the row without it, the row with it)
+SHARES = {
+    "losses": (STOCK, LOSSES),
+    "grad_buckets": (STOCK, BUCKETS),
+    "both": (STOCK, OURS),
+    "accumulation fusion": (OURS, FUSION),
+    "head": (OURS, HEAD),
 }
 
 
-class Trainer:
-    def __init__(self, name: str) -> None:
-        layers, hidden, ffn, heads, kv_heads, vocab, tokens = MODELS[name]
-        config = gpt_config(
-            num_layers=layers,
-            hidden_size=hidden,
-            ffn_hidden_size=ffn,
-            num_attention_heads=heads,
-            num_query_groups=kv_heads,
-        )
-        self.model = build_model(config, vocab, ROW)
-        self.tokens = torch.randint(vocab, (tokens // ROW, ROW + 1), device="cuda")
-        # Without Apex or Transformer Engine, Megatron's own optimizer runs unfused.
-        self.weights = [weight.detach() for weight in self.model.parameters()]
-        self.masters = [weight.float() for weight in self.weights]
-        for master, weight in zip(self.masters, self.model.parameters(), strict=True):
-            master.grad = weight.main_grad
-        self.optimizer = torch.optim.AdamW(self.masters, lr=1e-5, fused=True)
-        modules = self.model.modules()
-        self.linears = [each for each in modules if hasattr(each, "gradient_accumulation_fusion")]
-
-    @contextlib.contextmanager
-    def running_as(self, rival: str) -> Iterator[None]:
-        """One model serves every rival, so that they share its weights and its memory."""
-        stock, checked, fused = RIVALS[rival]
-        for owner in self.model, *self.model.bucket_groups:
-            owner.ddp_config.check_for_nan_in_grad = checked
-        for linear in self.linears:
-            linear.gradient_accumulation_fusion = fused
-        with mega_adapt.stock() if stock else contextlib.nullcontext():
-            yield
-
-    def backward(self) -> torch.Tensor:
-        self.model.zero_grad_buffer()
-        loss = self.model(self.tokens[:, :-1], None, None, labels=self.tokens[:, 1:]).mean()
-        loss.backward()
-        self.model.finish_grad_sync()
-        return loss.detach()
-
-    def step(self, rival: str) -> None:
-        with self.running_as(rival):
-            self.backward()
-        if rival == WAITING:
-            torch.cuda.synchronize()
-        torch.nn.utils.clip_grad_norm_(self.masters, 1.0)
-        self.optimizer.step()
-        torch._foreach_copy_(self.weights, self.masters)
-
-    def gradient(self) -> torch.Tensor:
-        return torch.cat([weight.main_grad.flatten() for weight in self.model.parameters()])
+def other_losses(peer_folder: Path | None) -> dict[str, Setup]:
+    """Stock with its own fused loss, and with each peer's."""
+    losses = rivals.available(peer_folder)
+    if peer_folder:
+        _forget(peer_folder)
+    return {
+        name if name == NATIVE else f"stock, {name}'s loss": Setup(disable="all", loss=loss)
+        for name, loss in losses.items()
+        if name != STOCK and not name.startswith(OURS)
+    }
 
 
-def check(trainer: Trainer) -> dict[str, float]:
+def _forget(folder: Path) -> None:
+    """Building a model, Megatron looks for Transformer Engine, and would take a part for it."""
+    sys.path.remove(str(folder))
+    for package in "transformer_engine", "flash_attn":
+        if (folder / package).is_dir():
+            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+                del sys.modules[name]
+
+
+class Turns(Mapping[str, Callable[[], None]]):
+    """Looking a step up switches the trainer to it, which keeps that out of the timed call."""
+
+    def __init__(self, trainer: Trainer, setups: dict[str, Setup]) -> None:
+        self.trainer, self.setups = trainer, setups
+
+    def __getitem__(self, name: str) -> Callable[[], None]:
+        self.trainer.switch(self.setups[name])
+
+        def step() -> None:
+            assert self.trainer.setup is self.setups[name], "look each step up just before its turn"
+            self.trainer.step()
+
+        return step
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.setups)
+
+    def __len__(self) -> int:
+        return len(self.setups)
+
+
+def check(trainer: Trainer, setups: dict[str, Setup]) -> dict[str, float]:
     """Each rival's relative difference in the gradient. In bf16, stock's own is about 1%."""
-    with trainer.running_as("stock"):
-        stock_loss, stock_gradient = trainer.backward(), trainer.gradient()
+    trainer.switch(setups[STOCK])
+    stock_loss, stock_gradient = trainer.backward(), trainer.gradient()
     differences = {}
-    for rival in RIVALS:
-        with trainer.running_as(rival):
-            torch.testing.assert_close(trainer.backward(), stock_loss, rtol=1e-5, atol=0)
+    for rival, setup in setups.items():
+        trainer.switch(setup)
+        torch.testing.assert_close(
+            trainer.backward(), stock_loss, rtol=1e-5, atol=0, msg=f"{rival}: {{}}".format
+        )
         difference = ((trainer.gradient() - stock_gradient).norm() / stock_gradient.norm()).item()
         if not difference < 2e-2:
             raise AssertionError(f"{rival}: the gradients differ from stock's by {difference:.1%}.")
         differences[rival] = round(difference, 5)
     measure.require_ran("cross_entropy", "start_grad_sync", "ColumnParallelLinear.__init__")
+    if not any(row.ran for row in mega_adapt.status() if row.feature == "head"):
+        sys.exit(f"Our head did not run: nothing to compare.\n{mega_adapt.status()}")
     return differences
 
 
-def profile(trainer: Trainer) -> dict[str, float]:
+def profile(sizes: Sizes) -> dict[str, float]:
     """Milliseconds of GPU time in one of our steps, by operator, largest first."""
+    release_memory()
+    trainer = Trainer(sizes, SETUPS[OURS])
     for _ in range(2):
-        trainer.step("mega_adapt")
+        trainer.step()
     with torch.profiler.profile() as profiler:
-        trainer.step("mega_adapt")
+        trainer.step()
         torch.cuda.synchronize()
     events = profiler.key_averages()
     on_host = [event for event in events if event.device_type == torch.autograd.DeviceType.CPU]
@@ -114,32 +119,79 @@ def profile(trainer: Trainer) -> dict[str, float]:
     return dict(sorted((item for item in times.items() if item[1] >= 0.3), key=lambda i: -i[1]))
 
 
-def compare(name: str) -> dict[str, Any]:
-    trainer = Trainer(name)
-    differences = check(trainer)
-    runs = {rival: functools.partial(trainer.step, rival) for rival in RIVALS}
-    results = measure.interleaved(runs, rounds=20)
+def release_memory() -> None:
+    gc.collect()  # Megatron's gradient hooks tie a model into cycles
+    torch.cuda.empty_cache()
+
+
+def compare(name: str, others: dict[str, Setup], rounds: int) -> dict[str, Any]:
+    release_memory()
+    # Or the second shape would get Megatron's fused loss in kernels that suit any shape.
+    torch.compiler.reset()
+    setups = {STOCK: SETUPS[STOCK]} | others | SETUPS
+    trainer = Trainer(MODELS[name], SETUPS[OURS])
+    differences = check(trainer, setups)
+    results = measure.interleaved(Turns(trainer, setups), rounds)
+    ms = {rival: result["ms"] for rival, result in results.items()}
+    best = min((rival for rival in others if rival != NATIVE), key=ms.__getitem__, default=None)
+    saved = {feature: round(ms[off] - ms[on], 2) for feature, (off, on) in SHARES.items()}
+
     print(f"{name} model, {len(trainer.model.bucket_groups)} buckets")
+    print(f"  {'':36}{'ms':>7}{'speed':>9}{'extra MiB':>11}")
     for rival, result in results.items():
-        speed = results["stock"]["ms"] / result["ms"]
-        print(f"  {rival:32}{result['ms']:7.1f} ms{speed:7.3f}x{result['mib']:8.0f} MiB")
-    for side in "stock", "mega_adapt":
-        cost = results[side]["ms"] / results[f"{side}, check off"]["ms"] - 1
-        print(f"  the check adds {cost:.2%} to {side}")
-    return {"gradient_differences": differences, "rivals": results}
+        print(f"  {rival:36}{ms[rival]:7.1f}{ms[STOCK] / ms[rival]:8.3f}x{result['mib']:11.0f}")
+    print("  ms saved: " + ", ".join(f"{feature} {gain:.1f}" for feature, gain in saved.items()))
+    for side in STOCK, OURS:
+        print(f"  the check adds {ms[side] / ms[f'{side}, check off'] - 1:.2%} to {side}")
+    leads = {rival: round(ms[best] / ms[rival], 4) for rival in (OURS, FUSION) if best}
+    for rival, lead in leads.items():
+        print(f"  {rival} is {lead:.3f}x as fast as the best peer ({best})")
+    return {
+        "gradient_differences": differences,
+        "rivals": results,
+        "ms_saved": saved,
+        "best_peer": best,
+        "speed_over_best_peer": leads,
+    }
+
+
+def report_cold_start(name: str, sides: dict[str, cold_start.Figures]) -> dict[str, Any]:
+    print(f"{name} model in a new process, with empty compiler caches")
+    line = "first step {first_s:.2f} s, then {warm_s:.2f} s; {kernels} kernels compiled"
+    for side, figures in sides.items():
+        print(f"  {side:12}{line.format(**figures)}")
+    added = sides[OURS]["extra_s"] - sides[STOCK]["extra_s"]
+    print(f"  mega_adapt adds {added:.1f} s, once")
+    return {"model": name, "sides": sides, "added_s": round(added, 2)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
     parser.add_argument("--profile", action="store_true", help="also list our step's GPU time")
+    parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=7, help="timed turns (default: %(default)s)")
+    parser.add_argument("--no-cold-start", action="store_true", help="do not time a first step")
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
     measure.require_gpu()
     initialize(tp=1, pp=1, seed=0)
-    measure.save(options.out / "step.json", models={name: compare(name) for name in MODELS})
-    if options.profile:  # last, since the profiler slows later launches
-        profiles = {name: profile(Trainer(name)) for name in MODELS}
-        measure.save(options.out / "profile.json", models=profiles)
+    others = other_losses(options.peers)
+    models = {name: compare(name, others, options.rounds) for name in options.models}
+    report = {"rounds": options.rounds, "models": models}
+    measure.save(options.out / "step.json", **report)
+    cold = {} if options.no_cold_start else {side: SETUPS[side] for side in (STOCK, OURS)}
+    with cold_start.prepared(cold) as time_first_steps:
+        if options.profile:  # after the timings, since the profiler slows later launches
+            profiles = {name: profile(MODELS[name]) for name in models}
+            measure.save(options.out / "profile.json", models=profiles)
+        if cold:
+            release_memory()
+            name = options.models[0]
+            report["cold_start"] = report_cold_start(name, time_first_steps(MODELS[name]))
+            measure.save(options.out / "step.json", **report)
     torch.distributed.destroy_process_group()
 
 
