@@ -4,9 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
-OURS, OTHERS = "#1f6feb", "#9aa4af"
+OURS, VARIANT, OTHERS = "#1f6feb", "#bc4c00", "#9aa4af"
 
 
 def draw_losses(path: Path) -> None:
@@ -26,21 +27,30 @@ def draw_losses(path: Path) -> None:
     figure.savefig(path.with_suffix(".png"), dpi=130)
 
 
+def running_mean(values: list[float], window: int) -> np.ndarray:
+    return np.convolve(values, np.ones(window) / window, mode="valid")
+
+
 def draw_curves(path: Path) -> None:
     report = json.loads(path.read_text())
-    curves = report["curves"]
-    steps = range(1, len(curves["stock"]) + 1)
-    figure = Figure(figsize=(10, 3), layout="constrained")
-    figure.suptitle(f"examples/train_gpt.py, {report['device']}")
-    both, gaps = figure.subplots(1, 2)
-    both.plot(steps, curves["stock"], color=OTHERS, linewidth=4, label="stock")
-    both.plot(steps, curves["mega_adapt"], color=OURS, linewidth=1, label="mega_adapt")
-    for name, colour in ("stock, nudged", OTHERS), ("mega_adapt", OURS):
-        gap = [a - b for a, b in zip(curves[name], curves["stock"], strict=True)]
-        gaps.plot(steps, gap, color=colour, linewidth=1, label=name)
-    for axes, label in (both, "loss"), (gaps, "loss minus stock's"):
+    window = report["window"]
+    means = {name: running_mean(run["losses"], window) for name, run in report["runs"].items()}
+    stock = means["stock"]
+    steps = np.arange(len(stock)) + window
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    figure.suptitle(f"Training loss, running mean of {window} steps, {report['device']}")
+    losses, gaps = figure.subplots(1, 2)
+    losses.plot(steps, stock, color=OTHERS, linewidth=5, label="stock")
+    seeds = np.array([mean for name, mean in means.items() if name.startswith("stock")])
+    gaps.fill_between(steps, np.ptp(seeds, axis=0), color=OTHERS, label="spread of 3 stock seeds")
+    for name, colour, style in zip(report["gaps"], (OURS, VARIANT), ("-", "--"), strict=True):
+        losses.plot(steps, means[name], style, color=colour, linewidth=1.2, label=name)
+        gaps.plot(steps, abs(means[name] - stock), style, color=colour, linewidth=1.2, label=name)
+    for axes, label in (losses, "loss"), (gaps, "gap from stock"):
         axes.set(xlabel="step", ylabel=label)
-        axes.legend(frameon=False)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, loc="upper right")
+    gaps.set_ylim(0, gaps.get_ylim()[1] * 1.4)  # room for the legend
     figure.savefig(path.with_suffix(".png"), dpi=130)
 
 
