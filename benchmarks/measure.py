@@ -66,12 +66,9 @@ def interleaved(
 
 
 def save(path: Path, **results: Any) -> None:
-    import megatron.core
-
     versions = {
         "mega_adapt": mega_adapt.__version__,
-        "megatron-core": megatron.core.__version__,
-        **{name: importlib.metadata.version(name) for name in ("torch", "triton")},
+        **{name: importlib.metadata.version(name) for name in ("megatron-core", "torch", "triton")},
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     report = {"device": torch.cuda.get_device_name(), "versions": versions, **results}

@@ -126,8 +126,9 @@ def running(kernels):
     """Fails unless the block runs these kernels, forward and backward."""
     with kernel_calls(kernels) as calls:
         yield
-    assert calls["whole_loss"] or calls["combined_loss"], f"no {kernels} forward ran"
-    assert calls["gradient"], f"no {kernels} backward ran"
+    if not calls["loss_and_gradient"]:
+        assert calls["whole_loss"] or calls["combined_loss"], f"no {kernels} forward ran"
+        assert calls["gradient"], f"no {kernels} backward ran"
 
 
 def assert_same_on_all_ranks(tensor, group):

@@ -20,6 +20,55 @@ from .loss_terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, tr
 _BLOCK = 2048
 
 
+@triton.jit
+def gradient_of(
+    values: tl.tensor,
+    row: tl.tensor,
+    columns: tl.tensor,
+    target: tl.tensor,
+    normalizer: tl.tensor,
+    upstream: tl.tensor,
+    entropy_upstream: tl.tensor,
+    vocab_size: tl.tensor,
+    shard_start: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    z_loss: tl.tensor,
+) -> tl.tensor:
+    x = transformed(values, scale, softcap)
+    label = tl.load(target + row)
+    peak = tl.load(normalizer + row * NORMALIZER + PEAK)
+    total = tl.load(normalizer + row * NORMALIZER + TOTAL)
+    weight = 1.0 / total
+    if z_loss is not None:
+        weight *= 1.0 + 2.0 * z_loss * (peak + tl.log(total))
+    terms = exp(x - peak)
+    gradient = terms * weight
+    hit = columns == (label - shard_start).to(tl.int32)
+    if smoothing is None:
+        gradient = tl.where(hit, gradient - 1.0, gradient)
+    else:
+        gradient = tl.where(hit, gradient - (1.0 - smoothing), gradient) - smoothing / vocab_size
+    factor = tl.load(upstream + row)
+    if scale is not None:
+        factor *= scale
+    gradient *= factor
+    if entropy_upstream is not None:
+        factor = tl.load(entropy_upstream + row) / total
+        if scale is not None:
+            factor *= scale
+        mean_distance = tl.load(normalizer + row * NORMALIZER + MOMENT) / total
+        gradient -= terms * (tl.maximum(x - peak, -FAR) + mean_distance) * factor
+    if softcap is not None:
+        gradient *= (softcap - x) * (softcap + x) * (1.0 / (softcap * softcap))
+
+    # A select, not a product: padding and ignored rows may hold NaN.
+    live_width = tl.where(is_ignored(label, ignore_index), 0, vocab_size - shard_start)
+    return tl.where(columns < live_width, gradient, 0.0)
+
+
 @triton.jit(
     do_not_specialize=["inner", "shard_start"],
     do_not_specialize_on_alignment=["target", "upstream", "entropy_upstream"],
@@ -42,7 +91,6 @@ def _gradient_kernel(
     scale: tl.tensor,
     softcap: tl.tensor,
     z_loss: tl.tensor,
-    ENTROPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     # Last row first: forward has just left the last rows in the L2 cache.
@@ -51,37 +99,11 @@ def _gradient_kernel(
     row = (program // blocks).to(tl.int64)
     columns = (program % blocks) * BLOCK + tl.arange(0, BLOCK)
     logits += row_offset(row, inner, stride, inner_stride)
-    x = transformed(tl.load(logits + columns, mask=columns < width, other=0.0), scale, softcap)
-
-    label = tl.load(target + row)
-    peak = tl.load(normalizer + row * NORMALIZER + PEAK)
-    total = tl.load(normalizer + row * NORMALIZER + TOTAL)
-    weight = 1.0 / total
-    if z_loss is not None:
-        weight *= 1.0 + 2.0 * z_loss * (peak + tl.log(total))
-    terms = exp(x - peak)
-    gradient = terms * weight
-    hit = columns == (label - shard_start).to(tl.int32)
-    if smoothing is None:
-        gradient = tl.where(hit, gradient - 1.0, gradient)
-    else:
-        gradient = tl.where(hit, gradient - (1.0 - smoothing), gradient) - smoothing / vocab_size
-    factor = tl.load(upstream + row)
-    if scale is not None:
-        factor *= scale
-    gradient *= factor
-    if ENTROPY:
-        factor = tl.load(entropy_upstream + row) / total
-        if scale is not None:
-            factor *= scale
-        mean_distance = tl.load(normalizer + row * NORMALIZER + MOMENT) / total
-        gradient -= terms * (tl.maximum(x - peak, -FAR) + mean_distance) * factor
-    if softcap is not None:
-        gradient *= (softcap - x) * (softcap + x) * (1.0 / (softcap * softcap))
-
-    # A select, not a product: padding and ignored rows may hold NaN.
-    live_width = tl.where(is_ignored(label, ignore_index), 0, vocab_size - shard_start)
-    gradient = tl.where(columns < live_width, gradient, 0.0)
+    values = tl.load(logits + columns, mask=columns < width, other=0.0)
+    gradient = gradient_of(
+        values, row, columns, target, normalizer, upstream, entropy_upstream,
+        vocab_size, shard_start, ignore_index, smoothing, scale, softcap, z_loss,
+    )  # fmt: skip
     if out is None:
         tl.store(logits + columns, gradient, mask=columns < width)
     else:
@@ -105,5 +127,5 @@ def gradient(
     out = None if overwrite or source is not logits else source.new_empty(source.shape)
     programs = target.numel() * -(-rows[-1] // _BLOCK)
     tensors = source, target, normalizer, upstream, entropy_upstream, out
-    _launcher(programs, tensors, (*rows, *formula, _BLOCK))
+    _launcher(programs, tensors, (*rows, *formula[:-1], _BLOCK))
     return source if out is None else out

@@ -33,7 +33,7 @@ UNEVEN_SHARDS = tl.constexpr(layout.UNEVEN_SHARDS)
 LABEL_OUT_OF_RANGE = tl.constexpr(layout.LABEL_OUT_OF_RANGE)
 
 # `debug` keeps device_assert in the kernel. It would also check every integer operation.
-_CHECKED = {"debug": True, "sanitize_overflow": False, **EXACT}
+CHECKED = {"debug": True, "sanitize_overflow": False, **EXACT}
 _DEPTH, _LANES = 8, 1024
 
 
@@ -96,7 +96,7 @@ def _store_loss(
 
 
 @triton.jit(do_not_specialize=["inner", "shard_start"], do_not_specialize_on_alignment=["target"])
-def _scan_kernel(
+def scan_kernel(
     logits: tl.tensor,
     target: tl.tensor,
     loss: tl.tensor,
@@ -117,6 +117,7 @@ def _scan_kernel(
     PADDED: tl.constexpr,
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row_offset(row, inner, stride, inner_stride)
@@ -138,7 +139,7 @@ def _scan_kernel(
     while start < width:  # the interpreter fails on range() with a run-time bound
         columns = start + tile
         # Masking the load by real_width would stop it from being vectorised.
-        x = tl.load(logits + columns, mask=columns < width, other=-float("inf"))
+        x = tl.load(logits + columns, columns < width, -float("inf"), eviction_policy=EVICTION)
         x = transformed(x, scale, softcap)
         real = columns < real_width
         if PADDED or softcap is not None:
@@ -216,8 +217,8 @@ def _combine_kernel(
     )
 
 
-_scan_launcher = Launcher(_scan_kernel, num_warps=4, **_CHECKED)
-_combine_launcher = Launcher(_combine_kernel, num_warps=1, **_CHECKED)
+_scan_launcher = Launcher(scan_kernel, num_warps=4, **CHECKED)
+_combine_launcher = Launcher(_combine_kernel, num_warps=1, **CHECKED)
 
 
 def _per_token(target: torch.Tensor, *columns: int) -> torch.Tensor:
@@ -239,7 +240,7 @@ def _scan(
 ) -> None:
     logits, rows = addressed_by_row(logits)
     padded = formula.shard_start + rows[-1] > formula.vocab_size
-    scalars = *rows, *formula, padded, _DEPTH, _LANES
+    scalars = *rows, *formula, padded, _DEPTH, _LANES, ""
     _scan_launcher(target.numel(), (logits, target, *outputs), scalars)
 
 

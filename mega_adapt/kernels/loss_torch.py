@@ -99,3 +99,11 @@ def gradient(
     out[..., :real_width] = result.masked_fill_(is_ignored(target, formula)[..., None], 0.0)
     out[..., real_width:] = 0
     return out
+
+
+def loss_and_gradient(
+    logits: torch.Tensor, target: torch.Tensor, upstream: torch.Tensor, formula: Formula
+) -> torch.Tensor:
+    loss, normalizer = whole_loss(logits, target, formula)
+    gradient(logits, target, normalizer, upstream, None, formula, overwrite=True)
+    return loss

@@ -1,11 +1,16 @@
-"""slot += value, for one fp32 number. Its time is all the host's, so the launch is kept bare."""
+"""slot += value, for one fp32 number. All its time is the host's, so the launch is kept bare."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor, float32
+
+# Only a direct call of the compiled launcher beats torch's add_, and its arguments are private.
+FASTER_THAN_TORCH = triton.__version__.startswith("3.6.") and torch.version.hip is None
 
 
 @triton.jit(do_not_specialize_on_alignment=["slot", "value"])
@@ -14,15 +19,26 @@ def _add_kernel(slot: tl.tensor, value: tl.tensor) -> None:
 
 
 @functools.cache
-def launcher(device: int) -> Callable[[int, int], None]:
-    """Takes the two addresses. The device must be the current one."""
+def _compiled(device: int) -> tuple[Any, int, Any]:
     with torch.cuda.device(device):
-        compiled = _add_kernel.warmup(torch.float32, torch.float32, grid=(1,), num_warps=1)
-        run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    current_stream = torch._C._cuda_getCurrentRawStream
+        kernel = _add_kernel.warmup(float32, float32, grid=(1,), num_warps=1)
+        return kernel.run.launch, kernel.function, kernel.packed_metadata
 
-    def launch(slot: int, value: int) -> None:
-        # As torch's own compiler calls it. The three Nones are for Triton's profiler.
-        run(1, 1, 1, current_stream(device), function, metadata, None, None, None, slot, value)
 
-    return launch
+def adder(slot: Tensor, otherwise: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """A value that is not one fp32 number on the slot's device goes to `otherwise`."""
+    device, address = slot.get_device(), slot.data_ptr
+    launch, function, metadata = _compiled(device)
+    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    def add(value: Tensor) -> None:
+        usual = type(value) is Tensor and value.dtype is float32 and not value.ndim
+        if not (usual and value.get_device() == device == current_device()):
+            return otherwise(value)
+        # The grid; two launch modes; two scratch buffers; and three arguments for profilers.
+        launch(
+            1, 1, 1, current_stream(device), function, False, False, None, None,
+            metadata, None, None, None, address(), value.data_ptr(),
+        )  # fmt: skip
+
+    return add

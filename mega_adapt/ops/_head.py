@@ -109,12 +109,11 @@ class WeightedSum(torch.autograd.Function):
         sums, losses = Gradients(*ctx.needs_input_grad[:2]), torch.zeros_like(shares)
 
         def add(rows: Tensor) -> None:
-            inputs, target = projection.inputs(rows), select(labels, rows)
+            inputs = projection.inputs(rows)
             logits = projection.logits(inputs)
-            loss, normalizer = loss_of(logits, target, head.formula, head.group)
+            loss = _loss_and_gradient(logits, select(labels, rows), select(shares, rows), head)
             losses.index_copy_(0, rows, loss)
-            arguments = logits, target, normalizer, select(shares, rows), None, head.formula
-            sums.add(projection, rows, inputs, _launch.gradient_into(*arguments, overwrite=True))
+            sums.add(projection, rows, inputs, logits)
 
         queue = Queue(_wanted_by_any_rank(labels, len(weight), head))
         add(queue.take(even_size(len(labels), head.chunk)))
@@ -138,6 +137,15 @@ class WeightedSum(torch.autograd.Function):
         elif of_weight is not None:
             of_weight = torch.mul(of_weight, scale, out=torch.empty_like(ctx.weight))
         return of_hidden, of_weight, None, None, None
+
+
+def _loss_and_gradient(logits: Tensor, target: Tensor, upstream: Tensor, head: Head) -> Tensor:
+    """The gradient replaces the logits."""
+    if head.group is None:
+        return _launch.loss_and_gradient(logits, target, upstream, head.formula)
+    loss, normalizer = loss_of(logits, target, head.formula, head.group)
+    _launch.gradient_into(logits, target, normalizer, upstream, None, head.formula, overwrite=True)
+    return loss
 
 
 def _wanted_by_any_rank(labels: Tensor, width: int, head: Head) -> Tensor:

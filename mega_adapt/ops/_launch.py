@@ -79,12 +79,22 @@ def _label_error(target: Tensor, formula: Formula) -> IndexError:
     )
 
 
-@_step("Tensor logits, Tensor target", "Tensor[]", _fake_loss)
-def whole_loss(logits: Tensor, target: Tensor, formula: Formula) -> list[Tensor]:
+def _check_labels(target: Tensor, formula: Formula) -> None:
     # On CUDA the kernels assert instead, since reading a verdict would stall the host.
     if target.is_cpu and layout.bad_labels(target, formula).any():
         raise _label_error(target, formula)
+
+
+@_step("Tensor logits, Tensor target", "Tensor[]", _fake_loss)
+def whole_loss(logits: Tensor, target: Tensor, formula: Formula) -> list[Tensor]:
+    _check_labels(target, formula)
     return _kernels_for(logits).whole_loss(logits, target.contiguous(), formula)
+
+
+def loss_and_gradient(logits: Tensor, target: Tensor, upstream: Tensor, formula: Formula) -> Tensor:
+    """For one contiguous chunk of unsharded logits, which their gradient replaces."""
+    _check_labels(target, formula)
+    return _kernels_for(logits).loss_and_gradient(logits, target, upstream, formula)
 
 
 @_step("Tensor logits, Tensor target", "Tensor", _fake_statistics)

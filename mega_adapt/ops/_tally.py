@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, float32, is_grad_enabled
 from torch._C import _set_grad_enabled  # cheaper than no_grad() or detach()
 
@@ -20,14 +19,4 @@ def adder(slot: Tensor) -> Callable[[Tensor], None]:
         return add_in_torch
     from ..kernels import tally  # Triton is not installed off Linux
 
-    device, current_device = slot.get_device(), torch._C._cuda_getDevice
-    launch, address = tally.launcher(device), slot.data_ptr
-
-    def add(value: Tensor) -> None:
-        usual = type(value) is Tensor and value.dtype is float32 and not value.dim()
-        if usual and value.get_device() == device == current_device():
-            launch(address(), value.data_ptr())
-        else:
-            add_in_torch(value)
-
-    return add
+    return tally.adder(slot, add_in_torch) if tally.FASTER_THAN_TORCH else add_in_torch

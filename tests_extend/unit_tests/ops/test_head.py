@@ -39,6 +39,14 @@ def test_every_keyword_over_several_chunks(kernels, reduction):
     check_head(kernels, problem, reduction, vocab_size=90, **OPTIONS)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow_when_interpreted
+def test_known_weights_on_rows_of_several_tiles(kernels, dtype):
+    problem = head_problem(9, size=8, vocab=70001, dtype=dtype)
+    problem[2][:3] = torch.tensor([0, 32768, 70000])
+    check_head(kernels, problem, "sum")
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_size_budget_and_masking(seed):
     pick = random.Random(seed)

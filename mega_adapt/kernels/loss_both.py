@@ -1,0 +1,75 @@
+"""Forward and backward of unsharded logits in one launch, for an upstream that is known ahead.
+
+A program scans its row, then overwrites it from the end. The second read mostly finds the row in
+the L2 cache, so memory sees little more than one read and one write.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from . import formula as layout
+from .formula import Formula
+from .launch import Launcher
+from .loss_backward import gradient_of
+from .loss_forward import CHECKED, scan_kernel
+
+# So wide that a multiprocessor holds one row at a time. More would not fit the cache.
+_DEPTH, _WARPS = 8, 16
+
+
+@triton.jit(do_not_specialize_on_alignment=["target", "upstream"])
+def _both_kernel(
+    logits: tl.tensor,
+    target: tl.tensor,
+    upstream: tl.tensor,
+    loss: tl.tensor,
+    normalizer: tl.tensor,
+    width: tl.tensor,
+    vocab_size: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    z_loss: tl.tensor,
+    PADDED: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+    KEEP: tl.constexpr,
+) -> None:
+    scan_kernel(
+        logits, target, loss, normalizer, None, None, width, None, width,
+        vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,
+        False, PADDED, DEPTH, LANES, KEEP,
+    )  # fmt: skip
+    tl.debug_barrier()  # one thread stored the normalizer, and all of them read it
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * width
+    start = (width - 1) // (DEPTH * LANES) * (DEPTH * LANES)
+    while start >= 0:
+        columns = start + tl.arange(0, DEPTH * LANES)
+        inside = columns < width
+        values = tl.load(logits + columns, mask=inside, other=0.0, eviction_policy="evict_first")
+        gradient = gradient_of(
+            values, row, columns, target, normalizer, upstream, None,
+            vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,
+        )  # fmt: skip
+        tl.store(logits + columns, gradient, mask=inside, eviction_policy="evict_first")
+        start -= DEPTH * LANES
+
+
+_launcher = Launcher(_both_kernel, num_warps=_WARPS, **CHECKED)
+_KEEP = "evict_last"
+
+
+def loss_and_gradient(
+    logits: torch.Tensor, target: torch.Tensor, upstream: torch.Tensor, formula: Formula
+) -> torch.Tensor:
+    """The loss of contiguous [tokens, vocabulary] logits, which then hold their gradient."""
+    tokens, width = logits.shape
+    loss, normalizer = upstream.new_empty(tokens), upstream.new_empty(tokens, layout.NORMALIZER)
+    terms = formula.ignore_index, formula.smoothing, formula.scale, formula.softcap, formula.z_loss
+    tile = width > formula.vocab_size, _DEPTH, 256 * _WARPS, _KEEP
+    scalars = width, formula.vocab_size, *terms, *tile
+    _launcher(tokens, (logits, target, upstream, loss, normalizer), scalars)
+    return loss
