@@ -3,7 +3,6 @@
 import argparse
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,28 +60,6 @@ def _forget(folder: Path) -> None:
                 del sys.modules[name]
 
 
-class Turns(Mapping[str, Callable[[], None]]):
-    """Looking a step up switches the trainer to it, which keeps that out of the timed call."""
-
-    def __init__(self, trainer: Trainer, setups: dict[str, Setup]) -> None:
-        self.trainer, self.setups = trainer, setups
-
-    def __getitem__(self, name: str) -> Callable[[], None]:
-        self.trainer.switch(self.setups[name])
-
-        def step() -> None:
-            assert self.trainer.setup is self.setups[name], "look each step up just before its turn"
-            self.trainer.step()
-
-        return step
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.setups)
-
-    def __len__(self) -> int:
-        return len(self.setups)
-
-
 def check(trainer: Trainer, setups: dict[str, Setup]) -> dict[str, float]:
     """Each rival's relative difference in the gradient. In bf16, stock's own is about 1%."""
     trainer.switch(setups[STOCK])
@@ -131,7 +108,8 @@ def compare(name: str, others: dict[str, Setup], rounds: int) -> dict[str, Any]:
     setups = {STOCK: SETUPS[STOCK]} | others | SETUPS
     trainer = Trainer(MODELS[name], SETUPS[OURS])
     differences = check(trainer, setups)
-    results = measure.interleaved(Turns(trainer, setups), rounds)
+    steps = dict.fromkeys(setups, trainer.step)
+    results = measure.interleaved(steps, rounds, prepare=lambda name: trainer.switch(setups[name]))
     ms = {rival: result["ms"] for rival, result in results.items()}
     best = min((rival for rival in others if rival != NATIVE), key=ms.__getitem__, default=None)
     saved = {feature: round(ms[off] - ms[on], 2) for feature, (off, on) in SHARES.items()}
