@@ -16,9 +16,9 @@ def _needs_stock_arithmetic(**arguments: Any) -> str | None:
 
 
 def chose_another_loss(self: Any, **_: Any) -> str | None:
-    fusion = self.config.cross_entropy_fusion_impl
-    if self.config.cross_entropy_loss_fusion and fusion != "native":
-        return f"the model's cross_entropy_fusion_impl is {fusion}"
+    config = self.config
+    if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl != "native":
+        return f"the model's cross_entropy_fusion_impl is {config.cross_entropy_fusion_impl}"
     return None
 
 

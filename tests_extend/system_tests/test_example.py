@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from examples import policy_loss
+from tests_extend.heads import budget
 from tests_extend.machine import ON_GPU, ROOT
 from tests_extend.processes import HERE, python, under_torchrun
 
@@ -73,3 +75,9 @@ def test_an_moe_learns_under_an_uneven_split(tmp_path):
 def test_bad_flags_name_the_fix(flags, message, tmp_path):
     (tmp_path / "short.txt").write_bytes(b"two words")
     assert message in python(EXAMPLE, *flags, cwd=tmp_path, fails=True, **HERE).stderr
+
+
+def test_the_policy_example_learns_its_task(capsys):
+    with budget(None):  # puts back the setting that the example changes
+        assert policy_loss.main() > 0.9
+    assert "step   1  reward 0.0" in capsys.readouterr().out
