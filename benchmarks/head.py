@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from benchmarks.head_rivals import Head
 # tokens, hidden size, vocabulary
 SHAPES = ((8192, 4096, 128256), (16384, 1024, 151936))
 LENGTHS = (8192, 32768, 131072)
-CALLS_IN_A_ROW = 2
+# Matrix products slow down once the card meets its power limit, as it does in training. So turns
+# are long, and as long for every rival.
+TURN_MS = 300
 
 
 class Problem:
@@ -65,16 +68,16 @@ class Problem:
         return max(((mine - true).norm() / true.norm()).item() for mine, true in pairs)
 
 
-def turn(problem: Problem, head: Head) -> None:
-    for _ in range(CALLS_IN_A_ROW):
-        problem.run(head)
+def repeat(run: Callable[[], object], times: int) -> None:
+    for _ in range(times):
+        run()
 
 
 def set_budget(head: Head | None) -> None:
     mega_adapt.configure(head_memory_mib=None if head is None else head.budget_mib)
 
 
-def compare(field: dict[str, Head], shape: tuple[int, int, int]) -> dict[str, Any]:
+def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float) -> dict[str, Any]:
     problem, errors = Problem(*shape), {}
     for name, head in field.items():
         set_budget(head)
@@ -89,11 +92,16 @@ def compare(field: dict[str, Head], shape: tuple[int, int, int]) -> dict[str, An
             sys.exit(f"{name} is wrong by {errors[name]:.2g}, so it is not timed.")
     logits = problem.hidden @ problem.weight.T
     copy = torch.empty_like(logits)
-    turns = {name: partial(turn, problem, field[name]) for name in errors}
-    turns["products"] = lambda: [problem.products() for _ in range(CALLS_IN_A_ROW)]
-    turns["copy"] = lambda: [copy.copy_(logits) for _ in range(CALLS_IN_A_ROW)]
+    runs = {name: partial(problem.run, field[name]) for name in errors}
+    runs |= {"products": problem.products, "copy": partial(copy.copy_, logits)}
+    calls = {}
+    for name, run in runs.items():
+        set_budget(field.get(name))
+        run()
+        calls[name] = measure.calls_lasting(run, turn_ms)
+    turns = {name: partial(repeat, run, calls[name]) for name, run in runs.items()}
     results = measure.interleaved(
-        turns, 7, calls=CALLS_IN_A_ROW, prepare=lambda name: set_budget(field.get(name))
+        turns, 5, calls=calls, prepare=lambda name: set_budget(field.get(name))
     )
     floor, products = 1.5 * results.pop("copy")["ms"], results["products"]["ms"]
     print(f"\n{shape}: the products take {products:.2f} ms, and the loss's floor {floor:.2f}")
@@ -129,13 +137,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
     parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
+    parser.add_argument("--turn-ms", type=float, default=TURN_MS, help="default: %(default)s")
     options = parser.parse_args()
     measure.require_gpu()
     torch.manual_seed(0)
     field = head_rivals.ours() | head_rivals.peers(options.peers)
-    shapes = [compare(field, shape) for shape in SHAPES]
-    budget = head_rivals.CHUNKED_MIB
-    measure.save(options.out / "head.json", budget_mib=budget, shapes=shapes, growth=growth())
+    shapes = [compare(field, shape, options.turn_ms) for shape in SHAPES]
+    method = {"budget_mib": head_rivals.CHUNKED_MIB, "turn_ms": options.turn_ms}
+    measure.save(options.out / "head.json", **method, shapes=shapes, growth=growth())
 
 
 if __name__ == "__main__":

@@ -37,11 +37,16 @@ def _once(run: Callable[[], object]) -> tuple[float, float]:
     return start.elapsed_time(end), (torch.cuda.max_memory_allocated() - resting) / 2**20
 
 
+def calls_lasting(run: Callable[[], object], ms: float) -> int:
+    """How many calls of a function that is already warm take about that long."""
+    return max(round(ms / _once(run)[0]), 1)
+
+
 def interleaved(
     rivals: Mapping[str, Callable[[], object]],
     rounds: int,
     reset: Callable[[], object] = lambda: None,
-    calls: int = 1,
+    calls: int | Mapping[str, int] = 1,
     prepare: Callable[[str], object] = lambda name: None,
 ) -> dict[str, dict[str, Any]]:
     """Each rival's median time, quartiles and memory.
@@ -60,7 +65,8 @@ def interleaved(
     results = {}
     for name, taken in samples.items():
         times, memories = zip(*taken[warm_up:], strict=True)
-        low, median, high = (round(ms / calls, 4) for ms in statistics.quantiles(times))
+        count = calls if isinstance(calls, int) else calls[name]
+        low, median, high = (round(ms / count, 4) for ms in statistics.quantiles(times))
         results[name] = {"ms": median, "quartiles": [low, high], "mib": round(max(memories), 2)}
     return results
 

@@ -42,20 +42,21 @@ def _both_kernel(
         vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,
         False, PADDED, DEPTH, LANES, KEEP,
     )  # fmt: skip
-    tl.debug_barrier()  # one thread stored the normalizer, and all of them read it
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
     start = (width - 1) // (DEPTH * LANES) * (DEPTH * LANES)
+    tile = tl.arange(0, DEPTH * LANES)
+    ahead = tl.load(logits + start + tile, start + tile < width, 0.0, eviction_policy="evict_first")
+    tl.debug_barrier()  # one thread stored the normalizer, and all of them read it
     while start >= 0:
-        columns = start + tl.arange(0, DEPTH * LANES)
-        inside = columns < width
-        values = tl.load(logits + columns, mask=inside, other=0.0, eviction_policy="evict_first")
+        columns, values = start + tile, ahead
+        start -= DEPTH * LANES
+        ahead = tl.load(logits + start + tile, start >= 0, 0.0, eviction_policy="evict_first")
         gradient = gradient_of(
             values, row, columns, target, normalizer, upstream, None,
             vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,
         )  # fmt: skip
-        tl.store(logits + columns, gradient, mask=inside, eviction_policy="evict_first")
-        start -= DEPTH * LANES
+        tl.store(logits + columns, gradient, columns < width, eviction_policy="evict_first")
 
 
 _launcher = Launcher(_both_kernel, num_warps=_WARPS, **CHECKED)
