@@ -33,6 +33,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.loss
+	$(BIN)/python -m benchmarks.entropy
+	$(BIN)/python -m benchmarks.head
+	$(BIN)/python -m benchmarks.context
 	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.step --profile
 	$(BIN)/python -m benchmarks.layers

@@ -11,11 +11,13 @@ import triton.language as tl
 from . import formula as layout
 from .formula import Formula
 from .launch import Launcher
-from .loss_backward import gradient_of
-from .loss_forward import CHECKED, scan_kernel
+from .loss_backward import gradient, gradient_of
+from .loss_forward import CHECKED, scan_kernel, whole_loss
 
-# So wide that a multiprocessor holds one row at a time. More would not fit the cache.
-_DEPTH, _WARPS = 8, 16
+# So wide that few rows are under way at a time. More would not fit the cache.
+_DEPTH, _WARPS = 4, 32
+# Shorter rows measured no faster than two launches, and fp32 ones would crowd the cache.
+_NARROWEST = 100_000
 
 
 @triton.jit(do_not_specialize_on_alignment=["target", "upstream"])
@@ -35,12 +37,11 @@ def _both_kernel(
     PADDED: tl.constexpr,
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
-    KEEP: tl.constexpr,
 ) -> None:
     scan_kernel(
         logits, target, loss, normalizer, None, None, width, None, width,
         vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,
-        False, PADDED, DEPTH, LANES, KEEP,
+        False, PADDED, DEPTH, LANES,
     )  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
@@ -52,15 +53,14 @@ def _both_kernel(
         columns, values = start + tile, ahead
         start -= DEPTH * LANES
         ahead = tl.load(logits + start + tile, start >= 0, 0.0, eviction_policy="evict_first")
-        gradient = gradient_of(
+        result = gradient_of(
             values, row, columns, target, normalizer, upstream, None,
             vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,
         )  # fmt: skip
-        tl.store(logits + columns, gradient, columns < width, eviction_policy="evict_first")
+        tl.store(logits + columns, result, columns < width, eviction_policy="evict_first")
 
 
 _launcher = Launcher(_both_kernel, num_warps=_WARPS, **CHECKED)
-_KEEP = "evict_last"
 
 
 def loss_and_gradient(
@@ -68,9 +68,13 @@ def loss_and_gradient(
 ) -> torch.Tensor:
     """The loss of contiguous [tokens, vocabulary] logits, which then hold their gradient."""
     tokens, width = logits.shape
+    if width < _NARROWEST or logits.dtype == torch.float32:
+        loss, normalizer = whole_loss(logits, target, formula)
+        gradient(logits, target, normalizer, upstream, None, formula, overwrite=True)
+        return loss
     loss, normalizer = upstream.new_empty(tokens), upstream.new_empty(tokens, layout.NORMALIZER)
     terms = formula.ignore_index, formula.smoothing, formula.scale, formula.softcap, formula.z_loss
-    tile = width > formula.vocab_size, _DEPTH, 256 * _WARPS, _KEEP
+    tile = width > formula.vocab_size, _DEPTH, 256 * _WARPS
     scalars = width, formula.vocab_size, *terms, *tile
     _launcher(tokens, (logits, target, upstream, loss, normalizer), scalars)
     return loss

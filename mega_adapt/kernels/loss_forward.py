@@ -117,7 +117,6 @@ def scan_kernel(
     PADDED: tl.constexpr,
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
-    EVICTION: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row_offset(row, inner, stride, inner_stride)
@@ -139,7 +138,7 @@ def scan_kernel(
     while start < width:  # the interpreter fails on range() with a run-time bound
         columns = start + tile
         # Masking the load by real_width would stop it from being vectorised.
-        x = tl.load(logits + columns, columns < width, -float("inf"), eviction_policy=EVICTION)
+        x = tl.load(logits + columns, mask=columns < width, other=-float("inf"))
         x = transformed(x, scale, softcap)
         real = columns < real_width
         if PADDED or softcap is not None:
@@ -240,7 +239,7 @@ def _scan(
 ) -> None:
     logits, rows = addressed_by_row(logits)
     padded = formula.shard_start + rows[-1] > formula.vocab_size
-    scalars = *rows, *formula, padded, _DEPTH, _LANES, ""
+    scalars = *rows, *formula, padded, _DEPTH, _LANES
     _scan_launcher(target.numel(), (logits, target, *outputs), scalars)
 
 

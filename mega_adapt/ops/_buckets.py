@@ -49,9 +49,11 @@ def sum_rows(rows: Tensor, out: Tensor) -> None:
     _kernels_for(rows).sum_rows(rows, out)
 
 
-@torch.no_grad()
 def add_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
     """Adds a linear layer's weight gradient to `total` inside the matrix product."""
+    if torch.is_grad_enabled():  # rare in backward, and no_grad costs every layer host time
+        with torch.no_grad():
+            return add_weight_gradient(inputs, output_gradient, total)
     left = output_gradient.flatten(0, -2).t()
     right = inputs.flatten(0, -2).to(left.dtype)  # they differ under autocast
     if not right.numel():  # an expert that got no token

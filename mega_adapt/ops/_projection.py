@@ -76,7 +76,7 @@ class Gradients:
         elif inputs.is_cuda:
             self.weight = torch.mm(gradient.t(), inputs, out_dtype=torch.float32)
         else:
-            self.weight = torch.zeros(gradient.size(1), inputs.size(1), dtype=torch.float32)
+            self.weight = inputs.new_zeros(gradient.size(1), inputs.size(1), dtype=torch.float32)
             add_weight_gradient(inputs, gradient, self.weight)
 
 

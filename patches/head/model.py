@@ -53,7 +53,7 @@ def fusing_the_head(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_large(model: Any, labels: Tensor) -> bool:
-    width = model.vocab_size // model.pg_collection.tp.size()
+    width = getattr(model.output_layer, "output_size_per_partition", model.vocab_size)
     weight = getattr(model.output_layer, "weight", None)
     if weight is None and model.share_embeddings_and_output_weights:
         weight = model.shared_embedding_or_output_weight()

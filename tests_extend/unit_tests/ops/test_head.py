@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt import ops
+from mega_adapt.kernels.formula import Formula
+from mega_adapt.ops import _launch
 
 from tests_extend.heads import (
     KERNELS,
@@ -18,7 +20,7 @@ from tests_extend.heads import (
     unfused,
 )
 from tests_extend.machine import DEVICE, ON_GPU
-from tests_extend.reference import DTYPES, assert_same_on_all_ranks, policy, running
+from tests_extend.reference import DTYPES, assert_same_on_all_ranks, expected, policy, running
 from tests_extend.unit_tests.common import DistributedTest
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 9.0, "z_loss": 1e-2}
@@ -39,12 +41,17 @@ def test_every_keyword_over_several_chunks(kernels, reduction):
     check_head(kernels, problem, reduction, vocab_size=90, **OPTIONS)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.slow_when_interpreted
-def test_known_weights_on_rows_of_several_tiles(kernels, dtype):
-    problem = head_problem(9, size=8, vocab=70001, dtype=dtype)
-    problem[2][:3] = torch.tensor([0, 32768, 70000])
-    check_head(kernels, problem, "sum")
+@pytest.mark.parametrize("options", [{}, {**OPTIONS, "vocab_size": 100001}], ids=["plain", "all"])
+def test_known_weights_on_rows_wide_enough_for_one_launch(kernels, options):
+    problem = head_problem(9, size=8, vocab=100016, dtype=torch.bfloat16)
+    problem[2][:4] = torch.tensor([0, 32768, 100000, -100])
+    check_head(kernels, problem, "sum", **options)
+    # Entry by entry too, since the label's would hide the others in a norm.
+    logits, formula = problem[0] @ problem[1].T, Formula(100001, 0, -100, 0.1, 0.7, 9.0, 0.01)
+    if options:
+        wanted = expected(logits[:4], problem[2][:4], problem[3][:4], **options)[1]
+        _launch.loss_and_gradient(logits[:4], problem[2][:4], problem[3][:4], formula)
+        torch.testing.assert_close(logits[:4].double(), wanted, rtol=1e-2, atol=1e-11)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -100,10 +107,10 @@ def test_64_chunks_in_bf16_are_summed_in_fp32(reduction, main_grad):
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_fp16_under_a_loss_scale_keeps_small_probabilities(reduction):
-    hidden, weight, target, _ = head_problem(4096, vocab=4096, dtype=torch.float16)
-    upstream = torch.full_like(target, 16, dtype=torch.float32)
+    hidden, weight, target, _ = head_problem(1024, vocab=4096, dtype=torch.float16)
+    upstream = torch.full_like(target, 64, dtype=torch.float32)
     wanted = unfused(hidden, weight, target % 8, upstream)[2][8:]  # no label is in these rows
-    with budget(4):
+    with budget(1):
         loss = ops.linear_cross_entropy(
             hidden, weight.requires_grad_(), target % 8, reduction=reduction
         )
@@ -211,6 +218,27 @@ def test_a_cuda_graph_replays_with_other_rows_masked(reduction):
     graph.replay()
     loss, *gradients = unfused(hidden, weight, target, torch.ones_like(upstream))
     assert_near(found, [loss.sum(), *gradients], torch.bfloat16)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_the_same_bits_twice_without_draining_the_stream(reduction):
+    hidden, weight, target, _ = head_problem(3000, size=64, vocab=100016, dtype=torch.bfloat16)
+    target[::3] = -100
+
+    def step():
+        mine = leaves(hidden, weight)
+        loss = ops.linear_cross_entropy(*mine, target, reduction=reduction)
+        return loss, *torch.autograd.grad(loss.sum(), mine)
+
+    with budget(100):
+        first = step()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            second = step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, first, second))
 
 
 class TestShards(DistributedTest):

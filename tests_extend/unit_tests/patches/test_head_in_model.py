@@ -90,11 +90,12 @@ class TestTwoRanks(DistributedTest):
     @pytest.mark.parametrize("tp", [1, 2])
     def test_mtp_heads_and_what_they_log(self, tp):
         initialize_model_parallel(tp)
+        early = dict.fromkeys(FIELDS & {"mtp_loss_early_backward"}, tp == 2)
         helper = multi_token_prediction.MTPLossLoggingHelper
 
         def run():
             helper.tracker.clear()
-            model, (inputs, labels) = small_gpt(mtp_num_layers=2, tied=True), batch()
+            model, (inputs, labels) = small_gpt(mtp_num_layers=2, tied=True, **early), batch()
             # Few rows of the weight can win, so that some guesses are right.
             model.shared_embedding_or_output_weight().data[2:] *= 0.01
             loss = model(**inputs, labels=labels % 2 + (labels % 3 // 2) * (VOCAB_SIZE // 2))

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
@@ -209,3 +210,11 @@ class TestOneRank(DistributedTest):
         for duplicate in copy.deepcopy(model, dict(groups)), unpickler.load():
             with running(kernels):
                 assert_same_training(loss_and_gradients(duplicate), loss_and_gradients(model))
+
+    def test_a_config_needs_no_fusion_kind_while_fusion_is_off(self):
+        initialize_model_parallel()
+        model, (logits, target, _) = small_gpt(), problem(8, 3, VOCAB_SIZE)
+        wanted = model.compute_language_model_loss(target.T, logits)
+        bare = {"cross_entropy_loss_fusion": False, "batch_invariant_tp_shards": None}
+        model.config = types.SimpleNamespace(**bare)
+        assert torch.equal(model.compute_language_model_loss(target.T, logits), wanted)
