@@ -14,11 +14,12 @@ from megatron.core.transformer.moe import moe_utils
 from torch.distributed.device_mesh import DeviceMesh
 
 from tests_extend.commons import initialize_model_parallel, status_of
+from tests_extend.heads import head_problem, part
 from tests_extend.machine import DEVICE, ROOT
 from tests_extend.models import batch, small_gpt
 from tests_extend.pipelines import small_config
 from tests_extend.processes import python
-from tests_extend.reference import problem, shard
+from tests_extend.reference import policy, problem, shard
 from tests_extend.unit_tests.common import DistributedTest
 
 
@@ -82,7 +83,18 @@ def patching(comparing, registering):
     assert [row.state for row in mega_adapt.status() if row.feature == "user"] == ["active"]
 
 
-def rl(gathering):
+def head(sample):
+    group, (hidden, weight, target, mask) = dist.group.WORLD, head_problem(6)
+    given = {"hidden": hidden, "weight": part(weight, group), "target": target}
+    names = run(sample, tp_group=group, loss_mask=mask > 0, **given)
+    true = torch.nn.functional.cross_entropy(hidden @ weight.T, target, reduction="none")
+    torch.testing.assert_close((names.per_token, names.mean), (true, true[mask > 0].mean()))
+
+
+def rl(scoring, gathering):
+    group, (whole, actions, _) = dist.group.WORLD, problem(3, 64)
+    names = run(scoring, logits=shard(whole, group), actions=actions, tp_group=group)
+    torch.testing.assert_close((names.log_probs, names.entropy), policy(whole, actions, 0.7))
     rows = {"rank": torch.tensor([dist.get_rank()])}
     data = SimpleNamespace(batch=rows, non_tensor_batch={}, meta_info={})
     run(
@@ -97,6 +109,7 @@ PAGES = {
     "README.md": readme,
     "docs/aux_losses.md": aux_losses,
     "docs/development.md": development,
+    "docs/head.md": head,
     "docs/losses.md": losses,
     "docs/parallel_state.md": older_parallel_state,
     "docs/patching.md": patching,
