@@ -113,7 +113,7 @@ def test_run_names_a_missing_script():
 def test_the_status_command_shows_what_applies():
     table = python("-m", "mega_adapt", "status", **HERE).stdout
     rows = [line.split() for line in table.splitlines() if line.startswith("losses")]
-    assert [row[2:] for row in rows] == [["active", "no"]] * 3
+    assert [row[2:] for row in rows] == [["active", "no"]] * 5
 
 
 def test_disabling_everything_leaves_megatron_and_torch_as_they_are():
