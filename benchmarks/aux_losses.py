@@ -1,8 +1,6 @@
 """One step's aux losses, recorded and reported on one rank, beside stock's."""
 
-import argparse
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import mega_adapt  # noqa: F401
@@ -87,8 +85,7 @@ def compare() -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    parser = measure.options_parser(__doc__)
     options = parser.parse_args()
     measure.require_gpu()
     torch.cuda.set_device(0)

@@ -1,8 +1,6 @@
 """The passes over a gradient bucket, beside stock's and a device copy."""
 
-import argparse
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import mega_adapt  # noqa: F401
@@ -63,8 +61,7 @@ def compare(length: int, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    parser = measure.options_parser(__doc__)
     options = parser.parse_args()
     measure.require_gpu()
     cases = [(length, dtype) for length in LENGTHS for dtype in (torch.float32, torch.bfloat16)]

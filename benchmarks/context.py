@@ -1,9 +1,7 @@
 """The longest single row that the 0.5B model trains on, on one GPU, without recomputation."""
 
-import argparse
 import bisect
 import gc
-from pathlib import Path
 
 import torch
 
@@ -32,8 +30,7 @@ def runs_out_of_memory(trainer: Trainer, length: int) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    parser = measure.options_parser(__doc__)
     options = parser.parse_args()
     measure.require_gpu()
     initialize(tp=1, pp=1, seed=0)

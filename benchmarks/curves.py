@@ -150,10 +150,7 @@ def show(results: dict[str, dict[str, Any]], figures: dict[str, Any]) -> None:
 
 
 def parse_args() -> tuple[argparse.Namespace, np.ndarray]:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    parser = measure.options_parser(__doc__)
     parser.add_argument("--text", type=Path, help="default: torch's Python sources")
     for flag, default in SIZES.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help="default: %(default)s")

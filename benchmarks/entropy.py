@@ -1,6 +1,5 @@
 """Log-probabilities and entropy, forward and backward in bf16, beside verl's entropy."""
 
-import argparse
 import importlib
 import sys
 from collections.abc import Callable
@@ -58,9 +57,7 @@ def error_of(found: tuple[Tensor, ...], logits: Tensor, target: Tensor, upstream
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
-    parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
+    parser = measure.options_parser(__doc__, peers=True)
     options = parser.parse_args()
     measure.require_gpu()
     initialize(tp=1, pp=1, seed=0)

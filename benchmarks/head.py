@@ -1,10 +1,8 @@
 """The projection and its loss, forward and backward in bf16 into an fp32 `main_grad`."""
 
-import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import mega_adapt
@@ -134,9 +132,7 @@ def growth() -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
-    parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
+    parser = measure.options_parser(__doc__, peers=True)
     parser.add_argument("--turn-ms", type=float, default=TURN_MS, help="default: %(default)s")
     options = parser.parse_args()
     measure.require_gpu()

@@ -1,8 +1,6 @@
 """A layer and the head, timed and predicted; our split's simulated gain; the planner's time."""
 
-import argparse
 import time
-from pathlib import Path
 from typing import Any
 
 import mega_adapt  # noqa: F401
@@ -94,8 +92,7 @@ def planner_seconds() -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    parser = measure.options_parser(__doc__)
     options = parser.parse_args()
     measure.require_gpu()
     initialize(tp=1, pp=1, seed=0)

@@ -1,9 +1,7 @@
 """Cross-entropy, forward and backward in bf16, beside stock and the installed peers."""
 
-import argparse
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -91,9 +89,7 @@ def print_table(shape: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
-    parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
+    parser = measure.options_parser(__doc__, peers=True)
     options = parser.parse_args()
     measure.require_gpu()
     initialize(tp=1, pp=1, seed=0)

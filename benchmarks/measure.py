@@ -1,5 +1,6 @@
 """Times rivals in turns, so that a change in the GPU's clocks or heat touches them all."""
 
+import argparse
 import importlib.metadata
 import json
 import random
@@ -11,6 +12,16 @@ from typing import Any
 
 import mega_adapt
 import torch
+
+
+def options_parser(description: str | None, peers: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    if peers:
+        parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
+    return parser
 
 
 def require_gpu() -> None:

@@ -1,6 +1,5 @@
 """A whole training step of one GPTModel: stock, stock with each peer's loss, and us, in turns."""
 
-import argparse
 import gc
 import sys
 from pathlib import Path
@@ -144,10 +143,8 @@ def report_cold_start(name: str, sides: dict[str, cold_start.Figures]) -> dict[s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder")
+    parser = measure.options_parser(__doc__, peers=True)
     parser.add_argument("--profile", action="store_true", help="also list our step's GPU time")
-    parser.add_argument("--peers", type=Path, help="a folder of peers that are not installed")
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=7, help="timed turns (default: %(default)s)")
     parser.add_argument("--no-cold-start", action="store_true", help="do not time a first step")

@@ -1,33 +1,17 @@
 """Arithmetic on gradient buckets. None of it makes the host wait."""
 
-import functools
 from collections.abc import Sequence
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ..kernels import bucket_torch
-from ._device import takes_triton
-
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-@functools.cache
-def _triton_kernels() -> ModuleType:
-    from ..kernels import bucket_triton  # Triton is not installed off Linux
-
-    return bucket_triton
-
-
-def _kernels_for(tensor: Tensor) -> ModuleType:
-    return _triton_kernels() if takes_triton(tensor) else bucket_torch
+from ._device import FLOAT_TYPES, kernels_for
 
 
 def unsupported(*gradients: Tensor) -> str | None:
     """Why the kernels cannot take these tensors, if they cannot."""
     for gradient in gradients:
-        if gradient.dtype not in _DTYPES:
+        if gradient.dtype not in FLOAT_TYPES:
             return f"the gradients are {gradient.dtype}"
         if not gradient.is_contiguous():
             return "the gradients are not contiguous"
@@ -36,7 +20,7 @@ def unsupported(*gradients: Tensor) -> str | None:
 
 def scale_and_square(gradient: Tensor, scale: float) -> Tensor:
     """Scales in place, and returns what `norms` needs for the norm before scaling."""
-    kernels = _kernels_for(gradient)
+    kernels = kernels_for("bucket", gradient)
     return kernels.scale_and_square(gradient.detach(), None if scale == 1 else float(scale))
 
 
@@ -46,7 +30,7 @@ def norms(squares: Sequence[Tensor]) -> Tensor:
 
 def sum_rows(rows: Tensor, out: Tensor) -> None:
     """Adds a matrix's rows in fp32, and rounds once into `out`."""
-    _kernels_for(rows).sum_rows(rows, out)
+    kernels_for("bucket", rows).sum_rows(rows, out)
 
 
 def add_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:

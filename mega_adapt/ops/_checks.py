@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels.formula import Formula
+from ._device import FLOAT_TYPES
 
-FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LABEL_TYPES = (torch.int64, torch.int32)
 
 

@@ -1,9 +1,22 @@
 """Chooses between a Triton kernel and its torch twin."""
 
+import functools
+import importlib
 import os
+from types import ModuleType
 
+import torch
 from torch import Tensor
 
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # those that the kernels take
 
-def takes_triton(tensor: Tensor) -> bool:
-    return tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+
+@functools.cache
+def _load(family: str, triton: bool) -> ModuleType:
+    # On first use, since Triton is not installed off Linux.
+    name = f"..kernels.{family}_{'triton' if triton else 'torch'}"
+    return importlib.import_module(name, __package__)
+
+
+def kernels_for(family: str, tensor: Tensor) -> ModuleType:
+    return _load(family, tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1")

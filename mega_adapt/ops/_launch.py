@@ -1,33 +1,19 @@
 """Sends each step of the loss to Triton or to its torch twin, and shows it to torch.compile."""
 
-import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels import formula as layout
-from ..kernels import loss_torch
 from ..kernels.formula import Formula
-from ._device import takes_triton
+from ._device import kernels_for
 
 _FORMULA_SCHEMA = (
     "SymInt vocab_size, SymInt shard_start, SymInt? ignore_index, "
     "float? smoothing, float? scale, float? softcap, float? z_loss, bool entropy"
 )
-
-
-@functools.cache
-def _triton_kernels() -> ModuleType:
-    from ..kernels import loss_triton  # Triton is not installed off Linux
-
-    return loss_triton
-
-
-def _kernels_for(tensor: Tensor) -> ModuleType:
-    return _triton_kernels() if takes_triton(tensor) else loss_torch
 
 
 def _step(tensors: str, returns: str, fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,18 +74,18 @@ def _check_labels(target: Tensor, formula: Formula) -> None:
 @_step("Tensor logits, Tensor target", "Tensor[]", _fake_loss)
 def whole_loss(logits: Tensor, target: Tensor, formula: Formula) -> list[Tensor]:
     _check_labels(target, formula)
-    return _kernels_for(logits).whole_loss(logits, target.contiguous(), formula)
+    return kernels_for("loss", logits).whole_loss(logits, target.contiguous(), formula)
 
 
 def loss_and_gradient(logits: Tensor, target: Tensor, upstream: Tensor, formula: Formula) -> Tensor:
     """For one contiguous chunk of unsharded logits, which their gradient replaces."""
     _check_labels(target, formula)
-    return _kernels_for(logits).loss_and_gradient(logits, target, upstream, formula)
+    return kernels_for("loss", logits).loss_and_gradient(logits, target, upstream, formula)
 
 
 @_step("Tensor logits, Tensor target", "Tensor", _fake_statistics)
 def shard_statistics(logits: Tensor, target: Tensor, formula: Formula) -> Tensor:
-    return _kernels_for(logits).shard_statistics(logits, target.contiguous(), formula)
+    return kernels_for("loss", logits).shard_statistics(logits, target.contiguous(), formula)
 
 
 @_step("Tensor statistics, Tensor target", "Tensor[]", _fake_loss)
@@ -110,7 +96,9 @@ def combined_loss(statistics: Tensor, target: Tensor, formula: Formula) -> list[
             raise ValueError(layout.UNEVEN_SHARDS)
         if statistics[..., layout.BAD_LABEL].any():
             raise _label_error(target, formula)
-    return _kernels_for(target).combined_loss(statistics.contiguous(), target.contiguous(), formula)
+    return kernels_for("loss", target).combined_loss(
+        statistics.contiguous(), target.contiguous(), formula
+    )
 
 
 def gradient_into(
@@ -126,7 +114,9 @@ def gradient_into(
     per_token = target.contiguous(), normalizer.contiguous(), upstream.contiguous()
     if entropy_upstream is not None:
         entropy_upstream = entropy_upstream.contiguous()
-    return _kernels_for(logits).gradient(logits, *per_token, entropy_upstream, formula, overwrite)
+    return kernels_for("loss", logits).gradient(
+        logits, *per_token, entropy_upstream, formula, overwrite
+    )
 
 
 @_step(

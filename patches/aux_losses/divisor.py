@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...layout.reading import read_noop_layers
+from ..global_args import global_args
 from . import model
 from .model import Model
 
@@ -37,7 +38,7 @@ def mean_function(moe_utils: ModuleType) -> Callable[..., Tensor]:
 
 
 def _default_noop_layers(layers: int) -> Any:
-    if (given := getattr(model.global_args(), "noop_layers", None)) is not None:
+    if (given := getattr(global_args(), "noop_layers", None)) is not None:
         return given
     known = model.of_routers()
     if known and layers == (known.num_layers or 0) + (known.mtp_num_layers or 0):

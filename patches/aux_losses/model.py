@@ -1,10 +1,10 @@
 """What the mean's divisor needs to know about the model, and where that is learnt."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...layout.reading import read_noop_layers
+from ..global_args import global_args
 
 ROUTER_LOSSES = frozenset(
     ("load_balancing_loss", "seq_load_balancing_loss", "global_load_balancing_loss", "z_loss")
@@ -42,10 +42,6 @@ def described_by(options: Any) -> Model:
     if found["hybrid_layer_pattern"] is None and getattr(options, "is_hybrid_model", False):
         found["hybrid_layer_pattern"] = getattr(global_args(), "hybrid_layer_pattern", None)
     return Model(**found)  # type: ignore[arg-type]
-
-
-def global_args() -> Any:
-    return getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
 
 
 def take_news() -> Model | str | None:

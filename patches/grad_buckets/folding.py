@@ -8,12 +8,12 @@ another algorithm, which adds in another order and may be slower. PAT serves red
 """
 
 import os
-import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..global_args import global_args
 from .groups import is_sharded
 
 
@@ -35,7 +35,7 @@ def _is_nccl(process_group: dist.ProcessGroup, gradient: torch.Tensor) -> bool:
 
 
 def _switch_may_sum(config: Any, ranks: int) -> bool:
-    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    args = global_args()
     sharp = getattr(args, "use_sharp", False) or os.environ.get("NCCL_COLLNET_ENABLE", "0") != "0"
     nvls = ranks > 2 and os.environ.get("NCCL_NVLS_ENABLE") != "0"
     return sharp or nvls or config.nccl_ub or "NCCL_ALGO" in os.environ
