@@ -17,7 +17,7 @@ _OBSERVED = ("output_logits", "mtp_logits")
 
 
 def stock_reason(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) -> str | None:
-    """`namespace` holds the globals of the model's module. Every rank gives the same answer."""
+    """`namespace` holds the globals of the model's module. Ranks set up alike answer alike."""
     if torch.compiler.is_compiling():
         return "the model is under torch.compile"
     return next(filter(None, _reasons(model, call, namespace)), None)
