@@ -20,6 +20,23 @@ def forward_and_backward(rival: rivals.Rival, *tensors: Tensor) -> tuple[Tensor,
     return loss, torch.autograd.grad(loss, logits, upstream)[0]
 
 
+class _Nothing(torch.autograd.Function):
+    """The host's floor: what torch takes for a function in Python that launches no kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, like: Tensor) -> Tensor:
+        ctx.gradient = logits.detach()
+        return torch.empty_like(like)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return ctx.gradient, None
+
+
+def _autograd_alone(logits: Tensor, upstream: Tensor) -> None:
+    torch.autograd.grad(_Nothing.apply(logits, upstream), logits, upstream)
+
+
 def check(name: str, results: tuple[Tensor, Tensor], *inputs: Tensor) -> None:
     """Against float64, on rows from the whole batch."""
     rows = torch.linspace(0, len(inputs[0]) - 1, 64, device="cuda").long()
@@ -49,7 +66,8 @@ def compare(field: dict[str, rivals.Rival], tokens: int, vocab: int) -> dict[str
     # Some rivals overwrite their logits, so each call of a turn has a buffer of its own.
     buffers = [torch.empty_like(pristine) for _ in range(CALLS_IN_A_ROW)]
     copies: list[Callable[[], Any]] = [partial(buffer.copy_, pristine) for buffer in buffers]
-    calls = {"copy": copies}
+    idle = partial(_autograd_alone, pristine[:1].detach().requires_grad_(), upstream)
+    calls = {"copy": copies, "autograd": [idle] * CALLS_IN_A_ROW}
     for name, rival in field.items():
         calls[name] = []
         for buffer in buffers:
@@ -65,7 +83,8 @@ def compare(field: dict[str, rivals.Rival], tokens: int, vocab: int) -> dict[str
         turns = {name: partial(in_a_row, each[:count]) for name, each in calls.items()}
         results = measure.interleaved(turns, rounds, turns["copy"], count)
         floor = 1.5 * results.pop("copy")["ms"]  # three passes, where a copy is two
-        return {"floor_ms": round(floor, 4), "rivals": results}
+        autograd = results.pop("autograd")["ms"]
+        return {"floor_ms": round(floor, 4), "autograd_ms": autograd, "rivals": results}
 
     return {
         "tokens": tokens,
@@ -78,6 +97,7 @@ def compare(field: dict[str, rivals.Rival], tokens: int, vocab: int) -> dict[str
 
 def print_table(shape: dict[str, Any]) -> None:
     print(f"\n{shape['tokens']} x {shape['vocabulary']}: the floor is {shape['floor_ms']:.3f} ms")
+    print(f"autograd alone takes {shape['autograd_ms']:.3f} ms")
     print(f"{'':32}{'ms':>8}{'/ floor':>9}{'/ ours':>8}{'ms alone':>10}{'extra memory':>14}")
     for name, result in shape["rivals"].items():
         ms, ours = result["ms"], shape["rivals"][rivals.OURS]["ms"]

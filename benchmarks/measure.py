@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import mega_adapt
 import torch
+
+_VERSIONED = ("mega-adapt", "megatron-core", "torch", "triton", "transformer-engine")
 
 
 def options_parser(description: str | None, peers: bool = False) -> argparse.ArgumentParser:
@@ -30,6 +31,8 @@ def require_gpu() -> None:
 
 
 def require_ran(*targets: str) -> None:
+    import mega_adapt  # not at the top, or a stock rival's process would get it too
+
     for target in targets:
         if not any(row.ran for row in mega_adapt.status() if row.target.endswith(target)):
             sys.exit(f"Our {target} did not run: nothing to compare.\n{mega_adapt.status()}")
@@ -83,10 +86,9 @@ def interleaved(
 
 
 def save(path: Path, **results: Any) -> None:
-    versions = {
-        "mega_adapt": mega_adapt.__version__,
-        **{name: importlib.metadata.version(name) for name in ("megatron-core", "torch", "triton")},
-    }
+    packages = (each for each in importlib.metadata.distributions() if each.name)
+    found = {each.name.lower().replace("_", "-"): each.version for each in packages}
+    versions = {name: found[name] for name in _VERSIONED if name in found}
     path.parent.mkdir(parents=True, exist_ok=True)
     report = {"device": torch.cuda.get_device_name(), "versions": versions, **results}
     path.write_text(json.dumps(report, indent=1) + "\n")

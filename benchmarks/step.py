@@ -1,173 +1,141 @@
-"""A whole training step of one GPTModel: stock, stock with each peer's loss, and us, in turns."""
+"""A whole training step of Megatron, with Transformer Engine and without, stock and with us.
 
-import gc
+Each rival has its own process. In its turn it builds the model, trains two short steps whose
+losses and gradient norms must agree with the first row's, and is timed. Then it frees the GPU.
+"""
+
+import argparse
+import importlib.util
+import math
 import sys
-from pathlib import Path
-from typing import Any
 
-import mega_adapt
 import torch
 
-from benchmarks import cold_start, measure, rivals
-from benchmarks.rivals import OURS, STOCK
-from benchmarks.trainer import MODELS, Setup, Sizes, Trainer
-from examples.train_gpt import initialize
+from benchmarks import measure, rows, step_report, turns
+from benchmarks.models import MODELS, Model
+from benchmarks.processes import Processes
+from benchmarks.rows import Row
+from benchmarks.step_report import Figures
+from benchmarks.turns import Turn
 
-NATIVE = "stock, native fusion"
-LOSSES, BUCKETS = "mega_adapt, losses alone", "mega_adapt, grad_buckets alone"
-FUSION, HEAD = "mega_adapt, accumulation fusion", "mega_adapt, head forced on"
-SETUPS = {
-    STOCK: Setup(disable="all"),
-    "stock, check off": Setup(disable="all", nan_check=False),
-    LOSSES: Setup(disable="grad_buckets, head"),
-    BUCKETS: Setup(disable="losses, head"),
-    OURS: Setup(),
-    "mega_adapt, check off": Setup(nan_check=False),
-    # Any verdict before the optimizer makes the host wait for backward. This shows what that costs.
-    "mega_adapt, check off, one wait": Setup(nan_check=False, waits=True),
-    FUSION: Setup(accumulation_fusion=True),
-    HEAD: Setup(head_memory_mib=1024),
-}
-# feature: (the row without it, the row with it)
-SHARES = {
-    "losses": (STOCK, LOSSES),
-    "grad_buckets": (STOCK, BUCKETS),
-    "both": (STOCK, OURS),
-    "accumulation fusion": (OURS, FUSION),
-    "head": (OURS, HEAD),
-}
+ROWS = ("te", "te+us", "te+no-check", "te+graphs", "te+graphs+us", "pip", "pip+us")
+# Dense bf16, from NVIDIA's datasheets.
+PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.4, "NVIDIA H200": 989.4}
+LOSS_TOLERANCE, NORM_TOLERANCE = 1e-4, 2e-2
 
 
-def other_losses(peer_folder: Path | None) -> dict[str, Setup]:
-    """Stock with its own fused loss, and with each peer's."""
-    losses = rivals.available(peer_folder)
-    if peer_folder:
-        _forget(peer_folder)
-    return {
-        name if name == NATIVE else f"stock, {name}'s loss": Setup(disable="all", loss=loss)
-        for name, loss in losses.items()
-        if name != STOCK and not name.startswith(OURS)
-    }
+def can_run(model: Model, row: Row) -> bool:
+    if row.stack == "te" and importlib.util.find_spec("transformer_engine") is None:
+        print(f"  {row.name} is left out: Transformer Engine is not installed")
+    elif row.stack == "pip" and model.pip_microbatch < model.sequence:
+        print(f"  {row.name} is left out: one sequence's attention scores would not fit")
+    else:
+        return True
+    return False
 
 
-def _forget(folder: Path) -> None:
-    """Building a model, Megatron looks for Transformer Engine, and would take a part for it."""
-    sys.path.remove(str(folder))
-    for package in "transformer_engine", "flash_attn":
-        if (folder / package).is_dir():
-            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
-                del sys.modules[name]
+def require_same_training(name: str, turn: Turn, reference: Turn) -> None:
+    for found, wanted in zip(turn.first_steps, reference.first_steps, strict=True):
+        tolerances = zip(found, wanted, (LOSS_TOLERANCE, NORM_TOLERANCE), strict=True)
+        if not all(math.isclose(a, b, rel_tol=tolerance) for a, b, tolerance in tolerances):
+            sys.exit(f"{name} has the loss and gradient norm {found}, and the first row {wanted}.")
 
 
-def check(trainer: Trainer, setups: dict[str, Setup]) -> dict[str, float]:
-    """Each rival's relative difference in the gradient. In bf16, stock's own is about 1%."""
-    trainer.switch(setups[STOCK])
-    stock_loss, stock_gradient = trainer.backward(), trainer.gradient()
-    differences = {}
-    for rival, setup in setups.items():
-        trainer.switch(setup)
-        torch.testing.assert_close(
-            trainer.backward(), stock_loss, rtol=1e-5, atol=0, msg=f"{rival}: {{}}".format
-        )
-        difference = ((trainer.gradient() - stock_gradient).norm() / stock_gradient.norm()).item()
-        if not difference < 2e-2:
-            raise AssertionError(f"{rival}: the gradients differ from stock's by {difference:.1%}.")
-        differences[rival] = round(difference, 5)
-    measure.require_ran("cross_entropy", "start_grad_sync", "ColumnParallelLinear.__init__")
-    if not any(row.ran for row in mega_adapt.status() if row.feature == "head"):
-        sys.exit(f"Our head did not run: nothing to compare.\n{mega_adapt.status()}")
-    return differences
+def require_ran(row: Row, turn: Turn) -> None:
+    if idle := {"losses", "grad_buckets"}.intersection(row.features).difference(turn.ran):
+        sys.exit(f"In {row.name}, our {' and '.join(idle)} did not run: nothing to compare.")
 
 
-def profile(sizes: Sizes) -> dict[str, float]:
-    """Milliseconds of GPU time in one of our steps, by operator, largest first."""
-    release_memory()
-    trainer = Trainer(sizes, SETUPS[OURS])
-    for _ in range(2):
-        trainer.step()
-    with torch.profiler.profile() as profiler:
-        trainer.step()
-        torch.cuda.synchronize()
-    events = profiler.key_averages()
-    on_host = [event for event in events if event.device_type == torch.autograd.DeviceType.CPU]
-    ours = [event for event in events if event.key == "_scale_and_square_kernel"]
-    times = {event.key: round(event.self_device_time_total / 1000, 2) for event in on_host + ours}
-    return dict(sorted((item for item in times.items() if item[1] >= 0.3), key=lambda i: -i[1]))
+def schedule(field: list[Row], rounds: int, other_rounds: int) -> list[tuple[int, Row]]:
+    """Each turn's round and row. The first two rows are in every round, and the rest in some.
+
+    Every other round runs backwards, so that a drift in the machine's speed favours no row.
+    """
+    order = []
+    for index in range(rounds):
+        everyone = index * other_rounds % rounds < other_rounds
+        playing = field if everyone else field[:2]
+        order += [(index, row) for row in playing[:: -1 if index % 2 else 1]]
+    return order
 
 
-def release_memory() -> None:
-    gc.collect()  # Megatron's gradient hooks tie a model into cycles
-    torch.cuda.empty_cache()
+def compare(model: Model, field: list[Row], options: argparse.Namespace) -> dict[str, Figures]:
+    taken: dict[Row, dict[int, Turn]] = {row: {} for row in field}
+    sizes = {row: model.microbatch if row.stack == "te" else model.pip_microbatch for row in field}
+    order = schedule(field, options.rounds, options.other_rounds)
+    profiles = {}
+    with Processes() as processes:
+
+        def take(row: Row, seconds: float, profiled: bool) -> Turn:
+            try:
+                turn = processes.call(
+                    turns.take, model, row, sizes[row], seconds, profiled
+                ).result()
+            except torch.OutOfMemoryError:
+                if taken[row] or sizes[row] == model.sequence:
+                    raise
+                sizes[row] //= 2
+                print(f"  {row.name} ran out of memory; trying {sizes[row]} tokens", flush=True)
+                processes.replace(row)
+                return take(row, seconds, profiled)
+            if profiled:
+                profiles[row] = turn.profile
+            return turn
+
+        rivals = {row.rival: row for row in field}
+        for rehearsal in [processes.call(turns.rehearse, model, row) for row in rivals.values()]:
+            rehearsal.result()
+        # The profiler slows later launches, so it waits until a process has been timed.
+        last_turns = {row.rival: (index, row) for index, row in order}.values()
+        for index, row in order:
+            turn = taken[row][index] = take(row, options.seconds, (index, row) in last_turns)
+            print(f"  {row.name}: {', '.join(f'{ms:.0f}' for ms in turn.ms)} ms", flush=True)
+            require_same_training(row.name, turn, taken[field[0]][0])
+            require_ran(row, turn)
+        for row in field:
+            if row not in profiles:
+                take(row, 0, profiled=True)
+    return step_report.figures(model, taken, sizes, profiles, options.peak_tflops)
 
 
-def compare(name: str, others: dict[str, Setup], rounds: int) -> dict[str, Any]:
-    release_memory()
-    # Or the second shape would get Megatron's fused loss in kernels that suit any shape.
-    torch.compiler.reset()
-    setups = {STOCK: SETUPS[STOCK]} | others | SETUPS
-    trainer = Trainer(MODELS[name], SETUPS[OURS])
-    differences = check(trainer, setups)
-    steps = dict.fromkeys(setups, trainer.step)
-    results = measure.interleaved(steps, rounds, prepare=lambda name: trainer.switch(setups[name]))
-    ms = {rival: result["ms"] for rival, result in results.items()}
-    best = min((rival for rival in others if rival != NATIVE), key=ms.__getitem__, default=None)
-    saved = {feature: round(ms[off] - ms[on], 2) for feature, (off, on) in SHARES.items()}
-
-    print(f"{name} model, {len(trainer.model.bucket_groups)} buckets")
-    print(f"  {'':36}{'ms':>7}{'speed':>9}{'extra MiB':>11}")
-    for rival, result in results.items():
-        print(f"  {rival:36}{ms[rival]:7.1f}{ms[STOCK] / ms[rival]:8.3f}x{result['mib']:11.0f}")
-    print("  ms saved: " + ", ".join(f"{feature} {gain:.1f}" for feature, gain in saved.items()))
-    for side in STOCK, OURS:
-        print(f"  the check adds {ms[side] / ms[f'{side}, check off'] - 1:.2%} to {side}")
-    leads = {rival: round(ms[best] / ms[rival], 4) for rival in (OURS, FUSION) if best}
-    for rival, lead in leads.items():
-        print(f"  {rival} is {lead:.3f}x as fast as the best peer ({best})")
-    return {
-        "gradient_differences": differences,
-        "rivals": results,
-        "ms_saved": saved,
-        "best_peer": best,
-        "speed_over_best_peer": leads,
-    }
+def parse_options() -> argparse.Namespace:
+    parser = measure.options_parser(__doc__)
+    add, usual = parser.add_argument, "(default: %(default)s)"
+    add("--models", nargs="+", type=_model_name, default=list(MODELS), help=usual)
+    add("--rows", nargs="+", default=ROWS, help=f"each is {rows.HELP} {usual}")
+    add("--rounds", type=int, default=5, help=f"turns of the first two rows {usual}")
+    add("--other-rounds", type=int, default=2, help=f"turns of each other row {usual}")
+    add("--seconds", type=float, default=2.5, help=f"timed in a turn, at the least {usual}")
+    add("--peak-tflops", type=float, help="the card's dense bf16 rate, if it is no H100 or H200")
+    options = parser.parse_args()
+    if not min(options.rounds, options.other_rounds, options.seconds) > 0:
+        parser.error("--rounds, --other-rounds and --seconds must be above 0")
+    try:
+        options.rows = list(dict.fromkeys(map(rows.read_row, options.rows)))
+    except ValueError as error:
+        parser.error(str(error))
+    return options
 
 
-def report_cold_start(name: str, sides: dict[str, cold_start.Figures]) -> dict[str, Any]:
-    print(f"{name} model in a new process, with empty compiler caches")
-    line = "first step {first_s:.2f} s, then {warm_s:.2f} s; {kernels} kernels compiled"
-    for side, figures in sides.items():
-        print(f"  {side:12}{line.format(**figures)}")
-    added = sides[OURS]["extra_s"] - sides[STOCK]["extra_s"]
-    print(f"  mega_adapt adds {added:.1f} s, once")
-    return {"model": name, "sides": sides, "added_s": round(added, 2)}
+def _model_name(text: str) -> str:
+    for name in MODELS:
+        if name.lower() == text.lower().strip(" ,").replace(" ", "-"):
+            return name
+    raise argparse.ArgumentTypeError(f"the models are {', '.join(MODELS)}, not {text!r}")
 
 
 def main() -> None:
-    parser = measure.options_parser(__doc__, peers=True)
-    parser.add_argument("--profile", action="store_true", help="also list our step's GPU time")
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=7, help="timed turns (default: %(default)s)")
-    parser.add_argument("--no-cold-start", action="store_true", help="do not time a first step")
-    options = parser.parse_args()
-    if options.rounds < 2:
-        parser.error("--rounds must be at least 2")
+    options = parse_options()
     measure.require_gpu()
-    initialize(tp=1, pp=1, seed=0)
-    others = other_losses(options.peers)
-    models = {name: compare(name, others, options.rounds) for name in options.models}
-    report = {"rounds": options.rounds, "models": models}
-    measure.save(options.out / "step.json", **report)
-    cold = {} if options.no_cold_start else {side: SETUPS[side] for side in (STOCK, OURS)}
-    with cold_start.prepared(cold) as time_first_steps:
-        if options.profile:  # after the timings, since the profiler slows later launches
-            profiles = {name: profile(MODELS[name]) for name in models}
-            measure.save(options.out / "profile.json", models=profiles)
-        if cold:
-            release_memory()
-            name = options.models[0]
-            report["cold_start"] = report_cold_start(name, time_first_steps(MODELS[name]))
-            measure.save(options.out / "step.json", **report)
-    torch.distributed.destroy_process_group()
+    options.peak_tflops = options.peak_tflops or PEAK_TFLOPS.get(torch.cuda.get_device_name())
+    method = {name: vars(options)[name] for name in ("rounds", "other_rounds", "seconds")}
+    for name in options.models:
+        print(f"{name} model", flush=True)
+        if not (field := [row for row in options.rows if can_run(MODELS[name], row)]):
+            continue
+        figures = compare(MODELS[name], field, options)
+        print(step_report.table(figures), flush=True)
+        measure.save(options.out / f"step-{name}.json", model=name, **method, rows=figures)
 
 
 if __name__ == "__main__":

@@ -1,109 +1,151 @@
-"""One GPTModel and its training step, which can switch between stock, the peers and us."""
+"""A training step made of Megatron's own layers, DDP, schedule and distributed optimizer."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import mega_adapt
 import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig, cuda_graphs
+from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
-from benchmarks.rivals import Rival
-from examples.train_gpt import build_model, gpt_config
+from benchmarks.models import Model
+from benchmarks.rows import Row
 
 
-class Sizes(NamedTuple):
-    layers: int
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    vocabulary: int
-    tokens: int
-    row: int = 2048
+def config_of(model: Model, row: Row) -> TransformerConfig:
+    """Every fusion that the stack has is on."""
+    te = row.stack == "te"
+    options: dict[str, Any] = {}
+    if te:  # or Transformer Engine may fall back to unfused attention, without a word
+        options.update(attention_backend=AttnBackend.fused)
+    if model.experts:
+        options.update(
+            num_moe_experts=model.experts,
+            moe_router_topk=model.top_k,
+            moe_router_dtype="fp32",
+            moe_aux_loss_coeff=1e-3,
+            moe_token_dispatcher_type="alltoall",
+            moe_grouped_gemm=te,
+            moe_permute_fusion=te,
+            moe_router_fusion=te,
+            qk_layernorm=True,
+        )
+    if row.graphs:
+        options.update(cuda_graph_impl="local", cuda_graph_warmup_steps=1)
+    if row.graphs and model.experts:  # the experts' shapes change from step to step
+        options.update(cuda_graph_modules=["attn", "moe_router", "moe_preprocess"])
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        ffn_hidden_size=model.ffn,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_size,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        attention_softmax_in_fp32=False,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        perform_initialization=False,
+        transformer_impl="transformer_engine" if te else "local",
+        bias_activation_fusion=True,
+        bias_dropout_fusion=True,
+        apply_rope_fusion=te,
+        persist_layer_norm=te,
+        gradient_accumulation_fusion=te,
+        cross_entropy_loss_fusion=True,
+        cross_entropy_fusion_impl="te" if te else "native",
+        finalize_model_grads_func=finalize_model_grads,
+        **options,
+    )
 
 
-MODELS = {
-    "0.5B": Sizes(24, 896, 4864, 14, 2, 151936, 16384),
-    "1.2B": Sizes(16, 2048, 8192, 32, 8, 128256, 8192),
-}
+def _fill_weights(gpt: GPTModel) -> None:
+    """From their names, so that both stacks start from the same model."""
+    for name, weight in gpt.named_parameters():
+        if weight.dim() > 1:  # the norms start at 1
+            name = re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", name)
+            torch.cuda.manual_seed(zlib.crc32(name.encode()))
+            weight.data.normal_(std=0.02)
 
 
-class Setup(NamedTuple):
-    disable: str = ""
-    head_memory_mib: float | None = None  # the default
-    loss: Rival | None = None  # in place of the model's own
-    nan_check: bool = True
-    accumulation_fusion: bool = False
-    waits: bool = False  # the host, once, after backward
+def _forward(batches: Iterator[Tensor], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    def mean_loss(per_token: Tensor) -> tuple[Tensor, Tensor]:
+        loss = per_token.mean()
+        return loss, loss.detach().clone()
+
+    batch = next(batches)
+    return model(batch[:, :-1], None, None, labels=batch[:, 1:]), mean_loss
 
 
 class Trainer:
-    """One model serves every set-up, so that they share its weights and its memory."""
+    """Two that are made from one model start from the same weights, and read the same tokens."""
 
-    def __init__(self, sizes: Sizes, setup: Setup) -> None:
-        config = gpt_config(
-            num_layers=sizes.layers,
-            hidden_size=sizes.hidden,
-            ffn_hidden_size=sizes.ffn,
-            num_attention_heads=sizes.heads,
-            num_query_groups=sizes.kv_heads,
+    def __init__(self, model: Model, row: Row, microbatch: int) -> None:
+        tensor_parallel.model_parallel_cuda_manual_seed(0, te_rng_tracker=row.graphs)
+        self.config = config = config_of(model, row)
+        gpt = GPTModel(
+            config,
+            get_gpt_decoder_block_spec(config, row.stack == "te"),
+            model.vocabulary,
+            model.sequence,
+            share_embeddings_and_output_weights=model.tied,
+            position_embedding_type="rope",
+        ).cuda()
+        _fill_weights(gpt)
+        buckets = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=True,
+            use_distributed_optimizer=True,
+            check_for_nan_in_grad=row.nan_check,
         )
-        self.model = build_model(config, sizes.vocabulary, sizes.row)
-        rows = sizes.tokens // sizes.row
-        self.tokens = torch.randint(sizes.vocabulary, (rows, sizes.row + 1), device="cuda")
-        # Without Apex or Transformer Engine, Megatron's own optimizer runs unfused.
-        self.weights = [weight.detach() for weight in self.model.parameters()]
-        self.masters = [weight.float() for weight in self.weights]
-        for master, weight in zip(self.masters, self.model.parameters(), strict=True):
-            master.grad = weight.main_grad
-        self.optimizer = torch.optim.AdamW(self.masters, lr=1e-5, fused=True)
-        modules = list(self.model.modules())
-        self.linears = [each for each in modules if hasattr(each, "gradient_accumulation_fusion")]
-        (self.gpt,) = (
-            each for each in modules if hasattr(type(each), "compute_language_model_loss")
+        self.ddp = DistributedDataParallel(config, buckets, Float16Module(config, gpt))
+        config.no_sync_func = self.ddp.no_sync
+        # So small a rate that the experts' loads stay as they are while a row is timed.
+        adam = OptimizerConfig(
+            lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
         )
-        self.switch(setup)
+        self.optimizer = get_megatron_optimizer(adam, [self.ddp])
+        shape = model.tokens // microbatch, microbatch // model.sequence, model.sequence + 1
+        draw = torch.Generator().manual_seed(0)
+        self.batches = torch.randint(model.vocabulary, shape, generator=draw).cuda().unbind()
 
-    def switch(self, setup: Setup) -> None:
-        self.setup = setup
-        mega_adapt.configure(disable=setup.disable, head_memory_mib=setup.head_memory_mib)
-        for owner in self.model, *self.model.bucket_groups:
-            owner.ddp_config.check_for_nan_in_grad = setup.nan_check
-        for linear in self.linears:
-            linear.gradient_accumulation_fusion = setup.accumulation_fusion
-        # From 0.20, the model picks its loss when it is built, so its config cannot switch it.
-        vars(self.gpt).pop("compute_language_model_loss", None)
-        if setup.loss is not None:
-            self.gpt.compute_language_model_loss = _as_model_loss(setup.loss)
+    def step(self, microbatches: int | None = None) -> tuple[float, float]:
+        """The mean loss and the gradient's norm. The GPU may still be updating the weights."""
+        batches = self.batches[:microbatches]
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        losses = get_forward_backward_func()(
+            forward_step_func=_forward,
+            data_iterator=iter(batches),
+            model=self.ddp,
+            num_microbatches=len(batches),
+            seq_length=batches[0].size(1) - 1,
+            micro_batch_size=batches[0].size(0),
+        )
+        _, norm, _ = self.optimizer.step()
+        return torch.stack(losses).mean().item(), float(norm)
 
-    def backward(self) -> Tensor:
-        self.model.zero_grad_buffer()
-        loss = self.model(self.tokens[:, :-1], None, None, labels=self.tokens[:, 1:]).mean()
-        loss.backward()
-        self.model.finish_grad_sync()
-        return loss.detach()
-
-    def step(self) -> None:
-        self.backward()
-        if self.setup.waits:
-            torch.cuda.synchronize()
-        torch.nn.utils.clip_grad_norm_(self.masters, 1.0)
-        self.optimizer.step()
-        torch._foreach_copy_(self.weights, self.masters)
-
-    def gradient(self) -> Tensor:
-        return torch.cat([weight.main_grad.flatten() for weight in self.model.parameters()])
-
-
-def _as_model_loss(rival: Rival) -> Callable[[Tensor, Tensor], Tensor]:
-    """Labels and losses are [batch, sequence], and logits [sequence, batch, vocabulary]."""
-
-    def model_loss(labels: Tensor, logits: Tensor) -> Tensor:
-        labels = labels.T.contiguous()
-        if rival.batch_axis:
-            losses = rival.loss(logits, labels)
-        else:
-            losses = rival.loss(logits.flatten(0, 1), labels.flatten()).view_as(labels)
-        return losses.T.contiguous()
-
-    return model_loss
+    def close(self) -> None:
+        """Lets go of what Megatron's globals would keep on the GPU."""
+        self.config.no_sync_func = None
+        parallel_state.get_global_memory_buffer().buffer.clear()
+        if self.config.cuda_graph_impl == "local":
+            cuda_graphs.delete_cuda_graphs()

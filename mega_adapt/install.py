@@ -79,4 +79,6 @@ def _is_foreign(function: Any, module: ModuleType) -> bool:
     if type(function) is not FunctionType:
         return True
     written_in = function.__globals__.get("__name__")
+    if written_in == "torch._dynamo.eval_frame":  # Megatron compiles some of its own functions
+        return _is_foreign(getattr(function, "__wrapped__", None), module)
     return lookup.package_of(written_in) != lookup.package_of(module.__name__)

@@ -7,6 +7,7 @@ from .aux_losses import AUX_LOSSES
 from .cpu import CPU
 from .grad_buckets import GRAD_BUCKETS
 from .head import HEAD
+from .layers import LAYERS
 from .losses import LOSSES
 from .parallel_state import PARALLEL_STATE
 from .pipeline_layers import PIPELINE_LAYERS
@@ -17,6 +18,7 @@ FEATURES = (
     LOSSES,
     HEAD,
     GRAD_BUCKETS,
+    LAYERS,
     PIPELINE_LAYERS,
     SEQUENCE_PARALLEL,
     AUX_LOSSES,

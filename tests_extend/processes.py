@@ -5,12 +5,14 @@ import subprocess
 import sys
 import textwrap
 
-import torch
-
 from tests_extend.machine import ON_GPU, ROOT
 
 # The settings under which real Megatron runs on this machine.
 HERE = {} if ON_GPU else {"MEGA_ADAPT_CPU": "1"}
+TORCHRUN = (
+    *("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"),
+    "--nproc-per-node",
+)
 
 
 def python(*arguments, path=(), cwd=None, fails=False, **variables):
@@ -38,16 +40,14 @@ def under_torchrun(tmp_path, ranks, script, *flags, **settings):
     # Each rank saves what ran in a file of its own: their prints would interleave on one pipe.
     (tmp_path / "ranks.py").write_text(
         "import os, pathlib, runpy, sys\n"
-        f"if {ON_GPU and torch.cuda.device_count() < ranks}:\n"
-        "    os.environ.update(NCCL_HOSTID=os.environ['RANK'], NCCL_SOCKET_IFNAME='lo')\n"
-        "    os.environ.update(NCCL_IB_DISABLE='1', NCCL_NVLS_ENABLE='0')\n"
+        "from tests_extend.sharing import share_a_gpu\n"
+        "share_a_gpu()\n"
         f"runpy.run_path({str(script)!r}, run_name='__main__')\n"
         "ran = {row.feature for row in sys.modules['mega_adapt'].status() if row.ran} - {'cpu'}\n"
         "pathlib.Path(__file__).with_name(os.environ['RANK']).write_text(' '.join(sorted(ran)))\n"
     )
-    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
     command = "-m", "mega_adapt", "run", tmp_path / "ranks.py", *flags
-    result = python(*launcher.split(), ranks, *command, **HERE, **settings)
+    result = python(*TORCHRUN, ranks, *command, **HERE, **settings)
     return result, [(tmp_path / str(rank)).read_text() for rank in range(ranks)]
 
 

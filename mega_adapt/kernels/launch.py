@@ -1,10 +1,21 @@
 """Launches a kernel with little work on the host, which is what a small shard's time goes on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _MOST_REMEMBERED = 256
+
+
+def bare_launch(compiled: Any) -> Callable[..., None]:
+    """`compiled[programs, 1, 1]`, given the stream, and without the hooks of Triton's profiler."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    def launch(programs: int, stream: int, addresses: list[Any], scalars: tuple[Any, ...]) -> None:
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *scalars)
+
+    return launch
 
 
 class Launcher:
@@ -16,7 +27,7 @@ class Launcher:
 
     def __init__(self, kernel: Any, **options: Any) -> None:
         self._kernel, self._options = kernel, options
-        self._variants: dict[tuple[Any, ...], Any] = {}
+        self._variants: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(
         self, programs: int, tensors: tuple[torch.Tensor | None, ...], scalars: tuple[Any, ...]
@@ -25,7 +36,7 @@ class Launcher:
         if device < 0:  # the interpreter
             self._kernel[(programs,)](*tensors, *scalars, **self._options)
             return
-        if device != torch.cuda.current_device():
+        if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 return self(programs, tensors, scalars)
 
@@ -39,10 +50,9 @@ class Launcher:
                 addresses.append(address := tensor.data_ptr())
                 traits.append((tensor.dtype, address % 16))
         key = tuple(traits)
-        variant = self._variants.get(key)
-        if variant is not None:
-            variant[programs, 1, 1](*addresses, *scalars)
-            return
+        if (launch := self._variants.get(key)) is not None:
+            return launch(programs, torch._C._cuda_getCurrentRawStream(device), addresses, scalars)
         if len(self._variants) == _MOST_REMEMBERED:  # a scheduled z_loss is a new key every step
             self._variants.clear()
-        self._variants[key] = self._kernel[(programs,)](*tensors, *scalars, **self._options)
+        compiled = self._kernel[(programs,)](*tensors, *scalars, **self._options)
+        self._variants[key] = bare_launch(compiled)

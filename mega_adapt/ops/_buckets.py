@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._device import FLOAT_TYPES, kernels_for
+from ._device import FLOAT_TYPES, kernels_for, lacks_kernels
 
 
 def unsupported(*gradients: Tensor) -> str | None:
@@ -15,6 +15,8 @@ def unsupported(*gradients: Tensor) -> str | None:
             return f"the gradients are {gradient.dtype}"
         if not gradient.is_contiguous():
             return "the gradients are not contiguous"
+        if reason := lacks_kernels(gradient):
+            return reason
     return None
 
 
@@ -31,18 +33,3 @@ def norms(squares: Sequence[Tensor]) -> Tensor:
 def sum_rows(rows: Tensor, out: Tensor) -> None:
     """Adds a matrix's rows in fp32, and rounds once into `out`."""
     kernels_for("bucket", rows).sum_rows(rows, out)
-
-
-def add_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
-    """Adds a linear layer's weight gradient to `total` inside the matrix product."""
-    if torch.is_grad_enabled():  # rare in backward, and no_grad costs every layer host time
-        with torch.no_grad():
-            return add_weight_gradient(inputs, output_gradient, total)
-    left = output_gradient.flatten(0, -2).t()
-    right = inputs.flatten(0, -2).to(left.dtype)  # they differ under autocast
-    if not right.numel():  # an expert that got no token
-        return
-    if total.is_cuda and total.dtype == torch.float32 != left.dtype:
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))

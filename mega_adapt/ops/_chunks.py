@@ -34,16 +34,17 @@ class Queue:
 
     Only the host can size a matrix product, and only the device knows how many rows are wanted.
     So the count travels at once, and is read after a chunk's work is queued behind it: the host
-    waits for the count, but the GPU never waits for the host.
+    waits for the count, but the GPU never waits for the host. Without `skips`, nothing is counted.
     """
 
-    def __init__(self, wanted: Tensor, done: Tensor | None = None) -> None:
+    def __init__(self, wanted: Tensor, done: Tensor | None = None, skips: bool = True) -> None:
         turns = (~wanted).to(torch.uint8)
         if done is not None:
             turns.index_fill_(0, done, 2)
         self._arrival = None
         self._count: Tensor | int
-        if wanted.is_cuda and torch.cuda.is_current_stream_capturing():  # replays differ
+        # A CUDA graph's replays have other counts.
+        if not skips or (wanted.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._count = len(wanted) - (0 if done is None else len(done))
         else:
             self._count = (turns == 0).sum().to("cpu", non_blocking=wanted.is_cuda)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..kernels.formula import Formula
 from . import _launch
 from ._checks import check_tensors, checked_formula, refuse_second_derivative, sharing
+from ._collectives import all_gather
 from ._memory import overlaps_itself
 
 # Whether backward may write over the logits, or a function of them that decides in backward.
@@ -21,7 +22,7 @@ def gathered(statistics: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     if group is None:
         return statistics[None]
     everyones = statistics.new_empty((group.size(), *statistics.shape))
-    dist.all_gather_into_tensor(everyones, statistics[None], group=group)
+    all_gather(everyones, statistics[None], group)
     return everyones
 
 

@@ -22,6 +22,11 @@ def _blank_statistics(labels: Tensor, width: int) -> Tensor:
     return statistics
 
 
+def _skips_rows(tokens: int, head: Head) -> bool:
+    """Counting rows makes the host wait, which costs a host-bound step more than a chunk does."""
+    return tokens > 2 * head.chunk
+
+
 class PerToken(torch.autograd.Function):
     """Results per token, for any upstream gradient.
 
@@ -42,9 +47,11 @@ class PerToken(torch.autograd.Function):
         if head.chunk == len(labels):
             statistics = statistics_of(None)
         else:
-            queue = Queue(~layout.is_ignored(labels, head.formula))
+            skips = _skips_rows(len(labels), head)
+            queue = Queue(~layout.is_ignored(labels, head.formula), skips=skips)
             statistics = _blank_statistics(labels, len(weight))
-            first = queue.take(-(-head.chunk // 4))  # small, so that the kept one is large
+            # The first chunk is small, so that the kept one is large.
+            first = queue.take(-(-head.chunk // 4) if skips else len(labels) - head.chunk)
             statistics.index_copy_(0, first, statistics_of(first))
             for rows in queue.rest(head.chunk, even=False):
                 statistics.index_copy_(0, rows, statistics_of(rows))
@@ -92,7 +99,7 @@ def _differentiate(
     if head.chunk == len(labels):
         return add(None, at_hand=space is not None)
     wanted = torch.stack(upstreams).ne(0).any(0) & ~layout.is_ignored(labels, head.formula)
-    queue = Queue(wanted, done=kept)
+    queue = Queue(wanted, done=kept, skips=_skips_rows(len(labels), head))
     add(queue.take(head.chunk) if kept is None else kept, at_hand=kept is not None)
     for rows in queue.rest(head.chunk, even=True):
         add(rows)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._collectives import all_gather
+
 _PACKET = 1024  # bytes from each rank, the header included
 _HEADER = 4
 _ALIGNMENT = 16  # bytes; any dtype can be viewed at a multiple of it
@@ -32,7 +34,7 @@ def _gather_bytes(message: bytes, size: int, group: dist.ProcessGroup) -> list[b
     padded = bytearray(message[:size].ljust(size, b"\0"))
     mine = torch.frombuffer(padded, dtype=torch.uint8).to(_device_for(group))
     everyones = mine.new_empty(size * group.size())
-    dist.all_gather_into_tensor(everyones, mine, group=group)
+    all_gather(everyones, mine, group)
     received = bytearray(len(everyones))
     torch.frombuffer(received, dtype=torch.uint8).copy_(everyones)
     joined = bytes(received)
@@ -77,7 +79,7 @@ def gather_rows(
     ):
         slot.copy_(tensor)
     everyones = mine.new_empty(size * group.size())
-    dist.all_gather_into_tensor(everyones, mine, group=group)
+    all_gather(everyones, mine, group)
     packets = everyones.to(destination).split(size)
     slots = [_slots(*pair, dtypes) for pair in zip(packets, shapes_by_rank, strict=True)]
     return [torch.cat(parts) for parts in zip(*slots, strict=True)]

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels.formula import Formula
-from ._buckets import add_weight_gradient
+from ._collectives import all_gather, reduce_scatter
+from ._products import add_weight_gradient, weight_gradient
 
 Rows = Tensor | None  # a chunk's token numbers, or None for all tokens
 
@@ -34,7 +35,7 @@ class Projection:
         if head.group is not None and head.sequence_parallel:
             mine = hidden.contiguous()
             hidden = mine.new_empty((len(mine) * head.group.size(), *mine.shape[1:]))
-            dist.all_gather_into_tensor(hidden, mine, group=head.group)
+            all_gather(hidden, mine, head.group)
         self.hidden, self.weight = hidden.reshape(-1, hidden.size(-1)), weight.to(head.dtype)
         self.space = hidden.new_empty(head.chunk, len(weight)) if space is None else space
         self._copies = None
@@ -71,20 +72,15 @@ class Gradients:
     def _add_to_weight(self, inputs: Tensor, gradient: Tensor, alone: bool) -> None:
         if self.weight is not None:
             add_weight_gradient(inputs, gradient, self.weight)
-        elif alone or inputs.dtype == torch.float32:
-            self.weight = gradient.t() @ inputs
-        elif inputs.is_cuda:
-            self.weight = torch.mm(gradient.t(), inputs, out_dtype=torch.float32)
         else:
-            self.weight = inputs.new_zeros(gradient.size(1), inputs.size(1), dtype=torch.float32)
-            add_weight_gradient(inputs, gradient, self.weight)
+            self.weight = gradient.t() @ inputs if alone else weight_gradient(inputs, gradient)
 
 
 def summed_over_shards(gradient: Tensor, shape: torch.Size, head: Head) -> Tensor:
     """Each shard of the vocabulary gives a part of the hidden states' gradient."""
     if head.group is not None and head.sequence_parallel:
         mine = gradient.new_empty(len(gradient) // head.group.size(), shape[-1])
-        dist.reduce_scatter_tensor(mine, gradient, group=head.group)
+        reduce_scatter(mine, gradient, head.group)
         return mine.view(shape)
     if head.group is not None:
         dist.all_reduce(gradient, group=head.group)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from torch import Tensor, float32, is_grad_enabled
 from torch._C import _set_grad_enabled  # cheaper than no_grad() or detach()
 
+from ._device import HAS_TRITON
+
 
 def adder(slot: Tensor) -> Callable[[Tensor], None]:
     def add_in_torch(value: Tensor) -> None:
@@ -15,8 +17,9 @@ def adder(slot: Tensor) -> Callable[[Tensor], None]:
         finally:
             _set_grad_enabled(tracking)
 
-    if not (type(slot) is Tensor and slot.is_cuda and slot.dtype is float32 and not slot.dim()):
+    usual = type(slot) is Tensor and slot.dtype is float32 and not slot.dim()
+    if not (usual and slot.is_cuda and HAS_TRITON):
         return add_in_torch
-    from ..kernels import tally  # Triton is not installed off Linux
+    from ..kernels import tally
 
     return tally.adder(slot, add_in_torch) if tally.FASTER_THAN_TORCH else add_in_torch

@@ -36,6 +36,10 @@ class CudaOnCpu(TorchFunctionMode):
             args = (args[0], args[1].replace("torch.cuda.", "torch."), *args[2:])
         if name == "to" and len(args) > 1:
             args = (args[0], _on_cpu(args[1]), *args[2:])
+        if name == "all_to_all_single":  # Megatron makes lists of these only as they leave a GPU
+            for sizes in "output_split_sizes", "input_split_sizes":
+                if isinstance(kwargs.get(sizes), torch.Tensor):
+                    kwargs[sizes] = kwargs[sizes].tolist()
         if "device" in kwargs:
             kwargs["device"] = _on_cpu(kwargs["device"])
         if kwargs.get("pin_memory"):

@@ -43,7 +43,7 @@ GRAD_BUCKETS = Feature(
             _wrapper("order", "starting_in_turn"),
             needs=(*_SYNC, "param"),
             reads=("per_param_grad_ready_counts", "start_grad_sync"),
-            watches=True,
+            direct=True,
         ),
         Patch(
             "_ParamAndGradBucketGroup.__init__",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...dispatch import note, takes
+from ...dispatch import gate, note
 from ..overrides import overriding
 from .groups import clock, name_of, state_of
 
@@ -21,20 +21,27 @@ _HOOK_KEY = "grad_buckets/DistributedDataParallel._make_backward_post_hook"
 
 
 def starting_in_turn(original: Callable[..., None]) -> Callable[..., None]:
-    def register_grad_ready(self: Any, param: torch.Tensor, force_all_reduce: bool | None) -> None:
+    """It runs for each parameter and microbatch, so its usual path is kept short."""
+    is_ours = gate(_READY_KEY)
+
+    def register_grad_ready(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.is_last_microbatch:
+            return original(self, *args, **kwargs)
         state = state_of(self)
         step = state.step
-        if self.is_last_microbatch:
-            step.last_ready_at = next(clock)
-        if not (self.is_last_microbatch and takes(_READY_KEY) and state.order):
-            original(self, param, force_all_reduce=force_all_reduce)
-            return
-        with overriding(self, start_grad_sync=lambda **_: setattr(step, "due", True)):
-            original(self, param, force_all_reduce=force_all_reduce)
-        for group in state.order if step.due else ():
-            start_if_due(group, force_all_reduce)
-            if not state_of(group).step.begun:
-                break
+        step.last_ready_at = next(clock)
+        may_complete = len(step.ready_counts) + 1 >= len(self.params)
+        if not (is_ours() and may_complete and state.order):
+            return original(self, *args, **kwargs)
+        starts = []
+        with overriding(self, start_grad_sync=lambda **options: starts.append(options)):
+            original(self, *args, **kwargs)
+        if starts:
+            step.due = True
+            for group in state.order:
+                start_if_due(group, starts[0].get("force_all_reduce"))
+                if not state_of(group).step.begun:
+                    break
 
     return register_grad_ready
 
@@ -123,16 +130,20 @@ def naming_unused(group: Any) -> Iterator[None]:
 
 
 def catching_late_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
+    is_ours = gate(_HOOK_KEY)
+
     def _make_backward_post_hook(self: Any, param: torch.Tensor) -> Callable[..., None]:
         accumulate, group = original(self, param), self.param_to_bucket_group.get(param)
         if group is None:
             return accumulate
-        state_of(group).module = self.module
+        state = state_of(group)
+        state.module = self.module
 
         def hook(*unused: Any) -> None:
-            if not takes(_HOOK_KEY):
+            if not is_ours():
                 return accumulate(*unused)
-            if (step := state_of(group).step).in_flight:
+            # `state.step` is quicker to ask, and may be the last step's.
+            if state.step.in_flight and (step := state_of(group).step).in_flight:
                 if group.ddp_config.overlap_grad_reduce:
                     raise RuntimeError(
                         f"{name_of(param, group)} got a gradient after its bucket's reduction "

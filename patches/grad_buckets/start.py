@@ -18,6 +18,7 @@ from ... import settings
 from ...dispatch import takes
 from ...lookup import package_of
 from ...ops import _buckets
+from ...ops._collectives import REDUCE_SCATTER
 from ..overrides import overriding
 from . import verdict, verifying
 from .folding import nccl_can_scale
@@ -95,7 +96,7 @@ def _steer(
     if megatron["dist_reduce_scatter_func"] is accumulating and (
         not config.reduce_scatter_with_fp32_accumulation
     ):
-        override(megatron, dist_reduce_scatter_func=dist.reduce_scatter_tensor)
+        override(megatron, dist_reduce_scatter_func=getattr(dist, REDUCE_SCATTER))
     override(group, ddp_config=steered, check_grads=in_place_of_check)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ...dispatch import note, takes
-from ...ops._buckets import add_weight_gradient
+from ...ops._products import add_weight_gradient
 from ..overrides import overriding
 
 _LAYER_KEY = "grad_buckets/ColumnParallelLinear.__init__"

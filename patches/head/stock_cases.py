@@ -1,5 +1,6 @@
 """When the head is left to stock: something needs whole logits, or computes them its own way."""
 
+import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from types import FunctionType
@@ -12,7 +13,12 @@ from ...patch import RECORDS
 from ..losses import chose_another_loss
 from ..losses.calls import head_has_forward_hook, needs_stock_arithmetic
 
-_LOSSES = ("vocab_parallel_cross_entropy", "fused_vocab_parallel_cross_entropy")
+_LOSSES = (
+    "vocab_parallel_cross_entropy",
+    "fused_vocab_parallel_cross_entropy",
+    "te_parallel_cross_entropy",
+)
+_TE_OPTIONS = {"cuda_graph_capturable"}  # what a model binds to Transformer Engine's loss
 _OBSERVED = ("output_logits", "mtp_logits")
 
 
@@ -75,8 +81,11 @@ def _steps_skipped(model: Any, namespace: Mapping[str, Any]) -> Iterator[tuple[s
     yield _LOSSES[0], tensor_parallel.vocab_parallel_cross_entropy
     for name in "compute_language_model_loss", _LOSSES[0]:
         if caller := getattr(model, name, None):
+            if isinstance(caller, functools.partial) and caller.keywords.keys() == _TE_OPTIONS:
+                caller = caller.func
             yield name, caller
-            yield from ((loss, inspect.unwrap(caller).__globals__.get(loss)) for loss in _LOSSES)
+            names = inspect.unwrap(caller).__globals__
+            yield from ((loss, names.get(loss)) for loss in _LOSSES)
 
 
 def _is_megatrons(function: Any) -> bool:

@@ -1,10 +1,11 @@
-"""The `losses` feature: our cross-entropy behind Megatron's plain and native fused losses."""
+"""The `losses` feature: our cross-entropy behind Megatron's plain, native and TE losses."""
 
 from typing import Any
 
 from ...patch import Feature, Patch, lazy_wrappers
 
 _PACKAGE = ("megatron.core.tensor_parallel",)
+_SERVED = ("native", "te")
 
 _wrapper = lazy_wrappers(__name__)
 
@@ -15,9 +16,17 @@ def _needs_stock_arithmetic(**arguments: Any) -> str | None:
     return needs_stock_arithmetic(arguments["vocab_parallel_logits"])
 
 
+def _needs_te(logits: Any, labels: Any, tp_group: Any, **options: Any) -> str | None:
+    if options.get("return_argmax"):
+        return "Transformer Engine's loss finds MTP's guesses in the same pass"
+    if tp_group is None or labels.shape != logits.shape[:-1]:
+        return "the call has no tensor-parallel group, or labels of another shape"
+    return _needs_stock_arithmetic(vocab_parallel_logits=logits)
+
+
 def chose_another_loss(self: Any, **_: Any) -> str | None:
     config = self.config
-    if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl != "native":
+    if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl not in _SERVED:
         return f"the model's cross_entropy_fusion_impl is {config.cross_entropy_fusion_impl}"
     return None
 
@@ -43,6 +52,15 @@ LOSSES = Feature(
             _wrapper("calls", "fused_loss"),
             needs=("vocab_parallel_logits", "target", "tp_group"),
             stock_when=_needs_stock_arithmetic,
+        ),
+        Patch(
+            "te_parallel_cross_entropy",
+            ("megatron.core.extensions.transformer_engine",),
+            _wrapper("calls", "te_loss"),
+            needs=("logits", "labels", "tp_group"),
+            knows=("is_cg_capturable", "overwrite_input", "return_argmax"),
+            stock_when=_needs_te,
+            optional=True,  # it is None without Transformer Engine
         ),
         Patch(
             "LanguageModule.compute_language_model_loss",

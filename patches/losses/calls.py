@@ -15,11 +15,14 @@ from ...dispatch import note
 from ...kernels.formula import Formula
 from ...ops._checks import check_tensors, shard_of
 from ...ops._cross_entropy import Overwrite, apply_formula
+from ...ops._device import lacks_kernels
 from ...ops._memory import has_other_readers
 from . import verifying
 
 _MODEL_PATCH = "losses/LanguageModule.compute_language_model_loss"
 _BATCH_INVARIANCE = "megatron.core.transformer.custom_layers.batch_invariant_kernels"
+
+Loss = Callable[..., Tensor]
 
 # Megatron's own method stands between the model and the loss, and passes nothing extra along.
 _caller = threading.local()
@@ -37,23 +40,30 @@ def telling_the_loss_its_model(original: Callable[..., Any]) -> Callable[..., An
 
 
 def needs_stock_arithmetic(logits: Tensor) -> str | None:
-    if isinstance(logits, Tensor) and logits.dtype == torch.float64:
+    if not isinstance(logits, Tensor):  # our own check names the mistake
+        return None
+    if logits.dtype == torch.float64:
         return "the logits are float64"
     invariance = sys.modules.get(_BATCH_INVARIANCE)
     if invariance is not None and invariance.is_batch_invariant_mode_enabled():
         return "batch-invariant mode fixes the order of the sums"
-    return None
+    return lacks_kernels(logits)
 
 
-def plain_loss(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def plain_loss(stock: Loss) -> Loss:
     return _in_place_of(stock, "losses/vocab_parallel_cross_entropy", fused=False)
 
 
-def fused_loss(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def fused_loss(stock: Loss) -> Loss:
     return _in_place_of(stock, "losses/fused_vocab_parallel_cross_entropy", fused=True)
 
 
-def _in_place_of(stock: Callable[..., Tensor], key: str, fused: bool) -> Callable[..., Tensor]:
+def te_loss(stock: Loss) -> Loss:
+    ours = _in_place_of(stock, "losses/te_parallel_cross_entropy", fused=False)
+    return lambda logits, labels, **options: ours(logits, labels, **options)
+
+
+def _in_place_of(stock: Loss, key: str, fused: bool) -> Loss:
     def vocab_parallel_loss(
         vocab_parallel_logits: Tensor, target: Tensor, **options: Any
     ) -> Tensor:
@@ -65,7 +75,9 @@ def _in_place_of(stock: Callable[..., Tensor], key: str, fused: bool) -> Callabl
         formula = formula_of(logits.size(-1), group, options.get("label_smoothing", 0.0))
         # Stock copies the labels too, so a script may refill their buffer before backward.
         target = target.clone(memory_format=torch.contiguous_format)
-        loss = apply_formula(logits, target, formula, group, _overwrite_rule(model))
+        # Transformer Engine's loss is told that it may, and then always does.
+        overwrite = options.get("overwrite_input") or _overwrite_rule(model)
+        loss = apply_formula(logits, target, formula, group, overwrite)
         if settings.current.verify and verification.is_due(key, _group_in(options)):
             with_options = functools.partial(stock, **options)
             call = verifying.Call(key, with_options, formula, _group_in(options), fused)

@@ -19,9 +19,10 @@ class NoopLayer(torch.nn.Module):
     def forward(
         self, hidden_states: Tensor, *_: Any, context: Tensor | None = None, **__: Any
     ) -> tuple[Tensor, Tensor | None]:
-        # Schedules free a chunk's output, and recomputation may shard its saved input. Neither
-        # can be the very tensor that went in.
-        if self.ends_idle_chunk or self.config.recompute_granularity == "full":
+        # Schedules free a chunk's output, recomputation may shard its saved input, and CPU
+        # offloading hooks each layer's output. None of them can be the very tensor that went in.
+        config = self.config
+        if self.ends_idle_chunk or config.recompute_granularity == "full" or config.cpu_offloading:
             hidden_states = hidden_states.clone()
         return hidden_states, context
 

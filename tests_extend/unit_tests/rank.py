@@ -61,6 +61,7 @@ def _run(payload, index, world_size, folder):
 
 def _join_job(index, world_size, folder):
     from tests_extend import machine  # isort: skip
+    from tests_extend.sharing import share_a_gpu  # isort: skip
 
     import torch
 
@@ -68,9 +69,7 @@ def _join_job(index, world_size, folder):
     device = index % torch.cuda.device_count()
     os.environ.update(RANK=str(index), WORLD_SIZE=str(world_size), LOCAL_RANK=str(device))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    if machine.ON_GPU and torch.cuda.device_count() < world_size:
-        # NCCL lets ranks share a GPU if it takes them for different hosts.
-        os.environ.update(NCCL_HOSTID=f"rank{index}", NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0")
+    share_a_gpu()
     torch.cuda.set_device(device)
     torch.distributed.init_process_group(
         "nccl" if machine.ON_GPU else "gloo",

@@ -62,6 +62,7 @@ FEATURES = {
     "aux_losses",
     "parallel_state",
     "cpu",
+    "layers",
 }
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from mega_adapt.kernels import bucket_triton
-from mega_adapt.ops import _buckets
+from mega_adapt.ops import _buckets, _products
 
 from tests_extend.buckets import assert_sum, bucket_kernel_calls, random_gradient
 from tests_extend.machine import DEVICE, ON_GPU
@@ -102,7 +102,7 @@ def test_weight_gradients_add_up_in_fp32(dtype, tokens):
     for microbatch in range(3):
         inputs = random_gradient((*tokens, 17), dtype, "in", microbatch)
         gradient = random_gradient((*tokens, 24), dtype, "out", microbatch)
-        _buckets.add_weight_gradient(inputs, gradient, total)
+        _products.add_weight_gradient(inputs, gradient, total)
         pairs = zip(gradient.flatten(0, -2).double(), inputs.flatten(0, -2).double(), strict=True)
         terms += [torch.outer(*pair) for pair in pairs]
     assert_sum(total, terms, 1)

@@ -16,7 +16,7 @@ from tests_extend.unit_tests.common import DistributedTest
 
 # The layer numbers of each stage under [[0,1],[1,1],[1,1],[3,0]]
 LAYERS = [[6], [1, 7], [2, 8], [3, 4, 5]]
-GATHER = "all_gather_into_tensor"
+GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 def one_for_every_layer_has_a_mean_of_one():

@@ -1,0 +1,34 @@
+"""A process for each rival: Megatron looks for Transformer Engine, and we patch, at import."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from typing import Any, Self
+
+from benchmarks import turns
+from benchmarks.rows import Row
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._pools: dict[object, ProcessPoolExecutor] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end(list(self._pools))
+
+    def call(self, function: Callable[..., Any], model: Any, row: Row, *more: Any) -> Future[Any]:
+        if row.rival not in self._pools:
+            spawn = multiprocessing.get_context("spawn")
+            self._pools[row.rival] = ProcessPoolExecutor(1, spawn, turns.start, (row,))
+        return self._pools[row.rival].submit(function, model, row, *more)
+
+    def replace(self, row: Row) -> None:
+        """A step that ran out of memory may never give it back."""
+        self._end([row.rival])
+
+    def _end(self, rivals: Iterable[object]) -> None:
+        for rival in rivals:
+            self._pools.pop(rival).shutdown(cancel_futures=True)

@@ -1,0 +1,94 @@
+"""What runs in a rival's own process. Megatron is imported only once the stack is chosen."""
+
+import contextlib
+import gc
+import importlib
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import apex_product, kernel_kinds
+from benchmarks.models import Model
+from benchmarks.rows import FEATURES, Row
+
+_NOT_IN_PIP = ("transformer_engine", "apex", "amp_C", "flash_attn", apex_product.MODULE)
+
+
+class Turn(NamedTuple):
+    first_steps: list[tuple[float, float]]  # the loss and the gradient's norm
+    ms: list[float]
+    peak_mib: float
+    resting_mib: float  # the weights, their gradients and the optimizer's state
+    ran: list[str]  # our features that have run in this process
+    profile: dict[str, Any] | None
+
+
+def start(row: Row) -> None:
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    warnings.simplefilter("ignore")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    if row.stack == "pip":
+        sys.modules.update(dict.fromkeys(_NOT_IN_PIP))  # importing one is now an ImportError
+    else:
+        apex_product.provide()
+    if row.features:
+        importlib.import_module("mega_adapt")
+    from megatron.core import parallel_state
+
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+
+
+def rehearse(model: Model, row: Row) -> None:
+    """Loads libraries and starts compilers, on a model so small that all rivals can at once."""
+    small = model._replace(layers=1, hidden=256, ffn=256, vocabulary=1024, sequence=256)
+    small = small._replace(experts=model.experts and 16, microbatch=512, microbatches=1)
+    with _trainer(small, row, small.microbatch) as trainer:
+        trainer.step()
+    torch.compiler.reset()  # or the real shapes would get kernels that suit any shape
+
+
+def take(model: Model, row: Row, microbatch: int, seconds: float, profiled: bool) -> Turn:
+    """Builds the model, times steps for that long, and leaves the GPU to the next rival."""
+    with _trainer(model, row, microbatch) as trainer:
+        # The optimizer makes its state in the first, and the allocator settles in the second.
+        first_steps = [trainer.step(model.microbatch // microbatch) for _ in range(2)]
+        torch.cuda.reset_peak_memory_stats()
+        resting, ms = torch.cuda.memory_allocated(), list[float]()
+        while sum(ms) < seconds * 1000:
+            started = time.perf_counter()
+            trainer.step()
+            torch.cuda.synchronize()
+            ms.append((time.perf_counter() - started) * 1000)
+        peak = torch.cuda.max_memory_allocated()
+        profile = kernel_kinds.profile(trainer.step) if profiled else None
+    return Turn(first_steps, ms, peak / 2**20, resting / 2**20, _features_that_ran(), profile)
+
+
+@contextlib.contextmanager
+def _trainer(model: Model, row: Row, microbatch: int) -> Iterator[Any]:
+    from benchmarks.trainer import Trainer
+
+    if row.features:
+        off = set(FEATURES) - set(row.features)
+        sys.modules["mega_adapt"].configure(disable=off, head_memory_mib=row.head_memory_mib)
+    trainer = Trainer(model, row, microbatch)
+    try:
+        yield trainer
+    finally:
+        trainer.close()
+        vars(trainer).clear()
+        gc.collect()  # Megatron's gradient hooks tie a model into cycles
+        torch.cuda.empty_cache()
+
+
+def _features_that_ran() -> list[str]:
+    rows = sys.modules["mega_adapt"].status() if "mega_adapt" in sys.modules else ()
+    return sorted({row.feature for row in rows if row.ran}.intersection(FEATURES))

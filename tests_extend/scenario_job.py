@@ -1,0 +1,199 @@
+"""Trains scenarios on two ranks, and saves what each step gave: `JOB SIDE STACK FOLDER NAME...`.
+
+The side is `stock` or `ours`. Ours trains each scenario a second time, with the fused head.
+"""
+
+import os
+import re
+import sys
+import traceback
+import zlib
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import apex_product
+from tests_extend.scenarios import SCENARIOS
+from tests_extend.sharing import share_a_gpu
+
+SIDE, STACK, FOLDER, *NAMES = sys.argv[1:]
+TE = STACK == "te"
+if SIDE == "ours":
+    import mega_adapt
+elif not TE and "MEGA_ADAPT_CPU" in os.environ:
+    import mega_adapt  # for the cpu feature; every other is disabled
+else:
+    apex_product.provide()
+
+from megatron.core import distributed, optimizer, parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
+from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
+from megatron.core.transformer import TransformerConfig, cuda_graphs  # noqa: E402
+from megatron.core.transformer.module import Float16Module  # noqa: E402
+from megatron.core.transformer.moe import moe_utils  # noqa: E402
+
+VOCAB_SIZE, LENGTH, ROWS, MICROBATCHES, STEPS = 512, 64, 2, 2, 3
+FUSIONS = "apply_rope_fusion", "persist_layer_norm", "gradient_accumulation_fusion"
+MOE_FUSIONS = "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"
+
+
+def config_of(scenario):
+    options = {"num_layers": 4} | scenario.get("config", {}) | scenario.get(SIDE, {})
+    fusions = FUSIONS + MOE_FUSIONS * ("num_moe_experts" in options)
+    return TransformerConfig(
+        hidden_size=128,
+        num_attention_heads=2,
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        pipeline_dtype=torch.bfloat16,
+        batch_p2p_comm=False,
+        bias_activation_fusion=True,
+        bias_dropout_fusion=True,
+        cross_entropy_loss_fusion=True,
+        cross_entropy_fusion_impl="te" if TE else "native",
+        finalize_model_grads_func=distributed.finalize_model_grads,
+        **dict.fromkeys(fusions, TE),
+        **options,
+    )
+
+
+def weights_of(model):
+    """By names that leave the no-op layers out of the count."""
+    skipped = getattr(model.config, "noop_layers", None) or ()
+    for name, weight in model.named_parameters():
+        if found := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
+            index = model.decoder.layers[int(found[1])].layer_number - 1
+            name = f"layer {index - sum(other < index for other in skipped)} {found[2]}"
+        yield name, weight
+
+
+def build(config):
+    spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, TE)
+    mtp = config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, TE)
+    model = GPTModel(
+        config,
+        spec,
+        VOCAB_SIZE,
+        LENGTH,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=config.pipeline_model_parallel_size == 1,
+        position_embedding_type="rope",
+        mtp_block_spec=mtp,
+    ).cuda()
+    # Megatron's own seeds would give a layer other weights once a no-op layer moves it.
+    for name, weight in weights_of(model) if not config.fp8_param else ():
+        split = config.tensor_model_parallel_size > 1 and weight.dim() > 1
+        shard = dist.get_rank() * (split or "experts" in name)
+        draw = torch.Generator().manual_seed(zlib.crc32(f"{name}{shard}".encode()))
+        weight.data.copy_(0.05 * torch.randn(weight.shape, generator=draw) + (weight.dim() == 1))
+    return model
+
+
+def batches():
+    draw = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
+    while True:
+        rows = torch.randint(VOCAB_SIZE, (ROWS, LENGTH + 1), generator=draw)
+        yield rows.cuda(), (torch.rand(ROWS, LENGTH, generator=draw) < 0.8).float().cuda()
+
+
+def forward_step(data, model):
+    rows, mask = next(data)
+    positions = torch.arange(LENGTH).expand(ROWS, -1).cuda()
+
+    def masked_mean(losses):
+        loss = (losses * mask).sum() / mask.sum()
+        return loss, loss.item()
+
+    return model(rows[:, :-1], positions, None, labels=rows[:, 1:], loss_mask=mask), masked_mean
+
+
+def train(scenario):
+    config = config_of(scenario)
+    graphs = config.cuda_graph_impl == "local"
+    tensor_parallel.model_parallel_cuda_manual_seed(0, te_rng_tracker=graphs, force_reset_rng=True)
+    model = build(config)
+    sharded = {"use_distributed_optimizer": True}
+    buckets = distributed.DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=True,
+        check_for_nan_in_grad=True,
+        bucket_size=200_000,
+        **sharded | scenario.get("buckets", {}),
+    )
+    ddp = distributed.DistributedDataParallel(config, buckets, Float16Module(config, model))
+    config.no_sync_func = ddp.no_sync
+    adam = optimizer.OptimizerConfig(
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        **sharded | {"lr": 1e-4} | scenario.get("optimizer", {}),
+    )
+    stepper = optimizer.get_megatron_optimizer(adam, [ddp])
+    data, steps = batches(), []
+    for step in range(STEPS):
+        ddp.zero_grad_buffer()
+        stepper.zero_grad()
+        losses = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=data,
+            model=ddp,
+            num_microbatches=MICROBATCHES,
+            seq_length=LENGTH,
+            micro_batch_size=ROWS,
+        )
+        gradients = {name: weight.main_grad.cpu().clone() for name, weight in weights_of(model)}
+        logged = {}
+        if config.num_moe_experts:
+            moe_utils.track_moe_metrics(1, step, None, total_loss_dict=logged, num_layers=4)
+        losses += [value.item() for value in logged.values()]
+        steps.append({"losses": losses, "gradients": gradients, "norm": float(stepper.step()[1])})
+    if buckets.overlap_param_gather:
+        ddp.disable_forward_pre_hook()
+    if graphs:
+        assert model.decoder.layers[0].cudagraph_manager.cudagraph_runners[0].cudagraph_created
+        cuda_graphs.delete_cuda_graphs()
+    return steps
+
+
+def train_ours(scenario, head_memory_mib):
+    mega_adapt.configure(head_memory_mib=head_memory_mib)
+    for record in mega_adapt.patch.RECORDS.values():
+        record.ran = False
+    steps = train(scenario)
+    return steps, [row.target.partition(":")[2] for row in mega_adapt.status() if row.ran]
+
+
+def run(scenario):
+    sizes = ("tensor", "pipeline", "expert")
+    layout = {f"{kind}_model_parallel_size" for kind in sizes} & scenario.get("config", {}).keys()
+    dist.barrier()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(**dict.fromkeys(layout, 2))
+    if SIDE == "stock":
+        return train(scenario)
+    # At 0.05 MiB the logits make two chunks at TP2, and four otherwise.
+    return {"loss": train_ours(scenario, None), "head": train_ours(scenario, 0.05)}
+
+
+def main():
+    share_a_gpu()
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("nccl")
+    for name in NAMES:
+        try:
+            result = run(SCENARIOS[name])
+        except Exception:  # it fails that scenario's test, and the others still get a result
+            result = traceback.format_exc()
+        torch.save(result, Path(FOLDER, f"{name}.{dist.get_rank()}"))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
