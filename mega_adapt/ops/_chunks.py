@@ -23,6 +23,15 @@ def rows_per_chunk(tokens: int, weight: Tensor, dtype: torch.dtype) -> int:
     return min(tokens, rows - rows % _TILE or max(rows, _FEWEST_ROWS))
 
 
+def two_slices(tokens: int, most: int) -> tuple[slice, slice] | None:
+    """If two chunks hold every row: the smaller, and then the full one.
+
+    They skip no row. Counting the wanted ones makes the host wait, and gathering them takes a
+    dozen launches, which cost a host-bound step more than the small chunk does.
+    """
+    return (slice(tokens - most), slice(tokens - most, tokens)) if tokens <= 2 * most else None
+
+
 def even_size(rows: int, most: int) -> int:
     """The size of the fewest equal chunks that hold `rows`, in whole tiles where that fits."""
     size = -(-rows // -(-rows // most))
@@ -34,17 +43,16 @@ class Queue:
 
     Only the host can size a matrix product, and only the device knows how many rows are wanted.
     So the count travels at once, and is read after a chunk's work is queued behind it: the host
-    waits for the count, but the GPU never waits for the host. Without `skips`, nothing is counted.
+    waits for the count, but the GPU never waits for the host.
     """
 
-    def __init__(self, wanted: Tensor, done: Tensor | None = None, skips: bool = True) -> None:
+    def __init__(self, wanted: Tensor, done: Tensor | None = None) -> None:
         turns = (~wanted).to(torch.uint8)
         if done is not None:
             turns.index_fill_(0, done, 2)
         self._arrival = None
         self._count: Tensor | int
-        # A CUDA graph's replays have other counts.
-        if not skips or (wanted.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if wanted.is_cuda and torch.cuda.is_current_stream_capturing():  # replays differ
             self._count = len(wanted) - (0 if done is None else len(done))
         else:
             self._count = (turns == 0).sum().to("cpu", non_blocking=wanted.is_cuda)

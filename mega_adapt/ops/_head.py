@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels import formula as layout
 from . import _launch
 from ._checks import refuse_second_derivative
-from ._chunks import Queue, even_size
+from ._chunks import Queue, even_size, two_slices
 from ._cross_entropy import gathered, loss_of
 from ._main_grad import main_grad_of, stand_in_gradient
 from ._projection import Gradients, Head, Projection, Rows, select, summed_over_shards
@@ -20,11 +20,6 @@ def _blank_statistics(labels: Tensor, width: int) -> Tensor:
     statistics[:, layout.TOTAL].fill_(1)
     statistics[:, layout.WIDTH].fill_(width)
     return statistics
-
-
-def _skips_rows(tokens: int, head: Head) -> bool:
-    """Counting rows makes the host wait, which costs a host-bound step more than a chunk does."""
-    return tokens > 2 * head.chunk
 
 
 class PerToken(torch.autograd.Function):
@@ -46,12 +41,12 @@ class PerToken(torch.autograd.Function):
 
         if head.chunk == len(labels):
             statistics = statistics_of(None)
+        elif slices := two_slices(len(labels), head.chunk):
+            statistics = torch.cat([statistics_of(rows) for rows in slices])
         else:
-            skips = _skips_rows(len(labels), head)
-            queue = Queue(~layout.is_ignored(labels, head.formula), skips=skips)
+            queue = Queue(~layout.is_ignored(labels, head.formula))
             statistics = _blank_statistics(labels, len(weight))
-            # The first chunk is small, so that the kept one is large.
-            first = queue.take(-(-head.chunk // 4) if skips else len(labels) - head.chunk)
+            first = queue.take(-(-head.chunk // 4))  # small, so that the kept one is large
             statistics.index_copy_(0, first, statistics_of(first))
             for rows in queue.rest(head.chunk, even=False):
                 statistics.index_copy_(0, rows, statistics_of(rows))
@@ -98,8 +93,11 @@ def _differentiate(
 
     if head.chunk == len(labels):
         return add(None, at_hand=space is not None)
+    if slices := two_slices(len(labels), head.chunk):
+        add(slices[1], at_hand=space is not None)
+        return add(slices[0])
     wanted = torch.stack(upstreams).ne(0).any(0) & ~layout.is_ignored(labels, head.formula)
-    queue = Queue(wanted, done=kept, skips=_skips_rows(len(labels), head))
+    queue = Queue(wanted, done=kept)
     add(queue.take(head.chunk) if kept is None else kept, at_hand=kept is not None)
     for rows in queue.rest(head.chunk, even=True):
         add(rows)

@@ -1,5 +1,6 @@
 """The head's three matrix products, a chunk of tokens at a time, and their collectives."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from ..kernels.formula import Formula
 from ._collectives import all_gather, reduce_scatter
 from ._products import add_weight_gradient, weight_gradient
 
-Rows = Tensor | None  # a chunk's token numbers, or None for all tokens
+Rows = Tensor | slice | None  # a chunk's token numbers, or None for all tokens
 
 
 class Head(NamedTuple):
@@ -24,7 +25,9 @@ class Head(NamedTuple):
 
 
 def select(per_token: Tensor, rows: Rows) -> Tensor:
-    return per_token if rows is None else per_token.index_select(0, rows)
+    if isinstance(rows, Tensor):
+        return per_token.index_select(0, rows)
+    return per_token if rows is None else per_token[rows]
 
 
 class Projection:
@@ -38,13 +41,14 @@ class Projection:
             all_gather(hidden, mine, head.group)
         self.hidden, self.weight = hidden.reshape(-1, hidden.size(-1)), weight.to(head.dtype)
         self.space = hidden.new_empty(head.chunk, len(weight)) if space is None else space
-        self._copies = None
-        if head.chunk < len(self.hidden):
-            self._copies = hidden.new_empty(head.chunk, hidden.size(-1))
+
+    @functools.cached_property
+    def _copies(self) -> Tensor:
+        return self.hidden.new_empty(len(self.space), self.hidden.size(1))
 
     def inputs(self, rows: Rows) -> Tensor:
-        if rows is None or self._copies is None:
-            return self.hidden
+        if not isinstance(rows, Tensor):
+            return select(self.hidden, rows)
         return torch.index_select(self.hidden, 0, rows, out=self._copies[: len(rows)])
 
     def logits(self, inputs: Tensor) -> Tensor:
@@ -64,7 +68,11 @@ class Gradients:
             self._add_to_weight(inputs, gradient, alone=rows is None)
         if self._of_hidden and rows is None:
             self.hidden = gradient @ projection.weight
-        elif self._of_hidden and rows is not None:
+        elif self._of_hidden and isinstance(rows, slice):
+            if self.hidden is None:
+                self.hidden = inputs.new_empty(projection.hidden.shape)
+            torch.mm(gradient, projection.weight, out=self.hidden[rows])
+        elif self._of_hidden and isinstance(rows, Tensor):
             if self.hidden is None:
                 self.hidden = inputs.new_zeros(projection.hidden.shape)
             self.hidden.index_copy_(0, rows, torch.mm(gradient, projection.weight, out=inputs))

@@ -1,14 +1,16 @@
 """The fused head's memory and matrix products, counted and never timed."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 from mega_adapt import ops
+from mega_adapt.ops import _head
 from mega_adapt.ops._chunks import even_size, rows_per_chunk
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests_extend.heads import assert_near, budget, head_problem, leaves
+from tests_extend.heads import assert_near, budget, check_head, head_problem, leaves
 from tests_extend.machine import ON_GPU
 from tests_extend.reference import policy
 
@@ -44,6 +46,19 @@ def products(mib, reduction, ignored=slice(0), unweighted=slice(0)):
 def test_only_chunks_that_were_not_kept_are_projected_again():
     assert products(4, "none") == products(4, "sum") == products(0.5, "sum") == 3
     assert products(0.5, "none") == 3 + 7 / 8
+
+
+def test_two_chunks_project_only_the_excess_again_and_count_no_rows():
+    with mock.patch.object(_head, "Queue", side_effect=AssertionError("the host would wait")):
+        assert products(3, "none") == products(3, "none", ignored=slice(512)) == 3 + 1 / 4
+
+
+@pytest.mark.parametrize("tokens", [9, 13, 16])
+def test_two_chunks_match_float64(kernels, tokens):
+    problem = head_problem(tokens, seed=tokens)
+    problem[2][::4] = -100
+    with budget(0):
+        check_head(kernels, problem)
 
 
 def test_masked_rows_are_skipped():
