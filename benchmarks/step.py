@@ -27,6 +27,8 @@ LOSS_TOLERANCE, NORM_TOLERANCE = 1e-4, 2e-2
 def can_run(model: Model, row: Row) -> bool:
     if row.stack == "te" and importlib.util.find_spec("transformer_engine") is None:
         print(f"  {row.name} is left out: Transformer Engine is not installed")
+    elif row.graphs and (model.experts or row.stack == "pip"):
+        print(f"  {row.name} is left out: a layer's graph needs Transformer Engine, and no MoE")
     elif row.stack == "pip" and model.pip_microbatch < model.sequence:
         print(f"  {row.name} is left out: one sequence's attention scores would not fit")
     else:

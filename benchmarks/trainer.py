@@ -45,8 +45,6 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
         )
     if row.graphs:
         options.update(cuda_graph_impl="local", cuda_graph_warmup_steps=1)
-    if row.graphs and model.experts:  # the experts' shapes change from step to step
-        options.update(cuda_graph_modules=["attn", "moe_router", "moe_preprocess"])
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden,
@@ -149,3 +147,5 @@ class Trainer:
         parallel_state.get_global_memory_buffer().buffer.clear()
         if self.config.cuda_graph_impl == "local":
             cuda_graphs.delete_cuda_graphs()
+            # So that the next model is built on the capturing stream, as the first was.
+            cuda_graphs.CudaGraphManager.global_capture_stream = None

@@ -1,6 +1,6 @@
 """Trains scenarios on two ranks, and saves what each step gave: `JOB SIDE STACK FOLDER NAME...`.
 
-The side is `stock` or `ours`. Ours trains each scenario a second time, with the fused head.
+The side is `stock` or `ours`. Ours trains a scenario under each of its settings.
 """
 
 import os
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import apex_product
-from tests_extend.scenarios import SCENARIOS
+from tests_extend.scenarios import SCENARIOS, SETTINGS, settings_of
 from tests_extend.sharing import share_a_gpu
 
 SIDE, STACK, FOLDER, *NAMES = sys.argv[1:]
@@ -159,11 +159,12 @@ def train(scenario):
     if graphs:
         assert model.decoder.layers[0].cudagraph_manager.cudagraph_runners[0].cudagraph_created
         cuda_graphs.delete_cuda_graphs()
+        cuda_graphs.CudaGraphManager.global_capture_stream = None  # for the next model
     return steps
 
 
-def train_ours(scenario, head_memory_mib):
-    mega_adapt.configure(head_memory_mib=head_memory_mib)
+def train_ours(scenario, settings):
+    mega_adapt.configure(**{"disable": "", "head_memory_mib": None, "verify": 0} | settings)
     for record in mega_adapt.patch.RECORDS.values():
         record.ran = False
     steps = train(scenario)
@@ -178,8 +179,7 @@ def run(scenario):
     parallel_state.initialize_model_parallel(**dict.fromkeys(layout, 2))
     if SIDE == "stock":
         return train(scenario)
-    # At 0.05 MiB the logits make two chunks at TP2, and four otherwise.
-    return {"loss": train_ours(scenario, None), "head": train_ours(scenario, 0.05)}
+    return {name: train_ours(scenario, SETTINGS[name]) for name in settings_of(scenario)}
 
 
 def main():

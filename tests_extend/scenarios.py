@@ -6,6 +6,19 @@ config on one side, and describe the same model.
 
 import torch
 
+# Ours. At 0.05 MiB the logits make two chunks at TP2, and four otherwise.
+SETTINGS = {
+    "loss": {},
+    "head": {"head_memory_mib": 0.05},
+    "verified": {"verify": 100},
+    "their-loss": {"disable": "losses, head"},
+}
+_VERIFIED_TOO = ("loss", "head", "verified")
+# Weights that differed in their last bits would send some tokens to other experts, or round
+# otherwise to fp8.
+_NO_UPDATE = {"lr": 0.0}
+_FP8 = {"fp8": "hybrid", "fp8_recipe": "delayed"}
+
 SCENARIOS = {
     "data-parallel": {"buckets": {"overlap_param_gather": True}},
     "plain-optimizer": {
@@ -13,7 +26,8 @@ SCENARIOS = {
         "optimizer": {"use_distributed_optimizer": False},
     },
     "tensor-and-sequence-parallel": {
-        "config": {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+        "config": {"tensor_model_parallel_size": 2, "sequence_parallel": True},
+        "settings": _VERIFIED_TOO,
     },
     "uneven-pipeline-with-noop-layers": {
         "config": {"pipeline_model_parallel_size": 2},
@@ -28,8 +42,7 @@ SCENARIOS = {
             "moe_router_dtype": "fp32",
             "moe_aux_loss_coeff": 0.01,
         },
-        # Weights that differed in their last bits would send some tokens to other experts.
-        "optimizer": {"lr": 0.0},
+        "optimizer": _NO_UPDATE,
     },
     "mtp": {"config": {"mtp_num_layers": 1}},
     "recomputation": {
@@ -40,11 +53,14 @@ SCENARIOS = {
         },
         "ours": {"num_layers": 5, "noop_layers": "2"},
     },
-    "fp8": {"config": {"fp8": "hybrid", "fp8_recipe": "delayed"}},
+    "fp8": {"config": _FP8, "optimizer": _NO_UPDATE, "settings": _VERIFIED_TOO},
+    # Under their loss nothing rounds otherwise, so this holds fp8 to bf16's tolerance.
+    "fp8-with-updates": {"config": _FP8, "settings": ("their-loss",)},
     "fp8-parameters": {
         "config": {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": True},
         "buckets": {"fp8_param_gather": True},
         "optimizer": {"fp8_recipe": "tensorwise"},
+        "settings": ("loss", "head", "their-loss"),
     },
     "precision-aware-optimizer": {
         "optimizer": {
@@ -60,3 +76,7 @@ SCENARIOS = {
     # Last, since Megatron's graphs leave the process on a stream of their own.
     "cuda-graphs": {"config": {"cuda_graph_impl": "local"}},
 }
+
+
+def settings_of(scenario):
+    return scenario.get("settings", ("loss", "head"))

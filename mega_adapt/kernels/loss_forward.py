@@ -220,15 +220,12 @@ _scan_launcher = Launcher(scan_kernel, num_warps=4, **CHECKED)
 _combine_launcher = Launcher(_combine_kernel, num_warps=1, **CHECKED)
 
 
-def _per_token(target: torch.Tensor, *columns: int) -> torch.Tensor:
-    return target.new_empty((*target.shape, *columns), dtype=torch.float32)
-
-
 def _results(
     target: torch.Tensor, formula: Formula
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    entropy = _per_token(target) if formula.entropy else None
-    return _per_token(target), _per_token(target, layout.NORMALIZER), entropy
+    loss = torch.empty_like(target, dtype=torch.float32)  # the target is contiguous
+    normalizer = loss.new_empty((*loss.shape, layout.NORMALIZER))
+    return loss, normalizer, torch.empty_like(loss) if formula.entropy else None
 
 
 def _scan(
@@ -251,7 +248,7 @@ def whole_loss(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> 
 
 
 def shard_statistics(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> torch.Tensor:
-    statistics = _per_token(target, layout.STATISTICS)
+    statistics = target.new_empty((*target.shape, layout.STATISTICS), dtype=torch.float32)
     _scan(logits, target, (None, statistics, None), formula)
     return statistics
 

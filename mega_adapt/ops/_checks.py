@@ -1,11 +1,14 @@
 """Checks the losses' arguments, and turns their keywords into a formula."""
 
+import functools
 import math
 import operator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..kernels.formula import Formula
 from ._device import FLOAT_TYPES
@@ -26,9 +29,11 @@ def check_labels(target: Tensor) -> None:
 
 
 def check_tensors(logits: Tensor, target: Tensor) -> None:
-    check_float("logits", logits)
-    check_labels(target)
-    shape = tuple(logits.shape)
+    usual = type(logits) is type(target) is Tensor and target.dtype is torch.int64
+    if not (usual and logits.dtype in FLOAT_TYPES):
+        check_float("logits", logits)
+        check_labels(target)
+    shape = logits.shape
     if not shape or shape[-1] == 0 or target.shape != shape[:-1]:
         raise ValueError(
             "logits must have shape [..., vocabulary] and target the same shape without the "
@@ -60,9 +65,21 @@ def sharing(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     return None if group is None or group.size() == 1 else group
 
 
-def checked_formula(
+def checked_formula(width: int, group: dist.ProcessGroup | None, *options: Any) -> Formula:
+    """The options are `_formula`'s, from `ignore_index` on."""
+    shard = shard_of(group)
+    if not is_dynamo_compiling():
+        try:
+            return _remembered_formula(width, *shard, *options)
+        except TypeError:  # an option that cannot be hashed, or a mistake that is raised again
+            pass
+    return _formula(width, *shard, *options)
+
+
+def _formula(
     width: int,
-    group: dist.ProcessGroup | None,
+    shard: int,
+    shards: int,
     ignore_index: int,
     label_smoothing: float,
     logit_scale: float,
@@ -70,7 +87,6 @@ def checked_formula(
     z_loss: float,
     vocab_size: int | None,
 ) -> Formula:
-    shard, shards = shard_of(group)
     for name, value in (
         ("label_smoothing", label_smoothing),
         ("logit_scale", logit_scale),
@@ -101,6 +117,9 @@ def checked_formula(
         softcap=None if softcap is None else float(softcap),
         z_loss=float(z_loss) if z_loss else None,
     )
+
+
+_remembered_formula = functools.lru_cache(typed=True)(_formula)
 
 
 def with_entropy(formula: Formula, temperature: float) -> Formula:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..kernels.formula import Formula
-from . import _launch
+from . import _launch, _operators
 from ._checks import check_tensors, checked_formula, refuse_second_derivative, sharing
 from ._collectives import all_gather
 from ._memory import overlaps_itself
@@ -27,16 +28,23 @@ def gathered(statistics: Tensor, group: dist.ProcessGroup | None) -> Tensor:
 
 
 def loss_of(
-    logits: Tensor, target: Tensor, formula: Formula, group: dist.ProcessGroup | None
+    logits: Tensor,
+    target: Tensor,
+    formula: Formula,
+    group: dist.ProcessGroup | None,
+    compiling: bool = False,
 ) -> list[Tensor]:
     """The loss, its normalizer and, if the formula asks for it, the entropy."""
+    steps: Any = _operators if compiling else _launch
     if group is None:
-        return _launch.whole_loss(logits, target, formula)
-    mine = _launch.shard_statistics(logits, target, formula)
-    return _launch.combined_loss(gathered(mine, group), target, formula)
+        return steps.whole_loss(logits, target, formula)
+    mine = steps.shard_statistics(logits, target, formula)
+    return steps.combined_loss(gathered(mine, group), target, formula)
 
 
 class _CrossEntropy(torch.autograd.Function):
+    """On a small shard all of its time is the host's, so it makes as few calls as it can."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -46,11 +54,12 @@ class _CrossEntropy(torch.autograd.Function):
         group: dist.ProcessGroup | None,
         overwrite: Overwrite,
         with_normalizer: bool,
+        compiling: bool,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        loss, normalizer, *entropy = loss_of(logits, target, formula, group)
+        loss, normalizer, *entropy = loss_of(logits, target, formula, group, compiling)
         # A detached alias can become the gradient, and does not keep the caller's tensor alive.
         ctx.save_for_backward(logits.detach() if overwrite else logits, target, normalizer)
-        ctx.formula, ctx.overwrite = formula, overwrite
+        ctx.formula, ctx.overwrite, ctx.compiling = formula, overwrite, compiling
         if entropy:
             return loss, entropy[0]
         if not with_normalizer:  # a second output costs every call time on the host
@@ -62,16 +71,21 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *second: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         logits, target, normalizer = ctx.saved_tensors
-        entropy_upstream = second[0] if ctx.formula.entropy else None
-        arguments = logits, target, normalizer, upstream, entropy_upstream, ctx.formula
-        overwrite = ctx.overwrite(logits) if callable(ctx.overwrite) else ctx.overwrite
-        if overwrite and not overlaps_itself(logits):
-            gradient = _launch.gradient_into(*arguments, overwrite=True)
-            # Autograd cannot see a kernel's writes. This makes a later reader an error.
+        formula, overwrite = ctx.formula, ctx.overwrite
+        entropy_upstream = second[0] if formula.entropy else None
+        arguments = logits, target, normalizer, upstream, entropy_upstream, formula
+        if ctx.compiling or is_dynamo_compiling():  # the second under compiled autograd
+            return _operators.gradient(*arguments), None, None, None, None, None, None
+        overwrite = overwrite(logits) if callable(overwrite) else overwrite
+        overwrite = overwrite and not overlaps_itself(logits)
+        gradient = _launch.gradient_into(*arguments, overwrite=overwrite)
+        if overwrite:  # autograd cannot see a kernel's writes; this makes a later reader an error
             torch.autograd.graph.increment_version(logits)
-        else:
-            gradient = _launch.gradient(*arguments)
-        return gradient, None, None, None, None, None
+        return gradient, None, None, None, None, None, None
+
+
+# What `_CrossEntropy.apply` ends in, outside torch.func's transforms.
+_apply = super(torch.autograd.Function, _CrossEntropy).apply  # type: ignore[misc]
 
 
 def apply_formula(
@@ -83,9 +97,11 @@ def apply_formula(
     with_normalizer: bool = False,
 ) -> Any:
     """The loss, alone or with its entropy or normalizer, for tensors that were checked."""
-    if torch.compiler.is_compiling():
-        overwrite = False  # the compiler owns the saved tensors
-    return _CrossEntropy.apply(logits, target, formula, sharing(group), overwrite, with_normalizer)
+    group = sharing(group)
+    if is_compiling():  # the compiler owns the saved tensors
+        return _CrossEntropy.apply(logits, target, formula, group, False, with_normalizer, True)
+    apply = _CrossEntropy.apply if torch._C._are_functorch_transforms_active() else _apply
+    return apply(logits, target, formula, group, overwrite, with_normalizer, False)
 
 
 def cross_entropy(

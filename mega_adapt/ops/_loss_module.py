@@ -59,9 +59,9 @@ class CrossEntropyLoss(torch.nn.Module):
             self.ignore_index,
             self.label_smoothing,
             self.logit_scale,
-            softcap=None,
-            z_loss=self.lse_square_scale,
-            vocab_size=None,
+            None,  # softcap
+            self.lse_square_scale,
+            None,  # vocab_size
         )
         arguments = input, target, formula, group, bool(self.inplace_backward)
         if not self.return_z_loss:

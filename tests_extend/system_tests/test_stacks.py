@@ -11,20 +11,20 @@ import torch
 
 from tests_extend.machine import ON_GPU, ROOT
 from tests_extend.processes import HERE, TORCHRUN, python
-from tests_extend.scenarios import SCENARIOS
+from tests_extend.scenarios import SCENARIOS, settings_of
 
 HAS_TE = ON_GPU and importlib.util.find_spec("transformer_engine") is not None
 # What stock can train without it.
 ON_PIP = ["data-parallel", "uneven-pipeline-with-noop-layers", "expert-parallel", "recomputation"]
+MARKS = {
+    "te": [pytest.mark.skipif(not HAS_TE, reason="needs Transformer Engine and a GPU")],
+    "pip": [pytest.mark.slow, pytest.mark.skipif(HAS_TE, reason="runs on Transformer Engine")],
+}
 CASES = [
-    *(
-        pytest.param("te", name, marks=pytest.mark.skipif(not HAS_TE, reason="needs TE and a GPU"))
-        for name in SCENARIOS
-    ),
-    *(
-        pytest.param("pip", name, marks=[pytest.mark.slow, pytest.mark.skipif(HAS_TE, reason="TE")])
-        for name in ON_PIP
-    ),
+    pytest.param(stack, name, through, marks=MARKS[stack])
+    for stack, names in (("te", SCENARIOS), ("pip", ON_PIP))
+    for name in names
+    for through in settings_of(SCENARIOS[name])
 ]
 # Of each parameter's gradient in the first step, and of the whole gradient in any. After an update
 # the weights differ in their last bits. That is 0.4% in bf16, and can flip one of fp8: 6 to 25%.
@@ -59,8 +59,8 @@ def results(request, tmp_path_factory):
 def patches_due(stack, name, through, rank):
     due = {"_ParamAndGradBucketGroup.start_grad_sync", "bias_dropout_add_fused_train"}
     loss = "te_parallel_cross_entropy" if stack == "te" else "fused_vocab_parallel_cross_entropy"
-    if rank == 1 or "pipeline" not in name:
-        due.add(loss if through == "loss" else "GPTModel._postprocess")
+    if through != "their-loss" and (rank == 1 or "pipeline" not in name):
+        due.add("GPTModel._postprocess" if through == "head" else loss)
     if "noop_layers" in SCENARIOS[name].get("ours", {}):
         due.add("TransformerBlock._build_layers")
     if name == "expert-parallel":
@@ -76,10 +76,9 @@ def differences(ours, stock):
     return dict(zip(stock, (gaps / sizes).tolist(), strict=True)), float(gaps.norm() / sizes.norm())
 
 
-@pytest.mark.parametrize("through", ["loss", "head"])
-@pytest.mark.parametrize(("stack", "name"), CASES)
+@pytest.mark.parametrize(("stack", "name", "through"), CASES)
 def test_losses_and_gradients_are_stocks(results, stack, name, through):
-    first, later = FP8_TOLERANCES if "fp8" in name else TOLERANCES
+    first, later = FP8_TOLERANCES if "fp8" in name and through != "their-loss" else TOLERANCES
     for rank in range(2):
         steps, ran = results("ours", name, rank)[through]
         assert patches_due(stack, name, through, rank) <= set(ran)

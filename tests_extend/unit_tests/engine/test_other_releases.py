@@ -138,6 +138,41 @@ def test_a_new_argument_goes_to_stock_only_when_it_is_set(on_release):
     assert result.stderr.count("mega_adapt 0.1.0 on megatron-core 0.99.0: losses active") == 1
 
 
+def test_transformer_engines_loss_is_served_unless_the_call_needs_more(on_release):
+    """Its real one needs a GPU, and is in system_tests/test_stacks.py."""
+    function = """
+        def te_parallel_cross_entropy(
+            logits, labels, tp_group, is_cg_capturable=False, overwrite_input=True,
+            return_argmax=False, grad_fp8_format=None,
+        ):
+            return 'theirs'
+    """
+    result = on_release(
+        {"extensions/transformer_engine.py": function},
+        """
+        import mega_adapt, torch, torch.distributed as dist
+        from megatron.core.extensions.transformer_engine import te_parallel_cross_entropy as loss
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        x, y, group = torch.randn(2, 1, 5), torch.tensor([[3], [-100]]), dist.group.WORLD
+        assert loss(x, y, group, return_argmax=True) == "theirs"
+        assert loss(x, y, group, grad_fp8_format="e4m3") == "theirs"
+        assert loss(x, y, None) == loss(x, y[:, 0], group) == "theirs"
+        true_leaf = x.double().requires_grad_()
+        true = torch.nn.functional.cross_entropy(true_leaf[:, 0], y[:, 0], reduction="none")
+        true.sum().backward()
+        for overwrite in True, False:
+            leaf = x.clone().requires_grad_()
+            ours = loss(leaf, y, group, True, overwrite_input=overwrite)
+            (gradient,) = torch.autograd.grad(ours.sum(), leaf)
+            wanted = true.float(), true_leaf.grad.float()
+            torch.testing.assert_close((ours[:, 0], gradient), wanted)
+            assert torch.equal(leaf, gradient if overwrite else x)
+        """,
+    )
+    assert "MTP's guesses" in result.stderr
+    assert "sets grad_fp8_format" in result.stderr
+
+
 @pytest.mark.parametrize("who_is_first", ["we", "they"])
 @pytest.mark.parametrize("module", ["tensor_parallel", "tensor_parallel.cross_entropy"])
 def test_another_librarys_loss_is_kept_and_shows_as_displaced(on_release, who_is_first, module):

@@ -143,11 +143,12 @@ class TestOneRank(DistributedTest):
         assert torch.equal(first, torch.autograd.grad(loss, model.output_layer.weight)[0])
         assert status_of(MODEL_LOSS).ran
 
-    def test_a_model_that_chose_transformer_engines_loss_keeps_it(self, monkeypatch):
+    @pytest.mark.parametrize("head_memory_mib", [None, 0])
+    def test_a_replacement_of_transformer_engines_loss_is_kept(self, monkeypatch, head_memory_mib):
         def their_loss(logits, labels, *args, **kwargs):
             return torch.full_like(logits[..., 0], 42)
 
-        # Transformer Engine cannot be installed without a GPU, so its entry point is faked.
+        mega_adapt.configure(head_memory_mib=head_memory_mib)
         for module, name in (
             ("models.common.language_module.language_module", "te_parallel_cross_entropy"),
             ("models.backends", "te_cross_entropy"),
@@ -160,7 +161,19 @@ class TestOneRank(DistributedTest):
         model = small_gpt(cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="te")
         inputs, labels = batch()
         assert (model(**inputs, labels=labels) == 42).all()
-        assert "cross_entropy_fusion_impl is te" in status_of(MODEL_LOSS).reason
+        assert not any(row.ran for row in mega_adapt.status() if "cross_entropy" in row.target)
+        if head_memory_mib == 0:
+            assert "was replaced" in status_of("GPTModel._postprocess").reason
+
+    def test_a_model_that_chose_ligers_loss_keeps_it(self):
+        initialize_model_parallel()
+        model, (inputs, labels) = small_gpt(cross_entropy_loss_fusion=True), batch()
+        if not hasattr(model, "vocab_parallel_cross_entropy"):
+            pytest.skip("this release has no such choice")
+        model.config.cross_entropy_fusion_impl = "liger"
+        model.vocab_parallel_cross_entropy = lambda logits, *_: torch.full_like(logits[..., 0], 42)
+        assert (model(**inputs, labels=labels) == 42).all()
+        assert "cross_entropy_fusion_impl is liger" in status_of(MODEL_LOSS).reason
         assert not any(row.ran for row in mega_adapt.status() if row.feature == "losses")
 
     def test_stock_blocks_nest_reach_other_threads_and_end_on_an_error(self, kernels):

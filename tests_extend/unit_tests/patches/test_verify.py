@@ -136,7 +136,7 @@ class TestLosses(DistributedTest):
         faults = [
             ("losses", "combined_loss", lambda result, *_: result[0][-1].mul_(1.001)),
             ("losses", "combined_loss", lambda result, *_: result[0][-1].fill_(torch.nan)),
-            ("gradients", "gradient", lambda result, *_: result[-1, -1].mul_(1.001)),
+            ("gradients", "gradient_into", lambda result, *_: result[-1, -1].mul_(1.001)),
         ]
         for what, name, spoil in faults:
             with spoiling(_launch, name, spoil), stops(what, "losses"):

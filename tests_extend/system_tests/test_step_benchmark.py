@@ -1,0 +1,71 @@
+"""The step benchmark's arithmetic and its model. Nothing here is timed."""
+
+import pytest
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import kernel_kinds, step, step_report
+from benchmarks.models import Model
+from benchmarks.rows import read_row
+from benchmarks.trainer import Trainer
+from benchmarks.turns import Turn
+from tests_extend.commons import initialize_model_parallel
+from tests_extend.unit_tests.common import DistributedTest
+
+TINY = Model(2, 32, 48, 4, 2, 16, 128, 16, microbatch=32, microbatches=2)
+
+
+def turn(*ms, loss=10.0, norm=1.0, ran=()):
+    return Turn([(loss, norm)], list(ms), 2.0, 1.0, list(ran), None)
+
+
+class TestTrainer(DistributedTest):
+    world_size = 1
+
+    @pytest.mark.parametrize("experts", [None, 4])
+    def test_its_flops_are_torchs_count_and_its_microbatch_changes_no_result(self, experts):
+        initialize_model_parallel()
+        model, row = TINY._replace(experts=experts, top_k=2 if experts else 1), read_row("pip+us")
+        with FlopCounterMode(display=False) as counter:
+            whole = Trainer(model, row, 32).step()
+        # Megatron's own attention also computes the half that the mask hides.
+        hidden_half = 6 * model.tokens * model.layers * model.heads * 16 * model.sequence
+        assert counter.get_total_flops() == model.flops + hidden_half
+        assert Trainer(model, row, 16).step() == pytest.approx(whole, rel=2e-3)
+
+
+def test_rows_are_read_as_typed_and_refused_by_name():
+    assert read_row(" TE + us + Head=512,") == read_row("te+us+head=512")
+    assert read_row("te+us+head=512").head_memory_mib == 512
+    assert read_row("te+no-check").rival == read_row("te").rival != read_row("te+losses").rival
+    for text in "", "us", "te+fast", "te+head=512", "te+us+head=1+head=2":
+        with pytest.raises(ValueError, match="There is no row"):
+            read_row(text)
+
+
+def test_the_first_two_rows_play_every_round_and_swap_places():
+    order = step.schedule(list("abc"), rounds=4, other_rounds=2)
+    assert "".join(row for _, row in order) == "abcbaabcba"
+    assert [index for index, row in order if row == "c"] == [0, 2]
+
+
+def test_a_rival_that_trains_otherwise_or_never_ran_stops_the_run():
+    step.require_same_training("row", turn(loss=10.0005, norm=1.01), turn())
+    for wrong in turn(loss=10.01), turn(norm=1.05), turn(loss=float("nan")):
+        with pytest.raises(SystemExit, match="first row"):
+            step.require_same_training("row", wrong, turn())
+    with pytest.raises(SystemExit, match="losses did not run"):
+        step.require_ran(read_row("te+us"), turn(ran=["grad_buckets"]))
+
+
+def test_speeds_are_paired_by_round_and_idle_time_is_what_no_kernel_covers():
+    spans = [("nvjet_tst", 0, 30_000), ("nccl_reduce", 20_000, 20_000), ("odd", 70_000, 10_000)]
+    profile = kernel_kinds.summary(spans)
+    assert profile["kinds"] == {"products": 30, "collectives": 20, "other": 10}
+    te, pip, ours = rows = [read_row(name) for name in ("te", "pip", "pip+us")]
+    taken = {te: {0: turn(100), 1: turn(50)}, pip: {0: turn(400)}, ours: {0: turn(190, 200, 900)}}
+    sizes, profiles = dict.fromkeys(rows, 32), dict.fromkeys(rows, profile)
+    found = step_report.figures(TINY, taken, sizes, profiles, 1e-4)
+    assert (found["pip+us"]["speed"], found["pip+us"]["speed_over_stock"]) == (0.5, 2)
+    assert (found["pip+us"]["idle_share"], found["pip+us"]["tokens_per_second"]) == (0.75, 320)
+    assert found["pip+us"]["share_of_peak"] == pytest.approx(TINY.flops / 0.2 / 1e8, abs=1e-4)
+    assert "2.000x" in step_report.table(found)

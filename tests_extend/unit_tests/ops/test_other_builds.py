@@ -1,0 +1,64 @@
+"""What differs between builds of torch and Triton."""
+
+import logging
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from mega_adapt import ops
+from mega_adapt.kernels.launch import bare_launch
+from mega_adapt.ops import _buckets, _device, _products
+from mega_adapt.patches.losses.calls import needs_stock_arithmetic
+from triton.compiler import CompiledKernel
+
+from tests_extend.machine import DEVICE
+from tests_extend.reference import problem
+
+
+class OnCuda(torch.Tensor):
+    """So that a machine without a GPU takes CUDA's branches too."""
+
+    is_cuda = True
+
+
+def test_a_bare_launch_passes_what_tritons_own_does():
+    calls = []
+    compiled = SimpleNamespace(
+        run=lambda *arguments: calls.append(arguments),
+        function="function",
+        packed_metadata="metadata",
+        launch_metadata=lambda *_: None,
+        _init_handles=lambda: None,
+    )
+    CompiledKernel.__getitem__(compiled, (7, 1, 1))(16, None, 0.5, stream=99)
+    bare_launch(compiled)(7, 99, [16, None], (0.5,))
+    tritons, ours = calls
+    assert ours == (*tritons[:7], None, None, *tritons[9:])  # without the profiler's two hooks
+
+
+def test_without_out_dtype_weight_gradients_are_rounded_first_and_say_so(caplog):
+    inputs, gradient = torch.randn(2, 9, 16, device=DEVICE).bfloat16()
+    _products._tell_of_rounding.cache_clear()
+    with mock.patch.object(_products, "_HAS_OUT_DTYPE", False), caplog.at_level(logging.WARNING):
+        total = _products.weight_gradient(inputs.as_subclass(OnCuda), gradient)
+        _products.add_weight_gradient(inputs, gradient, total)
+    true = 2 * gradient.double().T @ inputs.double()
+    assert total.dtype == torch.float32
+    assert (total - true).norm() < 2**-8 * true.norm()
+    assert caplog.text.count("no out_dtype") == 1
+
+
+def test_without_triton_a_gpus_losses_and_buckets_go_to_stock():
+    tensor = torch.zeros(4).as_subclass(OnCuda)
+    assert needs_stock_arithmetic(tensor) is _buckets.unsupported(tensor) is None
+    with mock.patch.object(_device, "HAS_TRITON", False):
+        assert needs_stock_arithmetic(tensor) == "Triton is not installed"
+        assert _buckets.unsupported(tensor) == "Triton is not installed"
+        assert needs_stock_arithmetic(torch.zeros(4)) is None
+
+
+def test_torch_func_is_refused_in_torchs_own_words():
+    logits, target, _ = problem(2, 5)
+    with pytest.raises(RuntimeError, match="setup_context"):
+        torch.func.grad(lambda x: ops.cross_entropy(x, target).sum())(logits)
