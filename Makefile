@@ -2,14 +2,18 @@
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# torch is held at the release that the figures in docs/ were measured on.
+PINS := 'torch==2.11.*'
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
-ON_RELEASES := sh scripts/test_releases.sh $(BIN)/python
+ON_# torch is held at the release that the figures in docs/ were measured on.
+PINS := 'torch==2.11.*'
+RELEASES := sh scripts/test_releases.sh $(BIN)/python
 
 # Every test process imports torch, so what it imports is compiled once, on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest releases lint bench clean
+.PHONY: demo test test-all test-oldest releases torches test-oldest-torch test-newest-torch lint bench clean
 
 demo: $(READY)
 	$(BIN)/python examples/compare.py
@@ -26,6 +30,16 @@ test-oldest: $(READY)
 releases: $(READY)
 	$(ON_RELEASES) "$(RELEASES)" $(PYTEST)
 
+torches:
+	$(MAKE) --keep-going test-oldest-torch test-newest-torch
+
+test-oldest-torch:
+	$(MAKE) test VENV=$(VENV)-oldest PINS="'torch==2.8.0' 'wrapt==1.16.0'"
+
+test-newest-torch:
+	rm -f $(VENV)-newest/.ready
+	$(MAKE) test VENV=$(VENV)-newest PINS=
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,18 +49,16 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.loss
 	$(BIN)/python -m benchmarks.entropy
 	$(BIN)/python -m benchmarks.head
-	$(BIN)/python -m benchmarks.context
 	$(BIN)/python -m benchmarks.buckets
-	$(BIN)/python -m benchmarks.step --profile
+	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.aux_losses
 	$(BIN)/python -m benchmarks.curves
 
 clean:
-	rm -rf $(VENV) build dist results *.egg-info
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist results *.egg-info
 
-# torch is held at the release that the figures in docs/ were measured on.
 $(READY): pyproject.toml
 	python="$$(sh scripts/find_python.sh "$(PYTHON)")" && "$$python" -m venv --clear $(VENV)
-	$(BIN)/python -m pip install --no-compile --editable '.[dev]' 'torch==2.11.*'
+	$(BIN)/python -m pip install --no-compile --editable '.[dev]' $(PINS)
 	touch $@
