@@ -6,9 +6,7 @@ READY := $(VENV)/.ready
 PINS := 'torch==2.11.*'
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
-ON_# torch is held at the release that the figures in docs/ were measured on.
-PINS := 'torch==2.11.*'
-RELEASES := sh scripts/test_releases.sh $(BIN)/python
+ON_RELEASES := sh scripts/test_releases.sh $(BIN)/python
 
 # Every test process imports torch, so what it imports is compiled once, on first use.
 unexport PYTHONDONTWRITEBYTECODE

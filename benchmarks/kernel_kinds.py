@@ -18,7 +18,7 @@ KINDS = {
     "NaN check": r"_scale_and_square|NormTwoOps",
     "optimizer": r"multi_tensor|adam|^cleanup",
     "norms": r"rmsnorm|rms_norm|layer_norm|GammaBeta",
-    "activations": r"swiglu|silu",
+    "activations": r"swiglu|silu|^_fwd_kernel|^_bwd_kernel",
     "rotary positions": r"rope",
     "MoE routing": r"permute|sort_chunks|row_id_map|topk|router|moe_aux|score_for",
     "collectives": r"nccl",

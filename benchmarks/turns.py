@@ -1,5 +1,6 @@
 """What runs in a rival's own process. Megatron is imported only once the stack is chosen."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -43,12 +44,14 @@ def start(row: Row) -> None:
     from megatron.core import parallel_state
 
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(dist.destroy_process_group)
     parallel_state.initialize_model_parallel()
 
 
 def rehearse(model: Model, row: Row) -> None:
     """Loads libraries and starts compilers, on a model so small that all rivals can at once."""
-    small = model._replace(layers=1, hidden=256, ffn=256, vocabulary=1024, sequence=256)
+    layers = model.layers if model.experts else 1  # the aux losses' tracker keeps its first size
+    small = model._replace(layers=layers, hidden=256, ffn=256, vocabulary=1024, sequence=256)
     small = small._replace(experts=model.experts and 16, microbatch=512, microbatches=1)
     with _trainer(small, row, small.microbatch) as trainer:
         trainer.step()
@@ -67,7 +70,7 @@ def take(model: Model, row: Row, microbatch: int, seconds: float, profiled: bool
             trainer.step()
             torch.cuda.synchronize()
             ms.append((time.perf_counter() - started) * 1000)
-        peak = torch.cuda.max_memory_allocated()
+        peak = torch.cuda.max_memory_allocated() + _held_by_graphs()
         profile = kernel_kinds.profile(trainer.step) if profiled else None
     return Turn(first_steps, ms, peak / 2**20, resting / 2**20, _features_that_ran(), profile)
 
@@ -87,6 +90,12 @@ def _trainer(model: Model, row: Row, microbatch: int) -> Iterator[Any]:
         vars(trainer).clear()
         gc.collect()  # Megatron's gradient hooks tie a model into cycles
         torch.cuda.empty_cache()
+
+
+def _held_by_graphs() -> int:
+    """The allocator counts a graph's activations as free, though nothing else can use them."""
+    pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+    return sum(each["total_size"] - each["allocated_size"] for each in pools)
 
 
 def _features_that_ran() -> list[str]:
