@@ -44,7 +44,8 @@ def require_same_training(name: str, turn: Turn, reference: Turn) -> None:
 
 
 def require_ran(row: Row, turn: Turn) -> None:
-    if idle := {"losses", "grad_buckets"}.intersection(row.features).difference(turn.ran):
+    ran = {"losses" if name == "head" else name for name in turn.ran}  # the head has the loss too
+    if idle := {"losses", "grad_buckets", "layers"}.intersection(row.features) - ran:
         sys.exit(f"In {row.name}, our {' and '.join(idle)} did not run: nothing to compare.")
 
 
