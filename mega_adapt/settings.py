@@ -9,7 +9,7 @@ _PREFIX = "MEGA_ADAPT_"
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off", "")
 # The least that costs the benchmark's models no time: see docs/benchmarks.md.
-_HEAD_MEMORY_MIB = 4096.0
+_HEAD_MEMORY_MIB = 5120.0
 
 
 @dataclasses.dataclass(frozen=True)

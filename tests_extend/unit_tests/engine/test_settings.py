@@ -37,7 +37,7 @@ def test_counts_as_people_type_them(typed, calls):
 
 
 @pytest.mark.parametrize(
-    ("typed", "mib"), [("512", 512), (" 512 MiB, ", 512), ("0.5", 0.5), ("1e-05", 1e-5), ("", 4096)]
+    ("typed", "mib"), [("512", 512), (" 512 MiB, ", 512), ("0.5", 0.5), ("1e-05", 1e-5), ("", 5120)]
 )
 def test_sizes_as_people_type_them(typed, mib):
     assert from_environment({"MEGA_ADAPT_HEAD_MEMORY_MIB": typed}, FEATURES).head_memory_mib == mib
