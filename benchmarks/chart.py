@@ -1,4 +1,4 @@
-"""Draws a benchmark's JSON file as a PNG beside it: `python -m benchmarks.chart FILE...`."""
+"""Draws benchmarks' JSON files as a PNG beside them: `python -m benchmarks.chart FILE...`."""
 
 import argparse
 import json
@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 OURS, VARIANT, OTHERS = "#1f6feb", "#bc4c00", "#9aa4af"
+STACKS = {"te": "With Transformer Engine", "pip": "With nothing but pip"}
+SIDES = ("", "stock", OTHERS), ("+us", "with mega_adapt", OURS)
 
 
 def draw_losses(path: Path) -> None:
@@ -25,6 +27,28 @@ def draw_losses(path: Path) -> None:
         axes.set(xlim=(0, max(times) * 1.3), xlabel="ms, lower is better")
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path.with_suffix(".png"), dpi=130)
+
+
+def draw_steps(paths: list[Path]) -> None:
+    """Each row's speed against the TE stack's, from a file for each model."""
+    reports = {report["model"]: report for report in map(json.loads, map(Path.read_text, paths))}
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    device = next(iter(reports.values()))["device"]
+    figure.suptitle(f"Training speed against Megatron with Transformer Engine (TE), {device}")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    places = np.arange(len(reports))
+    for axes, (stack, title) in zip(panels, STACKS.items(), strict=True):
+        for shift, (suffix, label, colour) in zip((-0.2, 0.2), SIDES, strict=True):
+            speeds = [report["rows"][stack + suffix]["speed"] for report in reports.values()]
+            bars = axes.barh(places + shift, speeds, 0.38, color=colour, label=label)
+            axes.bar_label(bars, fmt="%.3f", padding=3, fontsize=9)
+        axes.set_title(title, fontsize=10)
+        axes.set(xlim=(0, 1.15), xlabel="times the TE stack's speed, higher is better")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(places, reports)
+    panels[0].invert_yaxis()
+    panels[1].legend(frameon=False, loc="lower right")
+    figure.savefig(paths[0].with_name("step.png"), dpi=130)
 
 
 def running_mean(values: list[float], window: int) -> np.ndarray:
@@ -57,7 +81,10 @@ def draw_curves(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    for path in parser.parse_args().files:
+    files = parser.parse_args().files
+    if steps := [path for path in files if path.name.startswith("step-")]:
+        draw_steps(steps)
+    for path in set(files) - set(steps):
         (draw_losses if "shapes" in json.loads(path.read_text()) else draw_curves)(path)
 
 

@@ -34,13 +34,11 @@ class Model(NamedTuple):
         return 6 * self.tokens * (self.layers * (projections + attention + mlp) + head)
 
 
-_SMALL = Model(24, 896, 4864, 14, 2, 64, 151936, 2048, tied=True)
 _MOE = Model(4, 2048, 768, 32, 4, 128, 18992, 4096, top_k=8)
 MODELS = {
-    "0.5B": _SMALL,
+    "0.5B": Model(24, 896, 4864, 14, 2, 64, 151936, 2048, tied=True),
     "1.2B": Model(16, 2048, 8192, 32, 8, 64, 128256, 2048, tied=True),
     "8B-slice": Model(8, 4096, 14336, 32, 8, 128, 32064, 4096),
     "MoE-16": _MOE._replace(experts=16, pip_microbatch=16384),
     "MoE-128": _MOE._replace(experts=128),
-    "0.5B-long": _SMALL._replace(sequence=32768, microbatch=32768, microbatches=2),
 }

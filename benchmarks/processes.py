@@ -26,7 +26,7 @@ class Processes:
         return self._pools[row.rival].submit(function, model, row, *more)
 
     def replace(self, row: Row) -> None:
-        """A step that ran out of memory may never give it back."""
+        """Frees what the process holds: a step that ran out of memory never gives it back."""
         self._end([row.rival])
 
     def _end(self, rivals: Iterable[object]) -> None:

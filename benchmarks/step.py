@@ -18,7 +18,7 @@ from benchmarks.rows import Row
 from benchmarks.step_report import Figures
 from benchmarks.turns import Turn
 
-ROWS = ("te", "te+us", "te+no-check", "te+graphs", "te+graphs+us", "pip", "pip+us")
+ROWS = ("te", "te+us", "pip", "pip+us")
 # Dense bf16, from NVIDIA's datasheets.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.4, "NVIDIA H200": 989.4}
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-4, 2e-2
@@ -29,8 +29,6 @@ def can_run(model: Model, row: Row) -> bool:
         print(f"  {row.name} is left out: Transformer Engine is not installed")
     elif row.graphs and (model.experts or row.stack == "pip"):
         print(f"  {row.name} is left out: a layer's graph needs Transformer Engine, and no MoE")
-    elif row.stack == "pip" and model.pip_microbatch < model.sequence:
-        print(f"  {row.name} is left out: one sequence's attention scores would not fit")
     else:
         return True
     return False
@@ -81,11 +79,13 @@ def compare(model: Model, field: list[Row], options: argparse.Namespace) -> dict
                 print(f"  {row.name} ran out of memory; trying {sizes[row]} tokens", flush=True)
                 processes.replace(row)
                 return take(row, seconds, profiled)
+            if row.graphs:  # Megatron keeps a graphed model on the GPU for good
+                processes.replace(row)
             if profiled:
                 profiles[row] = turn.profile
             return turn
 
-        rivals = {row.rival: row for row in field}
+        rivals = {row.rival: row for row in field if not row.graphs}
         for rehearsal in [processes.call(turns.rehearse, model, row) for row in rivals.values()]:
             rehearsal.result()
         # The profiler slows later launches, so it waits until a process has been timed.

@@ -16,7 +16,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig, cuda_graphs
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
@@ -145,7 +145,3 @@ class Trainer:
         """Lets go of what Megatron's globals would keep on the GPU."""
         self.config.no_sync_func = None
         parallel_state.get_global_memory_buffer().buffer.clear()
-        if self.config.cuda_graph_impl == "local":
-            cuda_graphs.delete_cuda_graphs()
-            # So that the next model is built on the capturing stream, as the first was.
-            cuda_graphs.CudaGraphManager.global_capture_stream = None

@@ -135,7 +135,8 @@ def _router(patch: Patch, original: Callable[..., Any]) -> Callable[..., Any]:
     stock_when = patch.stock_when
 
     def route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-        given = dict(zip(positional, args, strict=False))
+        # torch 2.8's compiler takes every zip for a strict one.
+        given = dict(zip(positional[: len(args)], args[: len(positional)], strict=True))
         given.update(kwargs)
         if len(given) != len(args) + len(kwargs):
             return given, "stock used: the call has surplus or repeated arguments"

@@ -52,7 +52,8 @@ def _both_kernel(
     while start >= 0:
         columns, values = start + tile, ahead
         start -= DEPTH * LANES
-        ahead = tl.load(logits + start + tile, start >= 0, 0.0, eviction_policy="evict_first")
+        more = start + 0 * tile >= 0  # Triton 3.9's interpreter cannot broadcast a scalar mask
+        ahead = tl.load(logits + start + tile, more, 0.0, eviction_policy="evict_first")
         result = gradient_of(
             values, row, columns, target, normalizer, upstream, None,
             vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,

@@ -132,4 +132,5 @@ def with_entropy(formula: Formula, temperature: float) -> Formula:
     if temperature != 1:
         scale = float((1.0 if scale is None else scale) / temperature)
         softcap = None if softcap is None else float(softcap / temperature)
-    return Formula(*formula[:3], None, scale, softcap, None, True)
+    vocabulary = formula.vocab_size, formula.shard_start, formula.ignore_index
+    return Formula(*vocabulary, None, scale, softcap, None, True)

@@ -33,7 +33,7 @@ def fusing_the_head(original: Callable[..., Any]) -> Callable[..., Any]:
     namespace = inspect.unwrap(original).__globals__
 
     def with_fused_head(*args: Any, **kwargs: Any) -> Any:
-        call = dict(zip(names, args, strict=False), **kwargs)
+        call = dict(zip(names[: len(args)], args, strict=False), **kwargs)
         model, labels = call["self"], call.get("labels")
         if not (RECORDS[key].enabled and model.post_process and isinstance(labels, Tensor)):
             return original(*args, **kwargs)

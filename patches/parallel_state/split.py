@@ -151,6 +151,10 @@ def _group_of_this_rank() -> Any:
     world: Any = dist.group.WORLD
     # With a device bound, torch would split the job's communicator, and wait for every rank.
     device, world.bound_device_id = world.bound_device_id, None
+    # torch names groups by a count that must stay the same on all ranks, and newer releases count
+    # this one too. The negative keeps its name apart from any later group's.
+    known = dist.distributed_c10d._world
+    count, known.group_count = known.group_count, -known.group_count
     try:
         return sys.modules[HOME].create_group(
             [dist.get_rank()],
@@ -158,4 +162,4 @@ def _group_of_this_rank() -> Any:
             group_desc="RELATIVE_POSITION_EMBEDDING_GROUP",
         )
     finally:
-        world.bound_device_id = device
+        world.bound_device_id, known.group_count = device, count
