@@ -125,9 +125,11 @@ class Pipeline:
         gradients = []
         for name, parameter in self.parameters():
             parameter.data -= 0.1 * parameter.main_grad
-            gradients.append((name, parameter.main_grad.cpu().clone()))
+            gradients.append((name, parameter.main_grad.cpu().clone().numpy()))
+        # As arrays: on newer torch, Megatron's safe loader refuses to unpickle a tensor.
         stages = gathered((losses, gradients), parallel_state.get_pipeline_model_parallel_group())
-        return torch.tensor(stages[-1][0]), [pair for _, pairs in stages for pair in pairs]
+        everyones = [(name, torch.tensor(array)) for _, pairs in stages for name, array in pairs]
+        return torch.tensor(stages[-1][0]), everyones
 
 
 def is_sharded(name, parameter):

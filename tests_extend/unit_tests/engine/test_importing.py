@@ -1,5 +1,7 @@
 """When mega_adapt is imported, relative to the real Megatron."""
 
+import importlib.util
+
 from tests_extend.machine import ON_GPU
 from tests_extend.processes import HERE, python, run_code, write_files
 
@@ -113,7 +115,10 @@ def test_run_names_a_missing_script():
 def test_the_status_command_shows_what_applies():
     table = python("-m", "mega_adapt", "status", **HERE).stdout
     rows = [line.split() for line in table.splitlines() if line.startswith("losses")]
+    of_te = rows.pop(2)
     assert [row[2:] for row in rows] == [["active", "no"]] * 5
+    assert of_te[1].endswith(":te_parallel_cross_entropy")
+    assert of_te[2] == ("active" if importlib.util.find_spec("transformer_engine") else "absent")
 
 
 def test_disabling_everything_leaves_megatron_and_torch_as_they_are():

@@ -13,6 +13,7 @@ from mega_adapt.patches.losses.calls import needs_stock_arithmetic
 from triton.compiler import CompiledKernel
 
 from tests_extend.machine import DEVICE
+from tests_extend.processes import python
 from tests_extend.reference import problem
 
 
@@ -35,6 +36,11 @@ def test_a_bare_launch_passes_what_tritons_own_does():
     bare_launch(compiled)(7, 99, [16, None], (0.5,))
     tritons, ours = calls
     assert ours == (*tritons[:7], None, None, *tritons[9:])  # without the profiler's two hooks
+
+
+def test_this_triton_compiles_every_kernel_for_an_h100():
+    lines = python("-m", "tests_extend.compile_kernels", TRITON_INTERPRET="0").stdout.splitlines()
+    assert len({line.split()[0] for line in lines}) == 6
 
 
 def test_without_out_dtype_weight_gradients_are_rounded_first_and_say_so(caplog):

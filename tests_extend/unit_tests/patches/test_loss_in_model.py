@@ -208,13 +208,16 @@ class TestOneRank(DistributedTest):
 
         # Stock models hold process groups, which cannot be copied; the copies share them.
         groups = {id(g): g for g in dist.distributed_c10d._world.pg_map}
+        shared = dict(groups)
 
         class SharingGroups(cloudpickle.Pickler):  # stock's layers hold lambdas too
             def persistent_id(self, value):
-                return id(value) if id(value) in groups else None
+                if isinstance(value, torch.Tensor):  # on newer torch, Megatron refuses to load one
+                    shared[id(value)] = copy.deepcopy(value)
+                return id(value) if id(value) in shared else None
 
         class FindingGroups(pickle.Unpickler):
-            persistent_load = staticmethod(groups.get)
+            persistent_load = staticmethod(shared.get)
 
         stream = io.BytesIO()
         pickler = SharingGroups(stream)
