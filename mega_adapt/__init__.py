@@ -1,4 +1,4 @@
-"""Makes megatron-core train faster in less memory. Import it above your Megatron imports."""
+"""Makes megatron-core train faster. Import it above your Megatron imports."""
 
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
