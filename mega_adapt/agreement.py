@@ -1,10 +1,15 @@
 """Checks that every rank runs the same set-up, since ranks that differ would hang later."""
 
+import weakref
+from typing import Any
+
 import torch.distributed as dist
 
 from .patch import PatchError
 
 _MOST_RANKS_NAMED = 8
+
+_calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by job
 
 
 def require_agreement(mine: str) -> None:
@@ -18,16 +23,15 @@ def require_agreement(mine: str) -> None:
     if dist.get_backend() in ("fake", "mpi"):  # neither has a store that other ranks write to
         return
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
-    # These two counts are the same on every rank, and differ from round to round. The second
-    # moves on even if the last call raised before it made a group.
-    store = dist.PrefixStore(
-        f"mega_adapt/{dist.get_pg_count()}", dist.distributed_c10d._get_default_store()
-    )
-    store = dist.PrefixStore(str(store.add(f"attempts/{rank}", 1)), store)
+    # Counted here, not in the store: that outlives a restart, with the counts of ranks that died.
+    call = _calls[dist.group.WORLD] = _calls.get(dist.group.WORLD, 0) + 1
+    store = dist.PrefixStore(f"mega_adapt/{call}", dist.distributed_c10d._get_default_store())
     store.set(str(rank), mine)
     try:
         if rank == 0:
             everyones = store.multi_get([str(other) for other in ranks])
+            for other in ranks:  # or a later job in this store would be judged by these
+                store.delete_key(str(other))
             store.set("verdict", _differences([text.decode() for text in everyones]))
         verdict = store.get("verdict").decode()
     except RuntimeError as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -73,7 +74,8 @@ def _adopt(new: settings.Settings) -> None:
         raise PatchError(f"mega_adapt cannot turn {stuck[0]} off once it applies; restart instead.")
     before = {record: record.enabled for record in RECORDS.values()}
     for record in before:
-        record.enabled = record.feature.name not in _NAMES or new.enables(record.feature.name)
+        wanted = record.feature.name not in _NAMES or new.enables(record.feature.name)
+        record.enabled = wanted and not record.aside
     try:
         _advance()
     except PatchError:
@@ -140,9 +142,21 @@ def _adds_target(adding: Patch, patch: Patch) -> bool:
 def _apply(record: Record, module: ModuleType, verdict: install.Verdict) -> None:
     with _blamed_on(record):
         install.apply(record, module, verdict)
+    if verdict.taken and record.feature.whole and not (record.patch.apart or record.patch.adds):
+        _step_aside(record)
     if record.feature.setup and record.feature.name not in _set_up:
         _set_up.add(record.feature.name)
         record.feature.setup()
+
+
+def _step_aside(taken: Record) -> None:
+    if taken.aside:
+        return
+    reason = f"another library replaced {taken.patch.name} first, so the feature stepped aside"
+    logging.getLogger("mega_adapt").warning("mega_adapt, %s: %s", taken.feature.name, reason)
+    for record in RECORDS.values():
+        if record.feature is taken.feature and not record.patch.apart:
+            record.enabled, record.aside = False, reason
 
 
 def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType | None:

@@ -33,6 +33,7 @@ class Patch:
     direct: bool = False
     # Megatron lacks this module-level name. The wrapper takes the module and returns its value.
     adds: bool = False
+    apart: bool = False  # it leans on no other patch of a `whole` feature, and none on it
 
 
 def lazy_wrappers(package: str) -> Callable[[str, str], Callable[[Any], Any]]:
@@ -51,6 +52,13 @@ class Feature:
     swaps: bool = False
     # Runs once, with the first patch. It cannot be undone, so the feature then stays on.
     setup: Callable[[], None] | None = None
+    # Its patches lean on each other, so if another library has one target, all step aside.
+    whole: bool = False
+
+    def __post_init__(self) -> None:
+        names = [patch.name for patch in self.patches]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"The feature {self.name!r} has two patches named {twice[0]}.")
 
 
 @dataclass(eq=False)
@@ -76,6 +84,7 @@ class Record:
     home: str | None = None  # where the target was found
     installed: Any = None  # stays None if we yielded the target
     absent: bool = False
+    aside: str = ""  # why it stepped aside for good, with the rest of its feature
     failure: str = ""
     ran: bool = False
     reasons: list[str] = field(default_factory=list)

@@ -63,6 +63,8 @@ def _row(record: Record, namespaces: _Namespaces) -> Row:
 
 
 def _state(record: Record, namespaces: _Namespaces) -> tuple[str, str]:
+    if record.aside:
+        return "displaced", record.aside
     if not record.enabled:
         return "disabled", ""
     if record.failure:

@@ -7,6 +7,7 @@ from typing import Any
 
 _PREFIX = "MEGA_ADAPT_"
 _YES = ("1", "true", "yes", "on")
+_PASTED = "\"'[](){}"
 _NO = ("0", "false", "no", "off", "")
 # The least that costs the benchmark's models no time: see docs/benchmarks.md.
 _HEAD_MEMORY_MIB = 5120.0
@@ -55,8 +56,13 @@ def from_environment(environment: Mapping[str, str], features: Collection[str]) 
     return Settings().updated(given, features)
 
 
+def _word(value: object) -> str:
+    """Without the quotes, brackets and commas that come along from a shell script or YAML."""
+    return str(value).strip(_PASTED + " \t\r\n,").lower()
+
+
 def _switch(name: str, value: object) -> bool:
-    word = str(value).strip().lower()
+    word = _word(value)
     if word not in _YES + _NO:
         raise ValueError(
             f"mega_adapt's setting {name} takes 1 or 0 (true or false), not {value!r}."
@@ -65,7 +71,7 @@ def _switch(name: str, value: object) -> bool:
 
 
 def _count(name: str, value: object) -> int:
-    word = str(value).strip().lower()
+    word = _word(value)
     if word in _NO:
         return 0
     if not re.fullmatch(r"\d{1,9}", word):
@@ -76,8 +82,8 @@ def _count(name: str, value: object) -> int:
 
 
 def _mebibytes(name: str, value: object) -> float:
-    word = str(value).lower().strip(" \t\n,").removesuffix("mib").strip()
-    if value is None or not str(value).strip():
+    word = _word(value).removesuffix("mib").strip()
+    if value is None or not _word(value):
         return _HEAD_MEMORY_MIB
     if not re.fullmatch(r"inf|(\d{1,15}(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?", word):
         raise ValueError(
@@ -91,7 +97,7 @@ def _feature_names(value: object, features: Collection[str]) -> frozenset[str]:
         return frozenset()
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     text = ",".join(map(str, items)).lower().replace("-", "_")
-    names = frozenset(re.findall(r"[^\s,]+", text))
+    names = frozenset(re.findall(rf"[^\s,{re.escape(_PASTED)}]+", text))
     if unknown := sorted(names - {*features, "all"}):
         raise ValueError(
             f"mega_adapt has no feature {', '.join(map(repr, unknown))} to disable. "

@@ -13,10 +13,11 @@ from tests_extend.machine import DEVICE
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LOSS_TOLERANCE = {"rtol": 1e-5, "atol": 1e-6}
+# Most of a gradient's entries are tiny, so a larger atol would leave them unchecked.
 GRADIENT_TOLERANCE = {
     torch.float32: {"rtol": 1e-5, "atol": 1e-6},
-    torch.float16: {"rtol": 1e-3, "atol": 1e-4},
-    torch.bfloat16: {"rtol": 1e-2, "atol": 3e-3},
+    torch.float16: {"rtol": 1e-3, "atol": 1e-6},
+    torch.bfloat16: {"rtol": 1e-2, "atol": 1e-6},
 }
 
 

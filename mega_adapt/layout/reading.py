@@ -14,6 +14,7 @@ _MOST_CHARACTERS = 65536
 _TOKEN = re.compile(r"[][(),*]|[^][(),*\s]+")
 _SIZE = re.compile(r"(vocab_size|seq_length)\s*=\s*(\d{1,12})")
 _CLOSING = {"[": "]", "(": ")"}
+_SET_AS_LIST = str.maketrans("{}", "[]")
 
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxlist = 200, 32
@@ -54,7 +55,7 @@ def read_noop_layers(value: Any, layers: int | None = None) -> frozenset[int]:
         if value is None:
             items = []
         elif isinstance(value, str):
-            items = _parsed(value)
+            items = _parsed(value.translate(_SET_AS_LIST))
         elif isinstance(value, Set) or _is_list(value):
             items = _items(iter(value))
         else:

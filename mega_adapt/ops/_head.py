@@ -61,7 +61,7 @@ class PerToken(torch.autograd.Function):
         refuse_second_derivative()
         hidden, weight, labels, normalizer = ctx.saved_tensors
         of_hidden, of_weight = ctx.needs_input_grad[:2]
-        main_grad = main_grad_of(ctx.weight) if of_weight else None
+        main_grad = main_grad_of(ctx.weight, ctx.head.accumulation_fusion) if of_weight else None
         direct = main_grad is not None and main_grad.dtype == torch.float32
         sums = Gradients(of_hidden, of_weight, main_grad if direct else None)
         per_token = [labels, normalizer, *(upstream.reshape(-1) for upstream in upstreams)]
@@ -136,7 +136,10 @@ class WeightedSum(torch.autograd.Function):
         if of_hidden is not None:
             scaled = torch.mul(of_hidden, scale, out=torch.empty_like(of_hidden, dtype=ctx.dtype))
             of_hidden = summed_over_shards(scaled, ctx.shape, ctx.head)
-        if of_weight is not None and (main_grad := main_grad_of(ctx.weight)) is not None:
+        if (
+            of_weight is not None
+            and (main_grad := main_grad_of(ctx.weight, ctx.head.accumulation_fusion)) is not None
+        ):
             main_grad.addcmul_(of_weight, scale)
             of_weight = stand_in_gradient(ctx.weight)
         elif of_weight is not None:

@@ -4,12 +4,16 @@ import torch
 from torch import Tensor
 
 
-def main_grad_of(weight: Tensor) -> Tensor | None:
-    """During backward: the buffer, unless someone needs the gradient to pass through autograd."""
+def main_grad_of(weight: Tensor, fusion: bool) -> Tensor | None:
+    """During backward: the buffer, unless someone needs the gradient to pass through autograd.
+
+    Under Megatron's accumulation `fusion`, DDP drops what does, and a hook sees only a dummy.
+    """
     buffer = getattr(weight, "main_grad", None)
     if not isinstance(buffer, Tensor) or buffer.shape != weight.shape or not weight.is_leaf:
         return None
-    if weight._backward_hooks or hasattr(weight, "__fsdp_param__"):
+    fusion = fusion or getattr(weight, "grad_added_to_main_grad", False)
+    if (weight._backward_hooks and not fusion) or hasattr(weight, "__fsdp_param__"):
         return None
     # False under torch.autograd.grad, and under backward(inputs=...).
     return buffer if torch.autograd._is_checkpoint_valid() else None

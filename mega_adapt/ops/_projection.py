@@ -22,6 +22,7 @@ class Head(NamedTuple):
     dtype: torch.dtype  # of the products
     chunk: int  # the most rows at a time
     watch: Callable[[Rows, Tensor], None] | None = None  # sees each chunk's logits in forward
+    accumulation_fusion: bool = False
 
 
 def select(per_token: Tensor, rows: Rows) -> Tensor:

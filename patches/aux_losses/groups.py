@@ -35,8 +35,17 @@ def identify(group: dist.ProcessGroup | None) -> GroupId | None:
     """None for a group that changes nothing, or that was destroyed since an entry was used."""
     if not isinstance(group, dist.ProcessGroup):  # torch has an integer for those of other ranks
         return None
-    ranks = dist.distributed_c10d._world.pg_group_ranks.get(group, ())
-    return (len(ranks), group.group_name, next(iter(ranks))) if len(ranks) > 1 else None
+    try:
+        ranks = dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):
+        return None
+    if len(ranks) < 2:
+        return None
+    known = dist.distributed_c10d._world.pg_group_ranks
+    if group not in known:  # a framework's wrapper; the first group that is like it will do
+        alike = (each for each in known if list(known[each]) == ranks)
+        group = next(each for each in alike if dist.get_backend(each) == dist.get_backend(group))
+    return len(ranks), group.group_name, ranks[0]
 
 
 def of_this_rank() -> dict[GroupId, dist.ProcessGroup]:

@@ -12,6 +12,7 @@ _wrapper = lazy_wrappers(__name__)
 GRAD_BUCKETS = Feature(
     "grad_buckets",
     swaps=True,
+    whole=True,
     patches=(
         Patch(
             "_ParamAndGradBucketGroup.start_grad_sync",
@@ -49,12 +50,14 @@ GRAD_BUCKETS = Feature(
             "_ParamAndGradBucketGroup.__init__",
             _BUFFER,
             _wrapper("older_callers", "group_of_four_arguments"),
+            apart=True,
             watches=True,
         ),
         Patch(
             "_ParamAndGradBucket.__init__",
             _BUFFER,
             _wrapper("older_callers", "bucket_of_seven_arguments"),
+            apart=True,
             watches=True,
         ),
         Patch(
@@ -76,6 +79,7 @@ GRAD_BUCKETS = Feature(
             "_BaseDataParallel.__init__",
             ("megatron.core.distributed.data_parallel_base",),
             _wrapper("other_wrappers", "noticing"),
+            apart=True,
             optional=True,
         ),
         Patch(
@@ -89,6 +93,7 @@ GRAD_BUCKETS = Feature(
             "_ReduceScatterWithFP32AccumulationWorkHandle.wait",
             ("megatron.core.distributed.reduce_scatter_with_fp32_accumulation",),
             _wrapper("fp32_sum", "in_one_pass"),
+            apart=True,
             needs=("self",),
             reads=("all_to_all_handle", "all_to_all_output_tensor", "output_tensor", "world_size"),
             watches=True,
@@ -97,12 +102,14 @@ GRAD_BUCKETS = Feature(
             "ColumnParallelLinear.__init__",
             ("megatron.core.tensor_parallel.layers",),
             _wrapper("without_apex", "allowing_fusion"),
+            apart=True,
             watches=True,
         ),
         Patch(
             "drain_embedding_wgrad_compute",
             ("megatron.core.utils",),
             _wrapper("without_apex", "draining"),
+            apart=True,
             watches=True,
         ),
     ),

@@ -24,6 +24,7 @@ _together = SimpleNamespace(chunks=[])
 def of_group(original: Callable[..., None]) -> Callable[..., None]:
     def finish_grad_sync(self: Any, force_all_reduce: bool | None) -> None:
         state, ours = state_of(self), takes(_GROUP_KEY)
+        order.refuse_latecomer(self)
         if ours and state.step.in_flight:
             with overriding(self, start_grad_sync=lambda **_: None):
                 original(self, force_all_reduce=force_all_reduce)
@@ -87,6 +88,13 @@ def _judge(chunks: list[Any]) -> None:
     verdict.judge(groups, _peers(checked) if checked else None)
 
 
+def _is_a_stage(module: Any) -> bool:
+    """Float16Module has `set_input_tensor` whatever it wraps, so the innermost module decides."""
+    while isinstance(getattr(module, "module", None), torch.nn.Module):
+        module = module.module
+    return hasattr(module, "set_input_tensor")
+
+
 def _peers(chunks: list[Any]) -> list[dist.ProcessGroup]:
     """The process groups that, in turn, carry a verdict to every rank that holds this model."""
     axes: list[Any] = []
@@ -94,7 +102,7 @@ def _peers(chunks: list[Any]) -> list[dist.ProcessGroup]:
         axes += [chunk.dp_cp_group, chunk.tp_group, getattr(chunk, "gtp_remat_group", None)]
         # A module that lives on one stage, such as a value head, has no peers on the others.
         staged = getattr(chunk.config, "pipeline_model_parallel_size", 1) > 1
-        if staged and hasattr(chunk.module, "set_input_tensor"):
+        if staged and _is_a_stage(chunk.module):
             axes += chunk.pp_group if isinstance(chunk.pp_group, list) else [chunk.pp_group]
     axes = [axis for axis in dict.fromkeys(axes) if axis is not None and axis.size() > 1]
     if len(axes) > 1 and math.prod(axis.size() for axis in axes) == dist.get_world_size():

@@ -20,6 +20,7 @@ class Step:
     due: bool = False  # every gradient is there
     begun: bool = False
     in_flight: bool = False  # begun, and not finished since
+    latecomer: torch.Tensor | None = None  # a parameter that got a gradient after it finished
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ for those before it, and one that lacks a gradient starts when backward is over.
 """
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -105,11 +106,17 @@ def _agree_on_order(groups: list[Any], ranks: dist.ProcessGroup) -> None:
     """Takes the order in which the first rank's groups became ready, through the job's store."""
     order = []
     if len(groups) > 1 and ranks.size() > 1 and dist.get_backend(ranks) not in ("fake", "mpi"):
-        store = dist.distributed_c10d._get_process_group_store(ranks)
-        key = f"mega_adapt/order/{store.add(f'mega_adapt/orders/{ranks.rank()}', 1)}"
+        # The job's store, since a group that a framework has wrapped has none of its own.
+        store = dist.distributed_c10d._get_default_store()
+        sizes = [[bucket.grad_data.numel() for bucket in group.buckets] for group in groups]
+        layout = repr((dist.get_process_group_ranks(ranks), sizes)).encode()
+        key = f"mega_adapt/order/{hashlib.sha256(layout).hexdigest()}"
+        # The first rank arrives, as every rank does in a model's first `finish_grad_sync`. An order
+        # that is there from before a restart stays, since the others may have read it already.
         if ranks.rank() == 0:
             times = [(bool(_unused(group)), state_of(group).step.last_ready_at) for group in groups]
-            store.set(key, json.dumps(sorted(range(len(groups)), key=times.__getitem__)))
+            mine = sorted(range(len(groups)), key=times.__getitem__)
+            store.compare_set(key, "", json.dumps(mine))
         order = [groups[index] for index in json.loads(store.get(key))]
     for group in groups:
         state_of(group).order = order
@@ -129,6 +136,20 @@ def naming_unused(group: Any) -> Iterator[None]:
         ) from error
 
 
+def refuse_latecomer(group: Any) -> None:
+    """With overlap, Megatron reduces once a step, and would leave a later gradient unreduced."""
+    reduces_again = group.is_first_batch and not getattr(group, "grad_reduce_finished", False)
+    if (latecomer := state_of(group).step.latecomer) is not None and not reduces_again:
+        raise _too_late(latecomer, group)
+
+
+def _too_late(parameter: torch.Tensor, group: Any) -> RuntimeError:
+    return RuntimeError(
+        f"{name_of(parameter, group)} got a gradient after its bucket's reduction began. "
+        "Run every backward pass but a step's last under no_sync()."
+    )
+
+
 def catching_late_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
     is_ours = gate(_HOOK_KEY)
 
@@ -143,12 +164,11 @@ def catching_late_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
             if not is_ours():
                 return accumulate(*unused)
             # `state.step` is quicker to ask, and may be the last step's.
-            if state.step.in_flight and (step := state_of(group).step).in_flight:
+            if state.step.begun and (step := state_of(group).step).begun:
                 if group.ddp_config.overlap_grad_reduce:
-                    raise RuntimeError(
-                        f"{name_of(param, group)} got a gradient after its bucket's reduction "
-                        "began. Run every backward pass but a step's last under no_sync()."
-                    )
+                    if step.in_flight:
+                        raise _too_late(param, group)
+                    step.latecomer = param  # harmless, unless the step is finished again
                 step.in_flight = False  # so `finish_grad_sync` reduces the new gradient
             try:
                 accumulate(*unused)

@@ -64,6 +64,7 @@ def _is_large(model: Any, labels: Tensor) -> bool:
 class _Steps:
     def __init__(self, key: str, model: Any) -> None:
         self._key, self._group = key, model.output_layer.tp_group
+        self._fusion = model.output_layer.gradient_accumulation_fusion
         # They come before the main head, and some releases log how often they guess right.
         logged = hasattr(sys.modules.get(_MTP), "_compute_mtp_acceptance_counts") and model.training
         self._guessing_heads = (model.config.mtp_num_layers or 0) if logged else 0
@@ -78,6 +79,7 @@ class _Steps:
         check_head(hidden, weight, target, group, logits.sequence_parallel)
         formula = formula_of(len(weight), group)._replace(scale=logits.scale)
         head = head_for(weight, target, formula, group, logits.sequence_parallel)
+        head = head._replace(accumulation_fusion=self._fusion)
         watch = logits.keep_peaks(target) if self._guessing_heads > 0 else None
         self._guessing_heads -= 1
         loss = PerToken.apply(hidden, weight, target, head._replace(watch=watch))

@@ -2,7 +2,11 @@
 
 import argparse
 import ast
+import functools
+import re
+import reprlib
 import sys
+from collections.abc import Collection
 
 from ...layout import balance, costs, drawing, reading, splits
 from .arguments import add_flags, chunks_implied, flag, split_of_args
@@ -38,10 +42,36 @@ _SIZES = {
 }
 
 
-def _size(text: str) -> int:
-    if not text.strip().isdecimal() or not 0 < int(text) < 2**40:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
+_MAY_BE_ZERO = ("num_experts", "mtp_num_layers", "moe_shared_expert_intermediate_size")
+_CHOICES = {
+    "recompute_granularity": ("full", "selective", "none", "null"),
+    "recompute_method": ("uniform", "block", "none", "null"),
+}
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCH_WORDS |= dict.fromkeys(("false", "no", "off", "0"), False)
+_LONGEST_PATTERN = 8 * MOST_LAYERS  # characters
+
+
+def _word(text: str) -> str:
+    return text.strip(" \t\"',").lower()
+
+
+def _size(text: str, least: int = 1) -> int:
+    if not re.fullmatch(r"\d{1,12}", _word(text)) or int(_word(text)) < least:
+        shown = reprlib.repr(text)
+        raise argparse.ArgumentTypeError(f"{shown} is not a whole number of {least} or more")
+    return int(_word(text))
+
+
+def _one_of(words: Collection[str], text: str) -> str:
+    if _word(text) not in words:
+        raise argparse.ArgumentTypeError(f"{reprlib.repr(text)} is none of {', '.join(words)}")
+    return _word(text)
+
+
+def _switch(text: str) -> bool:
+    """Megatron's switches take no value, but a YAML file turned into flags gives them one."""
+    return _SWITCH_WORDS[_one_of(_SWITCH_WORDS, text)]
 
 
 def _pattern(node: ast.expr) -> int | list[int]:
@@ -56,15 +86,17 @@ def _pattern(node: ast.expr) -> int | list[int]:
                 case list(first), ast.Add(), list(second):
                     return first + second
                 case (list(items), ast.Mult(), int(times)) | (int(times), ast.Mult(), list(items)):
-                    if len(items) * times <= MOST_LAYERS:
+                    if max(len(items), 1) * times <= MOST_LAYERS:
                         return items * times
     raise ValueError
 
 
 def _moe_layer_freq(text: str) -> int | list[int]:
     try:
+        if len(text) > _LONGEST_PATTERN:
+            raise ValueError
         return _pattern(ast.parse(text.strip(" \"'"), mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise argparse.ArgumentTypeError(
             f"write a number, or at most {MOST_LAYERS} layers as in [0]*3+[1]*58"
         ) from None
@@ -82,16 +114,18 @@ def _parser() -> argparse.ArgumentParser:
     for name in _REQUIRED.split():
         needed.add_argument(flag(name), type=_size, required=True, metavar="N")
     for name, default in _SIZES.items():
-        parser.add_argument(flag(name), type=_size, default=default, metavar="N")
+        size = functools.partial(_size, least=0) if name in _MAY_BE_ZERO else _size
+        parser.add_argument(flag(name), type=size, default=default, metavar="N")
     for name in _SWITCHES.split():
-        parser.add_argument(flag(name), action="store_true")
+        parser.add_argument(
+            flag(name), nargs="?", type=_switch, const=True, default=False, metavar="BOOL"
+        )
     parser.add_argument("--moe-layer-freq", type=_moe_layer_freq, default=1, metavar="PATTERN")
-    for name in "recompute_granularity", "recompute_method":
-        parser.add_argument(flag(name), type=lambda text: text.strip().lower(), metavar="NAME")
+    for name, words in _CHOICES.items():
+        parser.add_argument(flag(name), type=functools.partial(_one_of, words), metavar="NAME")
     parser.add_argument(
         "--data-parallel-size",
         type=_size,
-        default=1,
         metavar="N",
         help="the replicas that share --global-batch-size",
     )
@@ -103,8 +137,12 @@ def _parser() -> argparse.ArgumentParser:
 def _microbatches(args: argparse.Namespace) -> int:
     if args.global_batch_size is None:
         return 4 * args.pipeline_model_parallel_size
-    share = args.micro_batch_size * args.data_parallel_size
+    share = args.micro_batch_size * (args.data_parallel_size or 1)
     count, left_over = divmod(args.global_batch_size, share)
+    if args.data_parallel_size is None and count > _MOST_MICROBATCHES:
+        # Megatron has no such flag, so a pasted command line lacks it.
+        print("Ignored: --global-batch-size, for want of --data-parallel-size\n", file=sys.stderr)
+        return 4 * args.pipeline_model_parallel_size
     if left_over or count > _MOST_MICROBATCHES:
         raise ValueError(
             f"--global-batch-size must be --micro-batch-size x --data-parallel-size ({share}) "
@@ -118,8 +156,9 @@ def _report(args: argparse.Namespace) -> str:
         raise ValueError("--vocab-size is required: the output head's cost depends on it")
     ranks, typed = args.pipeline_model_parallel_size, {}
     chunks = args.num_virtual_stages_per_pipeline_rank or chunks_implied(args)
-    predicted = costs.predict(shape_of_args(args))
-    if getattr(args, SPLIT) is not None and reading.read_auto(getattr(args, SPLIT)) is None:
+    sizes = reading.read_auto(getattr(args, SPLIT))
+    predicted = costs.predict(shape_of_args(args, **sizes or {}))
+    if getattr(args, SPLIT) is not None and sizes is None:
         typed["your split"] = split_of_args(args)
         chunks = len(typed["your split"][0])
     best = balance.best_split(predicted, ranks, chunks)

@@ -49,6 +49,8 @@ def test_pip_leaves_a_containers_torch_and_triton_alone(tmp_path, torch_version)
         "pytorch_triton": "3.3.0+git96316ce52.nvinternal",
         "megatron_core": "0.16.1",
         "numpy": "1.26.4",
+        "psutil": "7.0.0",
+        "pyyaml": "6.0.2",
         "wrapt": "1.17.2",
     }
     metadata = "Metadata-Version: 2.1\nName: {}\nVersion: {}\n".format

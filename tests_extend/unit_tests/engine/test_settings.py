@@ -1,11 +1,14 @@
 import contextlib
 import datetime
+import importlib
 import io
 import re
+import sys
 
 import mega_adapt
 import pytest
 import torch.distributed as dist
+from mega_adapt.patch import Feature, Patch
 from mega_adapt.settings import Settings, from_environment
 
 from tests_extend.commons import initialize_model_parallel
@@ -41,6 +44,19 @@ def test_counts_as_people_type_them(typed, calls):
 )
 def test_sizes_as_people_type_them(typed, mib):
     assert from_environment({"MEGA_ADAPT_HEAD_MEMORY_MIB": typed}, FEATURES).head_memory_mib == mib
+
+
+@pytest.mark.parametrize("form", ['"{}"', "'{}'", "[{}]", "['{}', ]", "{},", " {}\r\n", "({},)"])
+def test_any_setting_may_keep_its_quotes_brackets_and_comma(form):
+    clean = {"DISABLE": "losses", "CPU": "1", "VERIFY": "3", "HEAD_MEMORY_MIB": "512"}
+    pasted = {f"MEGA_ADAPT_{name}": form.format(value) for name, value in clean.items()}
+    assert from_environment(pasted, FEATURES) == Settings(frozenset({"losses"}), True, 3, 512)
+
+
+def test_a_feature_cannot_have_two_patches_of_one_name():
+    twins = tuple(Patch("forward", (home,), print) for home in ("here", "there"))
+    with pytest.raises(ValueError, match="two patches named forward"):
+        Feature("twice", twins)
 
 
 @pytest.mark.parametrize("typed", ["-1", "nan", "2 GiB", "1,024", "MiB", True])
@@ -98,6 +114,19 @@ class TestAgreement(DistributedTest):
             store.set_timeout(datetime.timedelta(seconds=2))
             with pytest.raises(mega_adapt.PatchError, match="nothing from rank 2 "):
                 initialize_model_parallel()
+
+    @pytest.mark.parametrize("survivor", [0, 1])
+    def test_a_restart_is_not_held_up_by_what_the_last_attempt_left(self, survivor):
+        """torchrun keeps its store. In the last attempt, all ranks but one died before this."""
+        store = dist.distributed_c10d._get_default_store()
+        if dist.get_rank() == survivor:
+            store.set_timeout(datetime.timedelta(seconds=0.2))
+            with pytest.raises(mega_adapt.PatchError, match="heard nothing"):
+                initialize_model_parallel()
+            importlib.reload(sys.modules["mega_adapt.agreement"])  # as in a new process
+        store.set_timeout(datetime.timedelta(seconds=30))
+        dist.barrier()
+        initialize_model_parallel()
 
     def test_rank_0_alone_prints_one_line(self):
         with contextlib.redirect_stderr(io.StringIO()) as printed:

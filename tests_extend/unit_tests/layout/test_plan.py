@@ -63,6 +63,24 @@ def test_a_split_that_interleaves_better_than_autos_is_offered(capsys):
     assert f"your split: predicted step {steps['smoother']} ms" in pasted
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (f"{QWEN} --swiglu False", QWEN.replace("--swiglu", "")),
+        (f"{QWEN} --swiglu 'true', --seq-length \"4096\"", QWEN),
+        (f"{QWEN} --mtp-num-layers 0 --num-experts 0", QWEN),
+        (f"{QWEN} --global-batch-size 4096", QWEN),
+        (
+            f"{QWEN} --pipeline-num-transformer-layers auto,vocab_size=500000",
+            f"{QWEN} --vocab-size 500000",
+        ),
+    ],
+    ids=lambda value: value[-32:],
+)
+def test_flags_as_people_paste_them(capsys, typed, meant):
+    assert planned(capsys, typed) == planned(capsys, meant)
+
+
 def test_a_typed_split_is_drawn_too(capsys):
     output = planned(capsys, f"{QWEN} --pipeline-num-transformer-layers [1, 9*3]")
     assert re.search(r"your split: predicted step \S+ ms, 0\.\d+ x as fast\n  rank 0 +1 ", output)
@@ -80,6 +98,11 @@ def test_a_typed_split_is_drawn_too(capsys):
         (f"{QWEN} --num-experts 8 --moe-layer-freq [[1]]*28", "as in [0]*3+[1]*58"),
         (f"{QWEN} --moe-layer-freq [1]*9999999999", "at most 1024 layers"),
         (f"{QWEN} --moe-layer-freq exit(3)", "as in [0]*3+[1]*58"),
+        (f"{QWEN} --moe-layer-freq []*99999999999999999999999", "at most 1024 layers"),
+        (f"{QWEN} --moe-layer-freq={'-' * 100_000}1", "at most 1024 layers"),
+        (f"{QWEN} --hidden-size={'-' * 100_000}", "not a whole number"),
+        (f"{QWEN} --recompute-method unifrom", "'unifrom' is none of uniform, block"),
+        (f"{QWEN} --swiglu maybe", "'maybe' is none of true"),
         (f"{QWEN} --global-batch-size 7 --micro-batch-size 2", "times a whole number"),
         (f"{QWEN} --global-batch-size 6 --num-virtual-stages-per-pipeline-rank 2", "multiple of 4"),
     ],
@@ -88,4 +111,6 @@ def test_a_typed_split_is_drawn_too(capsys):
 def test_bad_flags_name_the_cause(capsys, flags, cause):
     with pytest.raises(SystemExit, match="2"):
         plan.main(flags.split())
-    assert cause in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert cause in error
+    assert len(error) < 500

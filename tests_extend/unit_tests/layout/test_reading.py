@@ -109,6 +109,7 @@ def test_noop_layers_as_people_type_them(typed):
 
 
 def test_noop_layers_may_be_one_or_none():
+    assert read_noop_layers("'{0, 7,}'") == {0, 7}
     assert read_noop_layers(0) == read_noop_layers("0") == read_noop_layers(np.int64(0)) == {0}
     assert read_noop_layers(None) == read_noop_layers(" ") == read_noop_layers([]) == set()
 

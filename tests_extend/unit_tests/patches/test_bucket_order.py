@@ -79,6 +79,16 @@ class TestOverlap(DistributedTest):
             ddp(only(["third"], gradients_for(ddp))).backward()
         ddp.finish_grad_sync()
 
+    def test_finishing_a_second_backward_pass_of_one_step_is_an_error(self):
+        initialize_model_parallel()
+        ddp = wrap(Known(), overlap_grad_reduce=True)
+        step(ddp, SIZES)
+        ddp(gradients_for(ddp)).backward()  # dropped by the next step, so it does no harm
+        step(ddp, SIZES)
+        ddp(only(["third"], gradients_for(ddp))).backward()
+        with pytest.raises(RuntimeError, match=r"third got a gradient after.*no_sync"):
+            ddp.finish_grad_sync()
+
     def test_a_group_finished_alone_names_what_it_lacks(self):
         initialize_model_parallel()
         ddp = wrap(Known(), overlap_grad_reduce=True)

@@ -5,10 +5,12 @@ import dataclasses
 import inspect
 import pickle
 import re
+import types
 
 import mega_adapt
 import pytest
 import torch
+from mega_adapt.patches.pipeline_layers.noop_layer import NoopLayer
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
@@ -171,3 +173,12 @@ class TestOneRank(DistributedTest):
         for name, value in OURS.items():
             with pytest.raises(ValueError, match="which is disabled"):
                 small_config(8, pp=4, **{name: value})
+
+
+def test_under_cpu_offloading_a_noop_layer_has_an_autograd_node_of_its_own():
+    """Transformer Engine hooks each layer's node, and two hooks on one would run out of order."""
+    config = types.SimpleNamespace(recompute_granularity=None, cpu_offloading=True)
+    hidden = torch.randn(3, requires_grad=True) * 2
+    output, _ = NoopLayer(config, 1, 0, ends_idle_chunk=False)(hidden)
+    assert torch.equal(output, hidden)
+    assert output.grad_fn is not hidden.grad_fn
