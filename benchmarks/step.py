@@ -44,7 +44,9 @@ def require_same_training(name: str, turn: Turn, reference: Turn) -> None:
 def require_ran(row: Row, turn: Turn) -> None:
     ran = {"losses" if name == "head" else name for name in turn.ran}  # the head has the loss too
     if idle := {"losses", "grad_buckets", "layers"}.intersection(row.features) - ran:
-        sys.exit(f"In {row.name}, our {' and '.join(idle)} did not run: nothing to compare.")
+        sys.exit(
+            f"In {row.name}, our {' and '.join(sorted(idle))} did not run: nothing to compare."
+        )
 
 
 def schedule(field: list[Row], rounds: int, other_rounds: int) -> list[tuple[int, Row]]:

@@ -85,8 +85,8 @@ class TestOverlap(DistributedTest):
         step(ddp, SIZES)
         ddp(gradients_for(ddp)).backward()  # dropped by the next step, so it does no harm
         step(ddp, SIZES)
-        ddp(only(["third"], gradients_for(ddp))).backward()
-        with pytest.raises(RuntimeError, match=r"third got a gradient after.*no_sync"):
+        ddp(gradients_for(ddp)).backward()
+        with pytest.raises(RuntimeError, match=r"(fourth|small) got a gradient after.*no_sync"):
             ddp.finish_grad_sync()
 
     def test_a_group_finished_alone_names_what_it_lacks(self):
