@@ -89,10 +89,11 @@ def _judge(chunks: list[Any]) -> None:
 
 
 def _is_a_stage(module: Any) -> bool:
-    """Float16Module has `set_input_tensor` whatever it wraps, so the innermost module decides."""
-    while isinstance(getattr(module, "module", None), torch.nn.Module):
-        module = module.module
-    return hasattr(module, "set_input_tensor")
+    """Float16Module has `set_input_tensor` whatever it wraps, so what it wraps decides."""
+    from megatron.core.transformer.module import Float16Module
+
+    inner = module.module if isinstance(module, Float16Module) else module
+    return hasattr(inner, "set_input_tensor")
 
 
 def _peers(chunks: list[Any]) -> list[dist.ProcessGroup]:

@@ -6,6 +6,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
+from mega_adapt.patches.grad_buckets.finish import _is_a_stage
 from megatron.core import parallel_state
 from megatron.core.transformer.module import Float16Module
 
@@ -86,6 +87,13 @@ class TestValueHead(DistributedTest):
             assert status_of("_ParamAndGradBucketGroup.start_grad_sync").ran
         # Only now can the first stage tell that nothing was sent its way.
         dist.barrier()
+
+
+def test_a_stage_with_a_child_called_module_is_still_a_stage():
+    """Or it would skip the pipeline's verdict, and stages without that child would wait for it."""
+    stage = torch.nn.ModuleDict({"module": torch.nn.Identity()})
+    stage.set_input_tensor = lambda tensor: None
+    assert _is_a_stage(stage)
 
 
 class TestHookedOutputWeight(DistributedTest):
