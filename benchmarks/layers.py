@@ -5,9 +5,9 @@ from typing import Any
 
 import mega_adapt  # noqa: F401
 import torch
-from mega_adapt.layout import balance, costs, splits
-from mega_adapt.layout.schedule import step_time
 from mega_adapt.patches.pipeline_layers.sizes import shape_of_config
+from mega_adapt.planner import balance, costs, splits
+from mega_adapt.planner.schedule import step_time
 
 from benchmarks import measure
 from examples.train_gpt import build_model, gpt_config, initialize

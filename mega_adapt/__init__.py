@@ -3,11 +3,11 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from .dispatch import stock
-from .engine import configure, register_patch
-from .engine import start as _start
-from .patch import PatchError
-from .report import status
+from ._engine.dispatch import stock
+from ._engine.engine import configure, register_patch
+from ._engine.engine import start as _start
+from ._engine.patch import PatchError
+from ._engine.report import status
 from .version import __version__ as __version__
 
 if _TYPE_CHECKING:

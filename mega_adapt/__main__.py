@@ -11,8 +11,9 @@ from typing import Any
 
 import wrapt
 
-from . import PatchError, lookup, report
-from .patch import RECORDS
+from . import PatchError
+from ._engine import lookup, report
+from ._engine.patch import RECORDS
 from .patches.pipeline_layers import plan
 
 

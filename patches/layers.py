@@ -7,8 +7,8 @@ is nothing to fuse, and entering the compiled function costs the host more than 
 from collections.abc import Callable
 from typing import Any
 
-from ..dispatch import note, takes
-from ..patch import Feature, Patch
+from .._engine.dispatch import note, takes
+from .._engine.patch import Feature, Patch
 
 _KEY = "layers/bias_dropout_add_fused_train"
 

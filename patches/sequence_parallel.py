@@ -8,8 +8,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from ..dispatch import takes
-from ..patch import Feature, Patch
+from .._engine.dispatch import takes
+from .._engine.patch import Feature, Patch
 
 _KEY = "sequence_parallel/WrappedTorchNorm.__new__"
 

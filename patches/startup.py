@@ -6,10 +6,10 @@ It is always on, because a rank that disabled everything must still answer the o
 from collections.abc import Callable
 from typing import Any
 
-from .. import report, settings
-from ..patch import RECORDS, Feature, Patch, PatchError
+from .._engine import report, settings
+from .._engine.patch import RECORDS, Feature, Patch, PatchError
 from ..version import __version__
-from .release import megatron_release
+from ._megatron.release import megatron_release
 
 
 def _changed_numbers() -> dict[str, float]:
@@ -19,7 +19,7 @@ def _changed_numbers() -> dict[str, float]:
 
 def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
     def initialize_model_parallel(*args: Any, **kwargs: Any) -> Any:
-        from ..agreement import require_agreement
+        from .._engine.agreement import require_agreement
 
         enabled = [record for record in RECORDS.values() if record.enabled]
         for record in enabled:

@@ -8,8 +8,10 @@ import re
 
 import torch
 import triton
-from mega_adapt.kernels import bucket_triton, launch, loss_triton
-from mega_adapt.kernels.formula import Formula
+from mega_adapt.kernels import launch
+from mega_adapt.kernels.grads import in_triton as bucket_triton
+from mega_adapt.kernels.loss import in_triton as loss_triton
+from mega_adapt.kernels.loss.formula import Formula
 from triton.backends.compiler import GPUTarget
 
 POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}

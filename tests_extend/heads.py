@@ -4,7 +4,8 @@ import contextlib
 
 import mega_adapt
 import torch
-from mega_adapt import ops, settings
+from mega_adapt import ops
+from mega_adapt._engine import settings
 
 from tests_extend.machine import DEVICE, ON_GPU
 from tests_extend.reference import expected, running

@@ -18,5 +18,5 @@ if not ON_GPU:
     mega_adapt.configure(cpu=True)
     # Triton picks its interpreter at import. Each test then picks the kernels or their twins.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-        import mega_adapt.kernels.bucket_triton
-        import mega_adapt.kernels.loss_triton
+        import mega_adapt.kernels.grads.in_triton
+        import mega_adapt.kernels.loss.in_triton

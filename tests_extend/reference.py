@@ -7,7 +7,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from mega_adapt import ops
-from mega_adapt.kernels import loss_torch, loss_triton
+from mega_adapt.kernels.loss import in_torch as loss_torch
+from mega_adapt.kernels.loss import in_triton as loss_triton
 
 from tests_extend.machine import DEVICE
 

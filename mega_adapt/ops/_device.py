@@ -21,7 +21,7 @@ def lacks_kernels(tensor: Tensor) -> str | None:
 @functools.cache
 def _load(family: str, triton: bool) -> ModuleType:
     # On first use, since Triton may be missing.
-    name = f"..kernels.{family}_{'triton' if triton else 'torch'}"
+    name = f"..kernels.{family}.in_{'triton' if triton else 'torch'}"
     return importlib.import_module(name, __package__)
 
 

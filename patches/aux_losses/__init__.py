@@ -1,6 +1,6 @@
 """The `aux_losses` feature: MoE losses that are logged the same under any pipeline split."""
 
-from ...patch import Feature, Patch, lazy_wrappers
+from ..._engine.patch import Feature, Patch, lazy_wrappers
 
 _LOGGING = ("megatron.core.transformer.moe.moe_logging",)
 _UTILS = ("megatron.core.transformer.moe.moe_utils",)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...layout.reading import read_noop_layers
-from ..global_args import global_args
+from ...planner.reading import read_noop_layers
+from .._megatron.global_args import global_args
 from . import model
 from .model import Model
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...layout.reading import read_noop_layers
-from ..global_args import global_args
+from ...planner.reading import read_noop_layers
+from .._megatron.global_args import global_args
 
 ROUTER_LOSSES = frozenset(
     ("load_balancing_loss", "seq_load_balancing_loss", "global_load_balancing_loss", "z_loss")

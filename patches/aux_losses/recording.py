@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ...dispatch import gate, takes
+from ..._engine.dispatch import gate, takes
 from . import slots, tracker
 from .model import BY_HAND, ROUTER_LOSSES, SEEN
 from .slots import ADDERS

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...dispatch import note
+from ..._engine.dispatch import note
 from . import agreement, divisor, groups, model, reducing, tracker
 
 _FAKE = "stock used: the fake backend has no other rank to agree with"

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...dispatch import note
-from ...ops._tally import adder
+from ..._engine.dispatch import note
+from ...ops.moe.tally import adder
 from . import tracker
 from .model import SEEN
 

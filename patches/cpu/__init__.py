@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from ...patch import Feature, Patch
+from ..._engine.patch import Feature, Patch
 from . import stand_ins
 
 

@@ -1,6 +1,6 @@
 """The `grad_buckets` feature: Megatron's gradient reduction, without stalls in backward."""
 
-from ...patch import Feature, Patch, lazy_wrappers
+from ..._engine.patch import Feature, Patch, lazy_wrappers
 
 _BUFFER = ("megatron.core.distributed.param_and_grad_buffer",)
 _DDP = ("megatron.core.distributed.distributed_data_parallel",)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...dispatch import takes
-from ..overrides import overriding
+from ..._engine.dispatch import takes
+from .._megatron.overrides import overriding
 from . import order, verdict, verifying
 from .groups import groups_of, process_groups_of, reduces_on_own_stream, state_of
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..global_args import global_args
+from .._megatron.global_args import global_args
 from .groups import is_sharded
 
 

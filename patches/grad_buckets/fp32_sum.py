@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from ... import settings, verification
-from ...dispatch import takes
-from ...ops import _buckets
+from ..._engine import settings, verification
+from ..._engine.dispatch import takes
 from ...ops._difference import sum_difference, tolerance
+from ...ops.grads import buckets as _buckets
 
 _KEY = "grad_buckets/_ReduceScatterWithFP32AccumulationWorkHandle.wait"
 

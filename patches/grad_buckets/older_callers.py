@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from ...dispatch import takes
+from ..._engine.dispatch import takes
 
 
 def bucket_of_seven_arguments(original: Callable[..., None]) -> Callable[..., None]:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...dispatch import gate, note
-from ..overrides import overriding
+from ..._engine.dispatch import gate, note
+from .._megatron.overrides import overriding
 from .groups import clock, name_of, state_of
 
 _READY_KEY = "grad_buckets/_ParamAndGradBucketGroup.register_grad_ready"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...dispatch import note
+from ..._engine.dispatch import note
 
 _KEY = "grad_buckets/_ParamAndGradBucketGroup.start_grad_sync"
 

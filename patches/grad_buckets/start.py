@@ -14,12 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ... import settings
-from ...dispatch import takes
-from ...lookup import package_of
-from ...ops import _buckets
+from ..._engine import settings
+from ..._engine.dispatch import takes
+from ..._engine.lookup import package_of
 from ...ops._collectives import REDUCE_SCATTER
-from ..overrides import overriding
+from ...ops.grads import buckets as _buckets
+from .._megatron.overrides import overriding
 from . import verdict, verifying
 from .folding import nccl_can_scale
 from .groups import clock, is_sharded, process_groups_of, reduces_on_own_stream, state_of

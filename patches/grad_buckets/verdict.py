@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...dispatch import note
-from ...ops import _buckets
+from ..._engine.dispatch import note
+from ...ops.grads import buckets as _buckets
 from .groups import name_of, state_of
 
 _KEY = "grad_buckets/_ParamAndGradBucketGroup.start_grad_sync"

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import verification
-from ...ops import _buckets
+from ..._engine import verification
 from ...ops._difference import PIECE, difference, sum_difference, tolerance
+from ...ops.grads import buckets as _buckets
 from .groups import is_sharded, state_of
 
 _KEY = "grad_buckets/_ParamAndGradBucketGroup.start_grad_sync"

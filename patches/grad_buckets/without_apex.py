@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...dispatch import note, takes
-from ...ops._products import add_weight_gradient
-from ..overrides import overriding
+from ..._engine.dispatch import note, takes
+from ...ops.grads.products import add_weight_gradient
+from .._megatron.overrides import overriding
 
 _LAYER_KEY = "grad_buckets/ColumnParallelLinear.__init__"
 _DRAIN_KEY = "grad_buckets/drain_embedding_wgrad_compute"

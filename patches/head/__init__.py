@@ -1,6 +1,6 @@
 """The `head` feature: the output layer and its loss in bounded memory, for large logits."""
 
-from ...patch import Feature, Patch, lazy_wrappers
+from ..._engine.patch import Feature, Patch, lazy_wrappers
 
 _wrapper = lazy_wrappers(__name__)
 _READS = ("output_layer", "compute_language_model_loss")

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ...ops._projection import Rows
-from ...patch import PatchError
+from ..._engine.patch import PatchError
+from ...ops.head.projection import Rows
 
 
 class Deferred:

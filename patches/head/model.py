@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import settings, verification
-from ...dispatch import note, takes
-from ...ops._chunks import exceeds_budget
-from ...ops._head import PerToken
-from ...ops._linear import check_head, head_for, product_type
-from ...patch import RECORDS
+from ..._engine import settings, verification
+from ..._engine.dispatch import note, takes
+from ..._engine.patch import RECORDS
+from ...ops.head.autograd import PerToken
+from ...ops.head.chunks import exceeds_budget
+from ...ops.head.linear import check_head, head_for, product_type
+from .._megatron.overrides import overriding
 from ..losses.calls import formula_of
-from ..overrides import overriding
 from . import verifying
 from .logits import Deferred
 from .stock_cases import stock_reason

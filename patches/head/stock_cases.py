@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patch import RECORDS
+from ..._engine.patch import RECORDS
 from ..losses import chose_another_loss
 from ..losses.calls import head_has_forward_hook, needs_stock_arithmetic
 

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import verification
+from ..._engine import verification
 from ...ops._difference import PIECE, norm_difference, tolerance
-from ...ops._head import PerToken
-from ...ops._projection import Head
+from ...ops.head.autograd import PerToken
+from ...ops.head.projection import Head
 
 
 class Call(NamedTuple):

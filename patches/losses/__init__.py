@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...patch import Feature, Patch, lazy_wrappers
+from ..._engine.patch import Feature, Patch, lazy_wrappers
 
 _PACKAGE = ("megatron.core.tensor_parallel",)
 _SERVED = ("native", "te")

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import settings, verification
-from ...dispatch import note
-from ...kernels.formula import Formula
-from ...ops._checks import check_tensors, shard_of
-from ...ops._cross_entropy import Overwrite, apply_formula
+from ..._engine import settings, verification
+from ..._engine.dispatch import note
+from ...kernels.loss.formula import Formula
 from ...ops._device import lacks_kernels
-from ...ops._memory import has_other_readers
+from ...ops.loss.checks import check_tensors, shard_of
+from ...ops.loss.cross_entropy import Overwrite, apply_formula
+from ...ops.loss.memory import has_other_readers
 from . import verifying
 
 _MODEL_PATCH = "losses/LanguageModule.compute_language_model_loss"

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ... import verification
-from ...kernels.formula import Formula
+from ..._engine import verification
+from ...kernels.loss.formula import Formula
 from ...ops._difference import PIECE, difference, tolerance
 
 Loss = Callable[[Tensor, Tensor], Tensor]

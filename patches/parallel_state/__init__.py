@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...dispatch import note, takes
-from ...patch import Feature, Patch
+from ..._engine.dispatch import note, takes
+from ..._engine.patch import Feature, Patch
 from . import arguments, backends, split
 
 _INITIALIZE = "parallel_state/initialize_model_parallel"

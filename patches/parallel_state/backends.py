@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ...patch import RECORDS
+from ..._engine.patch import RECORDS
 
 _FOR_PIPELINES = ("nccl", "ucc")  # all that Megatron takes
 

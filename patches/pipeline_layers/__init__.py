@@ -5,7 +5,7 @@ Each patch passes the call on untouched unless one of our two options is set.
 
 from typing import Any
 
-from ...patch import Feature, Patch, lazy_wrappers
+from ..._engine.patch import Feature, Patch, lazy_wrappers
 
 _CONFIG = ("megatron.core.transformer.transformer_config",)
 _BLOCK = ("megatron.core.transformer.transformer_block",)

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...layout.reading import read_noop_layers
-from ...layout.splits import Split, written
+from ...planner.reading import read_noop_layers
+from ...planner.splits import Split, written
 from .config import settle_noop_layers
 from .sizes import shape_of_args
 from .translation import NOOP, SPLIT, checked_split, hybrid_refusal, layout_of, take

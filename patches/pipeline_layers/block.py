@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from ...layout import reading, splits
-from ...layout.splits import Split
+from ...planner import reading, splits
+from ...planner.splits import Split
 from .config import settle_noop_layers
 from .noop_layer import NoopLayer
 from .translation import SPLIT, holds, hybrid_refusal, take

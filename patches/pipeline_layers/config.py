@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ...layout.reading import read_noop_layers
+from ...planner.reading import read_noop_layers
 from .sizes import shape_of_config
 from .translation import NOOP, checked_split, hybrid_refusal, layout_of, take
 

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ...dispatch import note
+from ..._engine.dispatch import note
 from .translation import NOOP, SPLIT
 
 _NAMES = (SPLIT, NOOP)

@@ -8,7 +8,7 @@ import reprlib
 import sys
 from collections.abc import Collection
 
-from ...layout import balance, costs, drawing, reading, splits
+from ...planner import balance, costs, drawing, reading, splits
 from .arguments import add_flags, chunks_implied, flag, split_of_args
 from .sizes import MOST_LAYERS, shape_of_args
 from .translation import SPLIT

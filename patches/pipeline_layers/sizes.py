@@ -4,9 +4,9 @@ import copy
 import importlib
 from typing import Any
 
-from ...layout.costs import Shape
-from ...layout.reading import read_noop_layers
-from ...lookup import find_spec
+from ..._engine.lookup import find_spec
+from ...planner.costs import Shape
+from ...planner.reading import read_noop_layers
 
 MOST_LAYERS = 1024
 _TOKENIZER_HOMES = ("megatron.core.tokenizers.utils.build_tokenizer", "megatron.training.tokenizer")

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...dispatch import takes
-from ...layout import balance, costs, reading, splits
-from ...layout.splits import Split
+from ..._engine.dispatch import takes
+from ...planner import balance, costs, reading, splits
+from ...planner.splits import Split
 
 SPLIT, NOOP = "pipeline_num_transformer_layers", "noop_layers"
 

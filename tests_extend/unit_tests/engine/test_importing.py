@@ -20,7 +20,7 @@ assert len(copies) >= 4 and len(set(copies)) == 2, copies
 for function in *copies, GPTModel.compute_language_model_loss:
     assert function.__globals__["__name__"].startswith("mega_adapt"), function
     assert not hasattr(function.__wrapped__, "__wrapped__"), "patched twice"
-from mega_adapt.patch import RECORDS
+from mega_adapt._engine.patch import RECORDS
 optional = {record.target for record in RECORDS.values() if record.patch.optional}
 rows = [row for row in mega_adapt.status() if row.feature != "cpu" and row.target not in optional]
 assert {row.state for row in rows} == {"active"}

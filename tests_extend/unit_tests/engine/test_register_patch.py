@@ -4,7 +4,7 @@ import sys
 
 import mega_adapt
 import pytest
-from mega_adapt.patch import RECORDS
+from mega_adapt._engine.patch import RECORDS
 
 from tests_extend.processes import write_files
 

@@ -8,8 +8,8 @@ import sys
 import mega_adapt
 import pytest
 import torch.distributed as dist
-from mega_adapt.patch import Feature, Patch
-from mega_adapt.settings import Settings, from_environment
+from mega_adapt._engine.patch import Feature, Patch
+from mega_adapt._engine.settings import Settings, from_environment
 
 from tests_extend.commons import initialize_model_parallel
 from tests_extend.processes import run_code
@@ -123,7 +123,7 @@ class TestAgreement(DistributedTest):
             store.set_timeout(datetime.timedelta(seconds=0.2))
             with pytest.raises(mega_adapt.PatchError, match="heard nothing"):
                 initialize_model_parallel()
-            importlib.reload(sys.modules["mega_adapt.agreement"])  # as in a new process
+            importlib.reload(sys.modules["mega_adapt._engine.agreement"])  # as in a new process
         store.set_timeout(datetime.timedelta(seconds=30))
         dist.barrier()
         initialize_model_parallel()

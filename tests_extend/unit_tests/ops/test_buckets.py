@@ -5,8 +5,9 @@ import random
 
 import pytest
 import torch
-from mega_adapt.kernels import bucket_triton
-from mega_adapt.ops import _buckets, _products
+from mega_adapt.kernels.grads import in_triton as bucket_triton
+from mega_adapt.ops.grads import buckets as _buckets
+from mega_adapt.ops.grads import products as _products
 
 from tests_extend.buckets import assert_sum, bucket_kernel_calls, random_gradient
 from tests_extend.machine import DEVICE, ON_GPU

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt import ops
-from mega_adapt.kernels.formula import Formula
-from mega_adapt.ops import _launch
+from mega_adapt.kernels.loss.formula import Formula
+from mega_adapt.ops.loss import steps as _launch
 
 from tests_extend.heads import (
     KERNELS,

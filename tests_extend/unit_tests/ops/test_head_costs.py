@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 from mega_adapt import ops
-from mega_adapt.ops import _head
-from mega_adapt.ops._chunks import even_size, rows_per_chunk
+from mega_adapt.ops.head import autograd as _head
+from mega_adapt.ops.head.chunks import even_size, rows_per_chunk
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests_extend.heads import assert_near, budget, check_head, head_problem, leaves

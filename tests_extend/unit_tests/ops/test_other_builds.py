@@ -8,7 +8,9 @@ import pytest
 import torch
 from mega_adapt import ops
 from mega_adapt.kernels.launch import bare_launch
-from mega_adapt.ops import _buckets, _device, _products
+from mega_adapt.ops import _device
+from mega_adapt.ops.grads import buckets as _buckets
+from mega_adapt.ops.grads import products as _products
 from mega_adapt.patches.losses.calls import needs_stock_arithmetic
 from triton.compiler import CompiledKernel
 

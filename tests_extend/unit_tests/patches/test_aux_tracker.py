@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import mega_adapt
 import pytest
 import torch
-from mega_adapt.patch import RECORDS
+from mega_adapt._engine.patch import RECORDS
 from mega_adapt.patches.aux_losses import recording, routers, slots
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils, router

@@ -9,7 +9,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.ops import _launch
+from mega_adapt.ops.loss import steps as _launch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer

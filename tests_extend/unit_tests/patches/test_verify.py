@@ -9,7 +9,8 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.ops import _buckets, _launch
+from mega_adapt.ops.grads import buckets as _buckets
+from mega_adapt.ops.loss import steps as _launch
 from mega_adapt.patches.losses import verifying
 from torch.utils.checkpoint import checkpoint
 

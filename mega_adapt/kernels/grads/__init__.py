@@ -1,0 +1,1 @@
+"""Passes over gradient buckets."""

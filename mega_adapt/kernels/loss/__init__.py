@@ -1,0 +1,1 @@
+"""The kernels of the cross-entropy and the entropy."""

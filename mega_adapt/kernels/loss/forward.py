@@ -1,0 +1,264 @@
+"""The losses, forward: one read of the logits, and a few floats written per row.
+
+    loss = log(total) + (1 - smoothing) * (peak - x[label]) + smoothing * mean(peak - x)
+           + z_loss * (peak + log(total)) ** 2
+    entropy = log(total) + moment / total
+    where peak = max x, total = sum exp(x - peak) and moment = sum exp(x - peak) * (peak - x)
+
+Every term is measured from the peak, so a large common offset costs no precision.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..launch import Launcher
+from . import formula as layout
+from .formula import Formula
+from .terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
+
+# A kernel may read only constexpr globals.
+PEAK = tl.constexpr(layout.PEAK)
+TOTAL = tl.constexpr(layout.TOTAL)
+MOMENT = tl.constexpr(layout.MOMENT)
+PICKED = tl.constexpr(layout.PICKED)
+GAP = tl.constexpr(layout.GAP)
+WIDTH = tl.constexpr(layout.WIDTH)
+BAD_LABEL = tl.constexpr(layout.BAD_LABEL)
+STATISTICS = tl.constexpr(layout.STATISTICS)
+NORMALIZER = tl.constexpr(layout.NORMALIZER)
+LOWEST = tl.constexpr(layout.LOWEST)
+FAR = tl.constexpr(layout.FAR)
+UNEVEN_SHARDS = tl.constexpr(layout.UNEVEN_SHARDS)
+LABEL_OUT_OF_RANGE = tl.constexpr(layout.LABEL_OUT_OF_RANGE)
+
+# `debug` keeps device_assert in the kernel. It would also check every integer operation.
+CHECKED = {"debug": True, "sanitize_overflow": False, **EXACT}
+_DEPTH, _LANES = 8, 1024
+
+
+@triton.jit
+def _rebased(totals: tl.tensor, moments: tl.tensor, drop: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The sums measured from a higher peak. `drop` is the old peak minus the new one."""
+    shrink = exp(drop)
+    return totals * shrink, (moments - totals * tl.maximum(drop, -FAR)) * shrink
+
+
+@triton.jit
+def _merge(
+    peaks: tl.tensor, totals: tl.tensor, moments: tl.tensor, ENTROPY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    peak = tl.max(peaks, 0)
+    totals, moments = _rebased(totals, moments, peaks - peak)
+    moment = 0.0
+    if ENTROPY:
+        moment = tl.sum(moments, 0)
+    return peak, tl.sum(totals, 0), moment
+
+
+@triton.jit
+def _regapped(
+    gap: tl.tensor, share: tl.tensor, old_peak: tl.tensor, new_peak: tl.tensor
+) -> tl.tensor:
+    """The gap of columns that make up `share` of the vocabulary, measured from a new peak."""
+    return gap + share * (new_peak - tl.where(share > 0, old_peak, new_peak))
+
+
+@triton.jit
+def _store_loss(
+    row: tl.tensor,
+    loss: tl.tensor,
+    normalizer: tl.tensor,
+    entropy: tl.tensor,
+    ignored: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    moment: tl.tensor,
+    picked: tl.tensor,
+    gap: tl.tensor,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+) -> None:
+    log_total = tl.log(total)
+    distance = peak - picked
+    if smoothing is not None:
+        distance = (1.0 - smoothing) * distance + smoothing * gap
+    value = log_total + distance
+    if z_loss is not None:
+        value += z_loss * (peak + log_total) * (peak + log_total)
+    tl.store(loss + row, tl.where(ignored, 0.0, value))
+    if entropy is not None:
+        tl.store(entropy + row, tl.where(ignored, 0.0, log_total + moment / total))
+    normalizer += row * NORMALIZER
+    tl.store(normalizer + PEAK, peak)
+    tl.store(normalizer + TOTAL, total)
+    tl.store(normalizer + MOMENT, moment)
+
+
+@triton.jit(do_not_specialize=["inner", "shard_start"], do_not_specialize_on_alignment=["target"])
+def scan_kernel(
+    logits: tl.tensor,
+    target: tl.tensor,
+    loss: tl.tensor,
+    out: tl.tensor,  # the statistics, or the normalizer if `loss` is given
+    entropy: tl.tensor,
+    inner: tl.tensor,
+    stride: tl.tensor,
+    inner_stride: tl.tensor,
+    width: tl.tensor,
+    vocab_size: tl.tensor,
+    shard_start: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    z_loss: tl.tensor,
+    ENTROPY: tl.constexpr,
+    PADDED: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits += row_offset(row, inner, stride, inner_stride)
+    label = tl.load(target + row)
+    real_width = tl.minimum(width, vocab_size - shard_start)
+    column = label - shard_start
+    here = (column >= 0) & (column < real_width)
+    picked = transformed(tl.load(logits + column, mask=here, other=0.0), scale, softcap)
+
+    # Each lane keeps its own peak, so threads exchange nothing until the row ends. A lane takes
+    # DEPTH logits at a time, to share the cost of rescaling its total.
+    tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+    peaks = tl.full([LANES], LOWEST, tl.float32)
+    totals = tl.zeros([LANES], tl.float32)
+    moments = tl.zeros([LANES], tl.float32)
+    gaps = tl.zeros([LANES], tl.float32)
+    shares = tl.zeros([LANES], tl.float32)
+    start = 0
+    while start < width:  # the interpreter fails on range() with a run-time bound
+        columns = start + tile
+        # Masking the load by real_width would stop it from being vectorised.
+        x = tl.load(logits + columns, mask=columns < width, other=-float("inf"))
+        x = transformed(x, scale, softcap)
+        real = columns < real_width
+        if PADDED or softcap is not None:
+            x = tl.where(real, x, -float("inf"))
+        new_peaks = tl.maximum(peaks, tl.max(x, 0))
+        below = x - new_peaks[None, :]
+        terms = exp(below)
+        totals, rebased = _rebased(totals, moments, peaks - new_peaks)
+        totals += tl.sum(terms, 0)
+        if ENTROPY:
+            moments = rebased - tl.sum(terms * tl.maximum(below, -FAR), 0)
+        if smoothing is not None:
+            gaps = _regapped(gaps, shares / vocab_size, peaks, new_peaks)
+            gaps -= tl.sum(tl.where(real, below * (1.0 / vocab_size), 0.0), 0)
+            shares += tl.sum(real.to(tl.float32), 0)
+        peaks = new_peaks
+        start += DEPTH * LANES
+
+    peak, total, moment = _merge(peaks, totals, moments, ENTROPY)
+    gap = 0.0
+    if smoothing is not None:
+        gap = tl.sum(_regapped(gaps, shares / vocab_size, peaks, peak), 0)
+    ignored = is_ignored(label, ignore_index)
+    valid = ignored | ((label >= 0) & (label < vocab_size))
+    if loss is None:
+        out += row * STATISTICS
+        tl.store(out + PEAK, peak)
+        tl.store(out + TOTAL, total)
+        tl.store(out + MOMENT, moment)
+        tl.store(out + PICKED, picked)
+        tl.store(out + GAP, gap)
+        tl.store(out + WIDTH, width * 1.0)
+        tl.store(out + BAD_LABEL, tl.where(valid, 0.0, 1.0))
+    else:
+        tl.device_assert(valid, LABEL_OUT_OF_RANGE)
+        _store_loss(
+            row, loss, out, entropy, ignored, peak, total, moment, picked, gap, smoothing, z_loss
+        )
+
+
+@triton.jit(do_not_specialize=["shards"], do_not_specialize_on_alignment=["target"])
+def _combine_kernel(
+    statistics: tl.tensor,
+    target: tl.tensor,
+    loss: tl.tensor,
+    normalizer: tl.tensor,
+    entropy: tl.tensor,
+    shards: tl.tensor,
+    vocab_size: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+    SHARDS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    shard = tl.arange(0, SHARDS)
+    present = shard < shards
+    mine = statistics + (shard.to(tl.int64) * tl.num_programs(0) + row) * STATISTICS
+    width = tl.load(statistics + WIDTH)
+    uneven = present & (tl.load(mine + WIDTH, mask=present, other=0.0) != width)
+    tl.device_assert(tl.sum(uneven.to(tl.int32), 0) == 0, UNEVEN_SHARDS)
+    bad_labels = tl.sum(tl.load(mine + BAD_LABEL, mask=present, other=0.0), 0)
+    tl.device_assert(bad_labels == 0, LABEL_OUT_OF_RANGE)
+
+    peaks = tl.load(mine + PEAK, mask=present, other=LOWEST)
+    totals = tl.load(mine + TOTAL, mask=present, other=0.0)
+    moments = tl.load(mine + MOMENT, mask=present, other=0.0)
+    peak, total, moment = _merge(peaks, totals, moments, entropy is not None)
+    picked = tl.sum(tl.load(mine + PICKED, mask=present, other=0.0), 0)
+    shares = tl.minimum(tl.maximum(vocab_size - shard * width, 0.0), width) / vocab_size
+    gap = tl.sum(_regapped(tl.load(mine + GAP, mask=present, other=0.0), shares, peaks, peak), 0)
+    ignored = is_ignored(tl.load(target + row), ignore_index)
+    _store_loss(
+        row, loss, normalizer, entropy, ignored, peak, total, moment, picked, gap, smoothing, z_loss
+    )
+
+
+_scan_launcher = Launcher(scan_kernel, num_warps=4, **CHECKED)
+_combine_launcher = Launcher(_combine_kernel, num_warps=1, **CHECKED)
+
+
+def _results(
+    target: torch.Tensor, formula: Formula
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    loss = torch.empty_like(target, dtype=torch.float32)  # the target is contiguous
+    normalizer = loss.new_empty((*loss.shape, layout.NORMALIZER))
+    return loss, normalizer, torch.empty_like(loss) if formula.entropy else None
+
+
+def _scan(
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    outputs: tuple[torch.Tensor | None, ...],
+    formula: Formula,
+) -> None:
+    logits, rows = addressed_by_row(logits)
+    padded = formula.shard_start + rows[-1] > formula.vocab_size
+    scalars = *rows, *formula, padded, _DEPTH, _LANES
+    _scan_launcher(target.numel(), (logits, target, *outputs), scalars)
+
+
+def whole_loss(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> list[torch.Tensor]:
+    """The loss, the normalizer and, if asked for, the entropy of unsharded logits."""
+    results = _results(target, formula)
+    _scan(logits, target, results, formula)
+    return [result for result in results if result is not None]
+
+
+def shard_statistics(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> torch.Tensor:
+    statistics = target.new_empty((*target.shape, layout.STATISTICS), dtype=torch.float32)
+    _scan(logits, target, (None, statistics, None), formula)
+    return statistics
+
+
+def combined_loss(
+    statistics: torch.Tensor, target: torch.Tensor, formula: Formula
+) -> list[torch.Tensor]:
+    """As `whole_loss`, from every shard's statistics, stacked in vocabulary order."""
+    results, shards = _results(target, formula), statistics.size(0)
+    terms = formula.vocab_size, formula.ignore_index, formula.smoothing, formula.z_loss
+    scalars = shards, *terms, 1 << (shards - 1).bit_length()
+    _combine_launcher(target.numel(), (statistics, target, *results), scalars)
+    return [result for result in results if result is not None]

@@ -1,0 +1,1 @@
+"""Arithmetic on gradients: buckets, and weight gradients that add into them."""

@@ -1,0 +1,1 @@
+"""Cross-entropy, log-probabilities and entropy over a sharded vocabulary."""

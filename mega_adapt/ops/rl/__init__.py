@@ -1,0 +1,1 @@
+"""What RL frameworks need besides the losses."""
