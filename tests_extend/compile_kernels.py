@@ -1,45 +1,65 @@
-"""Compiles each launch of our kernels for an H100, which needs no GPU. Prints a line for each.
+"""Compiles kernels for an H100, which needs no GPU. Triton's interpreter does not run its compiler.
 
-Triton's interpreter, which the other tests use on a CPU, does not run its compiler.
+    python -m tests_extend.compile_kernels [--ptx FOLDER] [feature ...]
+
+Each file in tests_extend/launches/ has a function `launch`, which calls one feature's kernels on
+CPU tensors. Here each of those calls compiles its kernel, and prints a line, instead of running it.
 """
 
+import argparse
 import hashlib
+import importlib
+import pkgutil
 import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
 
-import torch
 import triton
-from mega_adapt.kernels import launch
-from mega_adapt.kernels.grads import in_triton as bucket_triton
-from mega_adapt.kernels.loss import in_triton as loss_triton
-from mega_adapt.kernels.loss.formula import Formula
+from mega_adapt.kernels.launch import Launcher
 from triton.backends.compiler import GPUTarget
 
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}
+from tests_extend import launches
+
+H100 = GPUTarget("cuda", 90, 32)
+FEATURES = [module.name for module in pkgutil.iter_modules(launches.__path__)]
 
 
-def compile_launch(launcher, programs, tensors, scalars):
-    kernel, types, constants, aligned = launcher._kernel, {}, {}, {}
-    for parameter, value in zip(kernel.params, (*tensors, *scalars), strict=True):
-        if value is None or parameter.is_constexpr:
-            types[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, float):
-            types[parameter.name] = "fp32"
-        else:
-            types[parameter.name] = "i32" if isinstance(value, int) else POINTERS[value.dtype]
-            if not isinstance(value, int) or value % 16 == 0:
-                aligned[(parameter.num,)] = [["tt.divisibility", 16]]
-    source = triton.compiler.ASTSource(kernel, types, constants, aligned)
-    ptx = triton.compile(source, GPUTarget("cuda", 90, 32), launcher._options).asm["ptx"]
-    instructions = "".join(re.findall(r"^\t[@a-z].*;", ptx, re.M))
-    print(kernel.__name__, hashlib.sha256(instructions.encode()).hexdigest()[:12])
+def compiled_for_h100(launcher, tensors, scalars):
+    """Triton itself picks the variant, and is told of a device that it then never touches."""
+    driver = mock.Mock(get_current_target=lambda: H100, get_current_device=lambda: 0)
+    with mock.patch.object(type(triton.runtime.driver), "active", driver, create=True):
+        return launcher.kernel.warmup(*tensors, *scalars, grid=(1,), **launcher.options)
 
 
-launch.Launcher.__call__ = compile_launch
-logits, target = torch.empty(2, 100016, dtype=torch.bfloat16), torch.empty(2, dtype=torch.int64)
-upstream, every_term = torch.empty(2), Formula(100001, 0, -100, 0.1, 0.5, 8.0, 0.01, True)
-_, normalizer, _ = loss_triton.whole_loss(logits, target, every_term)
-loss_triton.combined_loss(torch.empty(2, 2, 7), target, every_term)
-loss_triton.gradient(logits, target, normalizer, upstream, upstream, every_term)
-loss_triton.loss_and_gradient(logits, target, upstream, Formula(100016, 0, *[None] * 5))
-bucket_triton.scale_and_square(upstream, 0.5)
-bucket_triton.sum_rows(logits, logits[0])
+def describe(compiled):
+    instructions = "".join(re.findall(r"^\t[@a-z].*;", compiled.asm["ptx"], re.M))
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = re.search(r"REG:\d+ STACK:\d+", subprocess.check_output(command, text=True))[0]
+    digest = hashlib.sha256(instructions.encode()).hexdigest()[:12]
+    return f"{compiled.name} {digest} {usage} SHARED:{compiled.metadata.shared}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("features", nargs="*", default=FEATURES)
+    parser.add_argument("--ptx", type=Path, help="a folder for each kernel's last PTX")
+    options = parser.parse_args()
+
+    def compile_launch(launcher, grid, tensors, scalars):
+        compiled = compiled_for_h100(launcher, tensors, scalars)
+        print(describe(compiled), flush=True)
+        if options.ptx:
+            options.ptx.mkdir(parents=True, exist_ok=True)
+            (options.ptx / f"{compiled.name}.ptx").write_text(compiled.asm["ptx"])
+
+    with mock.patch.object(Launcher, "__call__", compile_launch):
+        for feature in options.features:
+            importlib.import_module(f"{launches.__name__}.{feature}").launch()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,58 +1,80 @@
-"""Launches a kernel with little work on the host, which is what a small shard's time goes on."""
+"""Launches a Triton kernel with little work on the host, where a small kernel's time goes."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-_MOST_REMEMBERED = 256
+from .internals import current_device, current_stream, entry_point
 
+Grid = int | tuple[int, ...]
+Tensors = tuple[Tensor | None, ...]
 
-def bare_launch(compiled: Any) -> Callable[..., None]:
-    """`compiled[programs, 1, 1]`, given the stream, and without the hooks of Triton's profiler."""
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-
-    def launch(programs: int, stream: int, addresses: list[Any], scalars: tuple[Any, ...]) -> None:
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *scalars)
-
-    return launch
+_SCALAR_TYPES = (int, float, bool, type(None))
 
 
 class Launcher:
-    """Calls a Triton kernel whose parameters are tensors first, then scalars.
+    """Calls a kernel whose parameters are tensors first, then scalars, and constexprs last.
 
-    At every call, Triton works out from each argument which compiled variant it needs. That
-    depends only on the tensors' types and alignments and on the scalars, so it is remembered.
+    Triton compiles a variant for each set of constexprs, of types, and of integers and addresses
+    that are multiples of 16 or are 1. It works that out anew at every call; this does so faster.
+    Every parameter is given, the first tensor is never None, and all tensors are on its device.
     """
 
     def __init__(self, kernel: Any, **options: Any) -> None:
-        self._kernel, self._options = kernel, options
-        self._variants: dict[tuple[Any, ...], Callable[..., None]] = {}
+        self.kernel, self.options = kernel, options
+        parameters = inspect.signature(kernel.fn).parameters.values()
+        constant = ["constexpr" in str(parameter.annotation) for parameter in parameters]
+        if constant != sorted(constant):
+            raise TypeError(f"{kernel.fn.__name__} must list its constexpr parameters last.")
+        self._parameters, self._constants = len(constant), sum(constant)
+        self._variants: dict[tuple[Any, ...], tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
-    def __call__(
-        self, programs: int, tensors: tuple[torch.Tensor | None, ...], scalars: tuple[Any, ...]
-    ) -> None:
+    def __call__(self, grid: Grid, tensors: Tensors, scalars: tuple[Any, ...]) -> None:
         device = tensors[0].get_device()  # type: ignore[union-attr]
         if device < 0:  # the interpreter
-            self._kernel[(programs,)](*tensors, *scalars, **self._options)
+            self._through_triton(grid, tensors, scalars)
             return
-        if device != torch._C._cuda_getDevice():
+        if device != current_device():
             with torch.cuda.device(device):
-                return self(programs, tensors, scalars)
+                return self(grid, tensors, scalars)
 
+        variable = len(scalars) - self._constants
+        traits: list[Any] = [device, scalars[variable:]]
         addresses: list[int | None] = []
-        traits: list[Any] = [device, scalars]
         for tensor in tensors:
             if tensor is None:
                 addresses.append(None)
                 traits.append(None)
             else:
                 addresses.append(address := tensor.data_ptr())
-                traits.append((tensor.dtype, address % 16))
-        key = tuple(traits)
-        if (launch := self._variants.get(key)) is not None:
-            return launch(programs, torch._C._cuda_getCurrentRawStream(device), addresses, scalars)
-        if len(self._variants) == _MOST_REMEMBERED:  # a scheduled z_loss is a new key every step
-            self._variants.clear()
-        compiled = self._kernel[(programs,)](*tensors, *scalars, **self._options)
-        self._variants[key] = bare_launch(compiled)
+                traits.append((tensor.dtype,) if address % 16 else tensor.dtype)
+        for scalar in scalars[:variable]:
+            if type(scalar) is not int:
+                traits.append(type(scalar))
+            elif -(2**31) <= scalar < 2**31:
+                traits.append("one" if scalar == 1 else scalar % 16 == 0)
+            else:
+                traits.append((scalar < 2**63, scalar % 16 == 0))
+
+        if (variant := self._variants.get(key := tuple(traits))) is None:
+            compiled = self._through_triton(grid, tensors, scalars)
+            if torch.version.hip is None:  # for AMD, Triton also looks at each tensor's size
+                self._variants[key] = entry_point(compiled)
+            return
+        launch, fixed = variant
+        x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+        launch(x, y, z, current_stream(device), *fixed, *addresses, *scalars)
+
+    def _through_triton(self, grid: Grid, tensors: Tensors, scalars: tuple[Any, ...]) -> Any:
+        variable = scalars[: len(scalars) - self._constants]
+        complete = len(tensors) + len(scalars) == self._parameters
+        if not complete or any(type(scalar) not in _SCALAR_TYPES for scalar in variable):
+            raise TypeError(
+                f"{self.kernel.fn.__name__} takes {self._parameters} arguments, and its scalars "
+                f"are Python numbers or None; got {len(tensors)} tensors and {scalars}."
+            )
+        grid = (grid,) if isinstance(grid, int) else grid
+        return self.kernel[grid](*tensors, *scalars, **self.options)

@@ -1,7 +1,8 @@
 """Adding a weight's gradient to its `main_grad`, the buffer that Megatron's DDP gives it."""
 
-import torch
 from torch import Tensor
+
+from ...kernels.internals import backward_reaches_every_leaf, has_gradient_hooks
 
 
 def main_grad_of(weight: Tensor, fusion: bool) -> Tensor | None:
@@ -13,10 +14,9 @@ def main_grad_of(weight: Tensor, fusion: bool) -> Tensor | None:
     if not isinstance(buffer, Tensor) or buffer.shape != weight.shape or not weight.is_leaf:
         return None
     fusion = fusion or getattr(weight, "grad_added_to_main_grad", False)
-    if (weight._backward_hooks and not fusion) or hasattr(weight, "__fsdp_param__"):
+    if (has_gradient_hooks(weight) and not fusion) or hasattr(weight, "__fsdp_param__"):
         return None
-    # False under torch.autograd.grad, and under backward(inputs=...).
-    return buffer if torch.autograd._is_checkpoint_valid() else None
+    return buffer if backward_reaches_every_leaf() else None
 
 
 def stand_in_gradient(weight: Tensor) -> Tensor | None:

@@ -2,6 +2,8 @@
 
 import torch
 
+from ...kernels.internals import graph_is_retained, storage_holders
+
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     """True if two elements may share an address, as after `expand` or `unfold`."""
@@ -15,15 +17,9 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
-def _holders(tensor: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
-
 def has_other_readers(saved: torch.Tensor) -> bool:
     """During backward: can anything still read the memory of a saved, detached tensor?
 
     Any variable, view or autograd node that holds it counts, and so does a retained graph.
     """
-    if torch._C._autograd._get_current_graph_task_keep_graph():
-        return True
-    return _holders(saved) > _holders(torch.empty(0))
+    return graph_is_retained() or storage_holders(saved) > 1

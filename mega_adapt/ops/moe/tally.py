@@ -3,23 +3,24 @@
 from collections.abc import Callable
 
 from torch import Tensor, float32, is_grad_enabled
-from torch._C import _set_grad_enabled  # cheaper than no_grad() or detach()
 
+from ...kernels.internals import set_grad_enabled, triton_is_known
 from .._device import HAS_TRITON
 
 
 def adder(slot: Tensor) -> Callable[[Tensor], None]:
     def add_in_torch(value: Tensor) -> None:
         tracking = is_grad_enabled()
-        _set_grad_enabled(False)
+        set_grad_enabled(False)  # cheaper than no_grad() or detach()
         try:
             slot.add_(value)
         finally:
-            _set_grad_enabled(tracking)
+            set_grad_enabled(tracking)
 
     usual = type(slot) is Tensor and slot.dtype is float32 and not slot.dim()
-    if not (usual and slot.is_cuda and HAS_TRITON):
+    # Through Triton's Python, the kernel is slower than torch's add_.
+    if not (usual and slot.is_cuda and HAS_TRITON and triton_is_known()):
         return add_in_torch
-    from ...kernels.moe import tally
+    from ...kernels.moe import accumulate
 
-    return tally.adder(slot, add_in_torch) if tally.FASTER_THAN_TORCH else add_in_torch
+    return accumulate.adder(slot, add_in_torch)

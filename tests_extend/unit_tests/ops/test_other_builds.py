@@ -1,21 +1,17 @@
 """What differs between builds of torch and Triton."""
 
 import logging
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from mega_adapt import ops
-from mega_adapt.kernels.launch import bare_launch
 from mega_adapt.ops import _device
 from mega_adapt.ops.grads import buckets as _buckets
 from mega_adapt.ops.grads import products as _products
 from mega_adapt.patches.losses.calls import needs_stock_arithmetic
-from triton.compiler import CompiledKernel
 
 from tests_extend.machine import DEVICE
-from tests_extend.processes import python
 from tests_extend.reference import problem
 
 
@@ -23,26 +19,6 @@ class OnCuda(torch.Tensor):
     """So that a machine without a GPU takes CUDA's branches too."""
 
     is_cuda = True
-
-
-def test_a_bare_launch_passes_what_tritons_own_does():
-    calls = []
-    compiled = SimpleNamespace(
-        run=lambda *arguments: calls.append(arguments),
-        function="function",
-        packed_metadata="metadata",
-        launch_metadata=lambda *_: None,
-        _init_handles=lambda: None,
-    )
-    CompiledKernel.__getitem__(compiled, (7, 1, 1))(16, None, 0.5, stream=99)
-    bare_launch(compiled)(7, 99, [16, None], (0.5,))
-    tritons, ours = calls
-    assert ours == (*tritons[:7], None, None, *tritons[9:])  # without the profiler's two hooks
-
-
-def test_this_triton_compiles_every_kernel_for_an_h100():
-    lines = python("-m", "tests_extend.compile_kernels", TRITON_INTERPRET="0").stdout.splitlines()
-    assert len({line.split()[0] for line in lines}) == 6
 
 
 def test_without_out_dtype_weight_gradients_are_rounded_first_and_say_so(caplog):

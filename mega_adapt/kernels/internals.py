@@ -1,0 +1,48 @@
+"""Every private name of torch and Triton that we use. test_internals.py checks each of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Their public twins cost the host several times as much. A CPU-only torch lacks the first two.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+set_grad_enabled = torch._C._set_grad_enabled
+
+in_torch_func = torch._C._are_functorch_transforms_active
+# For use during backward. The second is False under autograd.grad and backward(inputs=...).
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+backward_reaches_every_leaf = torch.autograd._is_checkpoint_valid
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """What `function.apply` ends in, outside torch.func's transforms and the compiler."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def storage_holders(tensor: Tensor) -> int:
+    """How many tensors share this one's memory, itself included."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def triton_is_known() -> bool:
+    """Whether `entry_point` can skip Triton's Python, whose calls into C change by release."""
+    import triton
+
+    return triton.__version__.startswith("3.6.") and torch.version.hip is None
+
+
+def entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A compiled kernel runs as `launch(*grid, stream, *fixed, *addresses, *scalars)`."""
+    run = compiled.run
+    metadata = compiled.packed_metadata, None, None, None  # the Nones are for Triton's profiler
+    if not triton_is_known() or run.global_scratch_size or run.profile_scratch_size:
+        return run, (compiled.function, *metadata)
+    modes, scratch = (run.launch_cooperative_grid, run.launch_pdl), (None, None)
+    return run.launch, (compiled.function, *modes, *scratch, *metadata)

@@ -1,0 +1,1 @@
+"""A call of every Triton kernel, feature by feature, for compile_kernels.py."""

@@ -1,0 +1,94 @@
+"""The private names of torch and Triton. A failure here means that a release has moved one."""
+
+import inspect
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from mega_adapt.kernels import internals
+from triton.backends.nvidia.driver import CudaLauncher
+from triton.compiler import CompiledKernel
+
+from tests_extend.machine import ON_GPU
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a torch that was built for CUDA")
+def test_the_current_device_and_stream():
+    assert inspect.isbuiltin(internals.current_device)
+    assert inspect.isbuiltin(internals.current_stream)
+    if ON_GPU:
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            assert internals.current_stream(internals.current_device()) == stream.cuda_stream
+
+
+def test_switching_gradients_off():
+    with torch.enable_grad():
+        internals.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
+
+
+def test_noticing_torch_func():
+    assert not internals.in_torch_func()
+    assert torch.func.grad(lambda x: x * internals.in_torch_func())(torch.tensor(3.0)) == 1
+
+
+def test_what_backward_tells_of_itself():
+    seen = []
+
+    class Spy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+        @staticmethod
+        def backward(ctx, upstream):
+            seen.append((internals.graph_is_retained(), internals.backward_reaches_every_leaf()))
+            return upstream * 2
+
+    leaf = torch.ones((), requires_grad=True)
+    result = internals.bare_apply(Spy)(leaf)
+    result.backward(retain_graph=True)
+    assert torch.autograd.grad(result, leaf) == (2,)
+    assert seen == [(True, True), (False, False)]
+
+
+def test_counting_the_holders_of_memory():
+    tensor = torch.zeros(4)
+    assert internals.storage_holders(tensor) == 1
+    alias = tensor.detach()
+    assert internals.storage_holders(alias) == 2
+
+
+def test_seeing_a_tensors_hooks():
+    tensor = torch.zeros(4, requires_grad=True)
+    with tensor.register_hook(print):
+        assert internals.has_gradient_hooks(tensor)
+    assert not internals.has_gradient_hooks(tensor)
+
+
+@pytest.mark.parametrize("direct", [False, True][: 1 + internals.triton_is_known()])
+def test_the_entry_point_gets_what_triton_would_pass(direct):
+    calls = []
+
+    def launch(*arguments):
+        calls.append(arguments)
+
+    run = launch
+    if direct:
+        run = object.__new__(CudaLauncher)
+        vars(run).update(launch=launch, launch_cooperative_grid="grid", launch_pdl="pdl")
+        vars(run).update(global_scratch_size=0, global_scratch_align=1)
+        vars(run).update(profile_scratch_size=0, profile_scratch_align=1)
+    compiled = SimpleNamespace(
+        run=run,
+        function="function",
+        packed_metadata="metadata",
+        launch_metadata=lambda *_: None,
+        _init_handles=lambda: None,
+    )
+    CompiledKernel.__getitem__(compiled, (7, 3, 2))(16, None, 0.5, stream=99)
+    with mock.patch.object(internals, "triton_is_known", return_value=direct):
+        entry, fixed = internals.entry_point(compiled)
+    entry(7, 3, 2, 99, *fixed, 16, None, 0.5)
+    tritons, ours = calls
+    assert entry is launch
+    assert ours == (*tritons[:-5], None, None, *tritons[-3:])  # without the profiler's two hooks
