@@ -1,0 +1,1 @@
+"""What lies between a transformer layer's matrix products."""

@@ -1,0 +1,21 @@
+"""What the kernels and their torch twins are told, besides their tensors."""
+
+from typing import Literal, NamedTuple
+
+WIDEST_NORM = 16384  # a row stays in registers
+
+
+class Norm(NamedTuple):
+    eps: float
+    rms: bool  # False subtracts the mean first, as LayerNorm does
+    zero_centered: bool = False  # the gain is 1 + weight
+
+
+class Activation(NamedTuple):
+    function: Literal["silu", "gelu", "gelu_tanh"]
+    gated: bool  # the first half of a row is activated, and multiplies the second
+
+
+class Rotation(NamedTuple):
+    interleaved: bool = False  # a pair is two neighbours, and not half the rotated width apart
+    scale: float = 1.0  # of the rotated part, as in YaRN

@@ -1,0 +1,257 @@
+"""Rotary positions, on [sequence, batch, heads, width].
+
+    y[i] = scale * (x[i] * cos(angle[i]) -+ x[partner of i] * sin(angle[i]))   One read, one write.
+
+Megatron's projection lays each group's queries, key and value side by side. The same pass takes
+them apart, and in backward puts their gradients back together. A program finds its tokens' sines
+and cosines once, for all the heads of a group.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..launch import Launcher
+from .options import Rotation
+
+_TILE = 1024
+_HEADS_OF_A_PROGRAM = (8, 7, 6, 5, 4, 3, 2, 1)
+_UNUSED = (0, 0, 0)
+
+
+@triton.jit
+def _paired(  # type: ignore[no-untyped-def]
+    row: tl.tensor,
+    present: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Some rows, and the same with each element in its partner's place."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    own = tl.load(row + column, mask=present & (column < WIDTH), other=0.0)
+    if INTERLEAVED:
+        even, odd = tl.split(tl.reshape(own, [own.shape[0], COLUMNS // 2, 2]))
+        partners = tl.reshape(tl.join(odd, even), own.shape)
+    else:
+        partner = tl.where(column < ROTATED // 2, column + ROTATED // 2, column - ROTATED // 2)
+        partners = tl.load(row + partner, mask=present & (column < ROTATED), other=0.0)
+    return own, partners
+
+
+@triton.jit(do_not_specialize=["tokens", "batch", "groups"])
+def _rotary_kernel(
+    joined: tl.tensor,  # read in forward and written in backward; the next three are the reverse
+    query: tl.tensor,
+    key: tl.tensor,  # None, with value, where there is only one tensor to rotate
+    value: tl.tensor,
+    angles: tl.tensor,  # None rotates nothing
+    positions: tl.tensor,  # each token's row of angles; None is its place in the sequence
+    tokens: tl.tensor,
+    batch: tl.tensor,
+    groups: tl.tensor,
+    scale: tl.tensor,
+    joined_sequence_stride: tl.tensor,
+    joined_batch_stride: tl.tensor,
+    joined_head_stride: tl.tensor,
+    query_sequence_stride: tl.tensor,
+    query_batch_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    key_sequence_stride: tl.tensor,
+    key_batch_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    value_sequence_stride: tl.tensor,
+    value_batch_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    angle_sequence_stride: tl.tensor,
+    angle_batch_stride: tl.tensor,
+    QUERIES: tl.constexpr,  # of a group
+    WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    group = (tl.program_id(0) % groups).to(tl.int64)
+    token = tl.program_id(0) // groups * TOKENS + tl.arange(0, TOKENS)[:, None]
+    place, sample = (token // batch).to(tl.int64), (token % batch).to(tl.int64)
+    present, column = token < tokens, tl.arange(0, COLUMNS)[None, :]
+    inside = present & (column < WIDTH)
+
+    TURNED: tl.constexpr = QUERIES if key is None else QUERIES + 1
+    joined += place * joined_sequence_stride + sample * joined_batch_stride
+    joined += group * (QUERIES if key is None else QUERIES + 2) * joined_head_stride
+    query += place * query_sequence_stride + sample * query_batch_stride
+    query += group * QUERIES * query_head_stride
+    last = query + tl.full([], QUERIES - 1, tl.int64) * query_head_stride
+    if key is not None:
+        last = key + place * key_sequence_stride + sample * key_batch_stride
+        last += group * key_head_stride
+        value += place * value_sequence_stride + sample * value_batch_stride
+        value += group * value_head_stride
+        joined_value = joined + TURNED * joined_head_stride
+        unturned = tl.load((value if BACKWARD else joined_value) + column, mask=inside)
+
+    own, partners = _paired(
+        query if BACKWARD else joined, present, WIDTH, ROTATED, INTERLEAVED, COLUMNS
+    )
+    if angles is not None:
+        if positions is not None:
+            place = tl.load(positions + place, mask=present, other=0).to(tl.int64)
+        angles += place * angle_sequence_stride + sample * angle_batch_stride
+        angle, partners_angle = _paired(angles, present, ROTATED, ROTATED, INTERLEAVED, COLUMNS)
+        leads = column % 2 == 0 if INTERLEAVED else column < ROTATED // 2
+        cos = scale * tl.cos(angle.to(tl.float32))
+        if BACKWARD:
+            sin = tl.where(leads, scale, -scale) * tl.sin(partners_angle.to(tl.float32))
+        else:
+            sin = tl.where(leads, -scale, scale) * tl.sin(angle.to(tl.float32))
+
+    for head in tl.static_range(TURNED):
+        result = own
+        if angles is not None:
+            turned = own.to(tl.float32) * cos + partners.to(tl.float32) * sin
+            result = tl.where(column < ROTATED, turned, own.to(tl.float32))
+        target = (joined if BACKWARD else query) + column
+        if head + 1 < TURNED:  # the next head is on its way while this one is stored
+            joined += joined_head_stride
+            query = last if head + 2 == TURNED else query + query_head_stride
+            own, partners = _paired(
+                query if BACKWARD else joined, present, WIDTH, ROTATED, INTERLEAVED, COLUMNS
+            )
+        tl.store(target, result, mask=inside)
+    if key is not None:
+        tl.store((joined_value if BACKWARD else value) + column, unturned, mask=inside)
+
+
+@triton.jit(do_not_specialize=["tokens", "documents", "rows", "ranks", "rank"])
+def _positions_kernel(
+    offsets: tl.tensor,
+    positions: tl.tensor,
+    tokens: tl.tensor,
+    documents: tl.tensor,
+    rows: tl.tensor,
+    ranks: tl.tensor,
+    rank: tl.tensor,
+    RUNNING: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    document, left = tl.zeros([BLOCK], tl.int32), documents
+    while left > 1:  # the last document that starts at or before the token
+        later = document + left // 2
+        document = tl.where(tl.load(offsets + later) // ranks <= token, later, document)
+        left -= left // 2
+    start = tl.load(offsets + document)
+    half = (tl.load(offsets + document + 1) - start) // ranks // 2
+    position = token - start // ranks
+    if ranks > 1:
+        position += tl.where(position < half, rank, 2 * ranks - rank - 2) * half
+    if RUNNING is None:
+        position += tl.where(tl.load(offsets + documents) == rows, start, 0)
+    elif RUNNING:
+        position += start
+    tl.store(positions + token, tl.minimum(tl.maximum(position, 0), rows - 1), mask=token < tokens)
+
+
+_rotary = Launcher(_rotary_kernel, num_warps=4)
+_positions = Launcher(_positions_kernel, num_warps=4)
+
+
+def packed_positions(
+    offsets: Tensor, tokens: int, rows: int, ranks: int, rank: int, running: bool | None
+) -> Tensor:
+    """Each token's row in a table of angles, where documents start at `offsets`.
+
+    Of each document's 2 * `ranks` pieces, a rank holds its own from the front and from the back.
+    With `running` the rows go on across documents; with None, if there is a row for each token.
+    """
+    positions = offsets.new_empty(tokens, dtype=torch.int32)
+    scalars = tokens, offsets.numel() - 1, rows, ranks, rank, running, 128
+    _positions(-(tokens // -128), (offsets.contiguous(), positions), scalars)
+    return positions
+
+
+def rotate(
+    x: Tensor, angles: Tensor, positions: Tensor | None, options: Rotation, backward: bool
+) -> Tensor:
+    x, y, heads = _dense(x), x.new_empty(x.shape), x.size(2)
+    together = next(count for count in _HEADS_OF_A_PROGRAM if heads % count == 0)
+    joined, apart = (y, x) if backward else (x, y)
+    tensors = joined, apart, None, None, _dense(angles), positions
+    _launch(tensors, joined.stride()[:3], heads // together, together, options, backward)
+    return y
+
+
+def split_qkv(
+    joined: Tensor, queries: int, angles: Tensor | None, options: Rotation
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From [sequence, batch, groups, (queries + 2) * width]."""
+    length, batch, groups, size = joined.shape
+    joined, width = joined.contiguous(), size // (queries + 2)
+    query = joined.new_empty((length, batch, groups * queries, width))
+    key = joined.new_empty((length, batch, groups, width))
+    value = torch.empty_like(key)
+    tensors = joined, query, key, value, _dense_or_none(angles), None
+    _launch(tensors, (batch * groups * size, groups * size, width), groups, queries, options, False)
+    return query, key, value
+
+
+def join_qkv(
+    query: Tensor, key: Tensor, value: Tensor, angles: Tensor | None, options: Rotation
+) -> Tensor:
+    """The gradient of `split_qkv`'s input, from those of its results."""
+    length, batch, groups, width = key.shape
+    queries = query.size(2) // groups
+    size = (queries + 2) * width
+    joined, angles = key.new_empty((length, batch, groups, size)), _dense_or_none(angles)
+    tensors = joined, _dense(query), _dense(key), _dense(value), angles, None
+    _launch(tensors, (batch * groups * size, groups * size, width), groups, queries, options, True)
+    return joined
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _dense_or_none(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else _dense(tensor)
+
+
+@functools.cache
+def _tile(width: int) -> tuple[int, int]:
+    columns = triton.next_power_of_2(max(width, 2))
+    return max(_TILE // columns, 1), columns
+
+
+def _launch(
+    tensors: tuple[Any, ...],
+    joined_strides: tuple[int, ...],
+    groups: int,
+    queries: int,
+    options: Rotation,
+    backward: bool,
+) -> None:
+    _, query, key, value, angles, _ = tensors
+    length, batch, _, width = query.shape
+    tile_tokens, columns = _tile(width)
+    rotated, angle_strides = 0, (0, 0)
+    if angles is not None:
+        rotated = angles.size(3)
+        angle_strides = angles.stride(0), angles.stride(1) if angles.size(1) > 1 else 0
+    scalars = (
+        *(length * batch, batch, groups, options.scale),
+        *joined_strides,
+        *query.stride()[:3],
+        *(_UNUSED if key is None else key.stride()[:3]),
+        *(_UNUSED if value is None else value.stride()[:3]),
+        *angle_strides,
+        *(queries, width, rotated, options.interleaved, backward, tile_tokens, columns),
+    )
+    _rotary(-(length * batch // -tile_tokens) * groups, tensors, scalars)
