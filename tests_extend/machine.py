@@ -19,4 +19,5 @@ if not ON_GPU:
     # Triton picks its interpreter at import. Each test then picks the kernels or their twins.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         import mega_adapt.kernels.grads.in_triton
+        import mega_adapt.kernels.layers.in_triton
         import mega_adapt.kernels.loss.in_triton

@@ -31,6 +31,20 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def saved_tensors_are_hooked() -> bool:
+    """Whether this is inside `saved_tensors_hooks`, as offloading and torch's checkpoints are."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if (base := tensor._base) is None else base
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
 def triton_is_known() -> bool:
     """Whether `entry_point` can skip Triton's Python, whose calls into C change by release."""
     import triton

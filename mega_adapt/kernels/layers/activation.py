@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..launch import Launcher
 from .options import Activation
+from .strides import contiguous
 
 _BLOCK = 1024
 
@@ -69,7 +70,7 @@ _activation = Launcher(_activation_kernel, num_warps=4)
 def activate(x: Tensor, bias: Tensor | None, options: Activation) -> Tensor:
     *leading, width = x.shape
     y = x.new_empty((*leading, width // 2 if options.gated else width))
-    _launch((x.contiguous(), bias, y, None, None), y, options)
+    _launch((x.contiguous(), contiguous(bias), y, None, None), y, options)
     return y
 
 
@@ -78,7 +79,7 @@ def activate_backward(
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient of x, and y if it is asked for."""
     dx, y = x.new_empty(x.shape), x.new_empty(dy.shape) if with_result else None
-    _launch((x.contiguous(), bias, y, dy.contiguous(), dx), dy, options)
+    _launch((x.contiguous(), contiguous(bias), y, dy.contiguous(), dx), dy, options)
     return dx, y
 
 

@@ -1,8 +1,8 @@
 """RMSNorm and LayerNorm over the last dimension.
 
-    forward:  y = unit * gain + bias, where unit = (x - mean) / deviation     One read, one write.
+    forward:  y = unit * gain + bias, where unit = (x - mean) / deviation   One read, one write.
     backward: dx = (g - mean(g) - unit * mean(g * unit)) / deviation + residual's gradient,
-              where g = dy * gain. RMSNorm has no `mean` and no `mean(g)`.    Three reads, one write.
+              where g = dy * gain. RMSNorm has no `mean` and no `mean(g)`.  Three reads, one write.
 
 Backward finds the deviation again from the row that it holds, so forward stores nothing else.
 """
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..launch import Launcher
 from .options import Norm
+from .strides import contiguous
 
 _SUMMED_ROWS, _SUMMED_COLUMNS = 256, 16
 
@@ -154,7 +155,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, options: Norm) -> Tenso
     y, rows = torch.empty_like(x), x.numel() // width
     launch, tile_rows, columns = _forward_plan(width)
     scalars = rows, options.eps, width, options.rms, options.zero_centered, tile_rows, columns
-    launch(-(rows // -tile_rows), (x, weight, bias, y), scalars)
+    launch(-(rows // -tile_rows), (x, weight.contiguous(), contiguous(bias), y), scalars)
     return y
 
 
@@ -173,15 +174,15 @@ def norm_backward(
     programs = min(programs, rows // tile_rows + 1)
     weight_sums = x.new_empty((programs, width), dtype=torch.float32)
     bias_sums = None if bias is None else torch.empty_like(weight_sums)
-    passing = None if residual_gradient is None else residual_gradient.contiguous()
+    inputs = x, weight.contiguous(), dy.contiguous(), contiguous(residual_gradient)
     scalars = rows, options.eps, width, options.rms, options.zero_centered, tile_rows, columns
-    launch(programs, (x, weight, dy.contiguous(), passing, dx, weight_sums, bias_sums), scalars)
+    launch(programs, (*inputs, dx, weight_sums, bias_sums), scalars)
     bias_gradient = None if bias is None or bias_sums is None else _total(bias_sums, bias)
     return dx, _total(weight_sums, weight), bias_gradient
 
 
 def _total(sums: Tensor, like: Tensor) -> Tensor:
-    (rows, width), total = sums.shape, torch.empty_like(like)
+    (rows, width), total = sums.shape, like.new_empty(like.shape)
     scalars = rows, width, _SUMMED_ROWS, _SUMMED_COLUMNS
     _add_up(-(width // -_SUMMED_COLUMNS), (sums, total), scalars)
     return total

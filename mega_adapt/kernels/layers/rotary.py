@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..launch import Launcher
 from .options import Rotation
+from .strides import dense_rows
 
 _TILE = 1024
 _HEADS_OF_A_PROGRAM = (8, 7, 6, 5, 4, 3, 2, 1)
@@ -181,10 +182,11 @@ def packed_positions(
 def rotate(
     x: Tensor, angles: Tensor, positions: Tensor | None, options: Rotation, backward: bool
 ) -> Tensor:
-    x, y, heads = _dense(x), x.new_empty(x.shape), x.size(2)
+    y, heads = x.new_empty(x.shape), x.size(2)
+    x = x if x.stride(3) == 1 else x.contiguous()
     together = next(count for count in _HEADS_OF_A_PROGRAM if heads % count == 0)
     joined, apart = (y, x) if backward else (x, y)
-    tensors = joined, apart, None, None, _dense(angles), positions
+    tensors = joined, apart, None, None, dense_rows(angles), positions
     _launch(tensors, joined.stride()[:3], heads // together, together, options, backward)
     return y
 
@@ -198,7 +200,7 @@ def split_qkv(
     query = joined.new_empty((length, batch, groups * queries, width))
     key = joined.new_empty((length, batch, groups, width))
     value = torch.empty_like(key)
-    tensors = joined, query, key, value, _dense_or_none(angles), None
+    tensors = joined, query, key, value, dense_rows(angles), None
     _launch(tensors, (batch * groups * size, groups * size, width), groups, queries, options, False)
     return query, key, value
 
@@ -210,18 +212,10 @@ def join_qkv(
     length, batch, groups, width = key.shape
     queries = query.size(2) // groups
     size = (queries + 2) * width
-    joined, angles = key.new_empty((length, batch, groups, size)), _dense_or_none(angles)
-    tensors = joined, _dense(query), _dense(key), _dense(value), angles, None
+    joined, angles = key.new_empty((length, batch, groups, size)), dense_rows(angles)
+    tensors = joined, dense_rows(query), dense_rows(key), dense_rows(value), angles, None
     _launch(tensors, (batch * groups * size, groups * size, width), groups, queries, options, True)
     return joined
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-def _dense_or_none(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else _dense(tensor)
 
 
 @functools.cache

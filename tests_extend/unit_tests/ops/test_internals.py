@@ -65,6 +65,20 @@ def test_seeing_a_tensors_hooks():
     assert not internals.has_gradient_hooks(tensor)
 
 
+def test_hooks_on_saved_tensors_are_seen():
+    assert not internals.saved_tensors_are_hooked()
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.saved_tensors_are_hooked()
+
+
+def test_a_view_has_its_base_and_shares_its_version():
+    tensor = torch.zeros(4)
+    assert internals.base_of(tensor) is tensor is internals.base_of(tensor[1:][1:])
+    before = internals.version_of(tensor)
+    tensor[1:].add_(1)
+    assert internals.version_of(tensor) > before
+
+
 @pytest.mark.parametrize("direct", [False, True][: 1 + internals.triton_is_known()])
 def test_the_entry_point_gets_what_triton_would_pass(direct):
     calls = []

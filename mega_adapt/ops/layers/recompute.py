@@ -1,0 +1,34 @@
+"""Lets a linear layer do without its input, where one of our operations can make it again.
+
+The operation's own node in the graph holds all that this takes, and runs after the linear layer's.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from ...kernels.internals import base_of, saved_tensors_are_hooked, version_of
+
+
+def offer(result: Tensor) -> bool:
+    """Marks the result's node, whose `recompute(node)` gives the result again."""
+    # A hook that packs saved tensors, to offload or checkpoint them, unpacks each only once.
+    if (node := result.grad_fn) is None or saved_tensors_are_hooked():
+        return False
+    node.offered = _identity(result)  # type: ignore[attr-defined]
+    return True
+
+
+def origin_of(tensor: Tensor) -> Any | None:
+    """The node that can make this tensor again, unless it was changed or only a part is here."""
+    if not tensor.requires_grad:
+        return None
+    node = base_of(tensor).grad_fn
+    offered = getattr(node, "offered", None)
+    if offered is None or offered != _identity(tensor) or saved_tensors_are_hooked():
+        return None
+    return node
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), version_of(tensor), tensor.shape, tensor.stride()

@@ -1,0 +1,86 @@
+"""Rotary positions. Angles are Megatron's: [positions, 1 or batch, 1, rotated width]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.internals import bare_apply
+from ...kernels.layers.options import Rotation
+from .._device import kernels_for
+from .support import kernels_of, why_unsupported
+
+
+class RotateFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, angles: Tensor, positions: Tensor | None, options: Rotation
+    ) -> Tensor:
+        ctx.save_for_backward(angles, positions)
+        ctx.options = options
+        return kernels_of(x).rotate(x, angles, positions, options, False)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return kernels_of(dy).rotate(dy, *ctx.saved_tensors, ctx.options, True), None, None, None
+
+
+class SplitQKVFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, joined: Tensor, queries: int, angles: Tensor | None, options: Rotation
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(angles)
+        ctx.options = options
+        return kernels_of(joined).split_qkv(joined, queries, angles, options)
+
+    @staticmethod
+    def backward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Any:
+        joined = kernels_of(query).join_qkv(query, key, value, *ctx.saved_tensors, ctx.options)
+        return joined, None, None, None
+
+
+_rotate, _split_qkv = bare_apply(RotateFunction), bare_apply(SplitQKVFunction)
+
+
+def why_no_rotation(x: Tensor, angles: Tensor, shape: tuple[int, ...]) -> str | None:
+    """`shape` is the sequence's length, the batch's size and a head's width."""
+    if reason := why_unsupported(x, angles):
+        return reason
+    if angles.requires_grad:
+        return "the angles are learned"
+    length, batch, width = shape
+    if angles.shape[:-1] not in ((length, 1, 1), (length, batch, 1)):
+        return "the angles are not one row for each position"
+    rotated = angles.size(3)
+    return None if 0 < rotated <= width and rotated % 2 == 0 else "the angles do not fit a head"
+
+
+def rotate(x: Tensor, angles: Tensor, options: Rotation) -> Tensor:
+    """x is [sequence, batch, heads, width]."""
+    return _rotate(x, angles, None, options)
+
+
+def rotate_packed(
+    x: Tensor,
+    angles: Tensor,
+    options: Rotation,
+    offsets: Tensor,
+    ranks: int = 1,
+    rank: int = 0,
+    running: bool | None = False,
+) -> Tensor:
+    """x is [tokens, heads, width]. The kernels' `packed_positions` explains the rest."""
+    find = kernels_for("layers", x).packed_positions
+    positions = find(offsets, x.size(0), angles.size(0), ranks, rank, running)
+    return _rotate(x.unsqueeze(1), angles, positions, options).squeeze(1)
+
+
+def split_qkv(
+    joined: Tensor, queries: int, angles: Tensor | None, options: Rotation
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Contiguous queries, keys and values, the first two rotated if there are angles.
+
+    `joined` is [sequence, batch, groups, (queries + 2) * width].
+    """
+    return _split_qkv(joined, queries, angles, options)
