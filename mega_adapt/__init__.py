@@ -3,10 +3,11 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._engine.dispatch import stock
-from ._engine.engine import configure, register_patch
-from ._engine.engine import start as _start
+from . import patches as _patches
+from ._engine.applying import configure, register_patch
+from ._engine.applying import start as _start
 from ._engine.patch import PatchError
+from ._engine.process import stock
 from ._engine.report import status
 from .version import __version__ as __version__
 
@@ -22,4 +23,4 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_start()
+_start(_patches.FEATURES)

@@ -2,9 +2,11 @@
 
 import argparse
 import importlib
+import logging
 import multiprocessing.spawn
 import runpy
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import wrapt
 
 from . import PatchError
 from ._engine import lookup, report
-from ._engine.patch import RECORDS
+from ._engine.process import PROCESS
 from .patches.pipeline_layers import plan
 
 
@@ -31,8 +33,11 @@ def _importing_us(original: Callable[[str], dict[str, Any]]) -> Callable[[str], 
     return lambda name: {**original(name), "mega_adapt": PatchError}
 
 
-def _status() -> None:
-    for record in list(RECORDS.values()):
+def _status(every_row: bool) -> None:
+    # Megatron's notices about its optional packages would bury the answer.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    for record in PROCESS.records:
         for home in record.patch.homes:
             if record.enabled and record.home is None and lookup.find_spec(home):
                 try:
@@ -41,9 +46,9 @@ def _status() -> None:
                     # megatron.training needs packages that a user of the core alone may lack.
                     if not record.patch.optional:
                         raise
-    if not any(record.home for record in RECORDS.values()):
+    if not lookup.find_spec("megatron.core"):
         sys.exit("Megatron cannot be found. Install megatron-core, or add it to PYTHONPATH.")
-    print(report.summary(), report.status(), sep="\n\n")
+    print(report.status().table() if every_row else report.status())
 
 
 def _main() -> None:
@@ -52,14 +57,15 @@ def _main() -> None:
     run = commands.add_parser("run", help="run a script as if it began with `import mega_adapt`")
     run.add_argument("script")
     run.add_argument("arguments", nargs="*", help="passed to the script as they are")
-    commands.add_parser("status", help="show what applies to this install")
+    status = commands.add_parser("status", help="show what applies to this install")
+    status.add_argument("--all", action="store_true", help="show a row for each patch")
     commands.add_parser("plan", help="find the best pipeline split for Megatron's size flags")
     if sys.argv[1:2] == ["plan"]:
         return plan.main(sys.argv[2:])
     options = parser.parse_args(sys.argv[1:3])  # the rest is the script's, --help included
     if options.command == "status":
         try:
-            _status()
+            _status(options.all)
         except PatchError as error:
             sys.exit(str(error))
     elif Path(options.script).is_file():

@@ -1,6 +1,6 @@
-"""One file per feature. Only this package knows Megatron's names.
+"""A file or folder per feature. Only this package knows Megatron's names.
 
-Its files load at `import mega_adapt`, so they import torch and Megatron inside functions.
+Each feature's table loads at `import mega_adapt`, so it imports neither torch nor Megatron.
 """
 
 from .aux_losses import AUX_LOSSES
@@ -24,6 +24,5 @@ FEATURES = (
     AUX_LOSSES,
     PARALLEL_STATE,
     CPU,
+    STARTUP,
 )
-
-__all__ = ["FEATURES", "STARTUP"]

@@ -7,18 +7,15 @@ is nothing to fuse, and entering the compiled function costs the host more than 
 from collections.abc import Callable
 from typing import Any
 
-from .._engine.dispatch import note, takes
-from .._engine.patch import Feature, Patch
-
-_KEY = "layers/bias_dropout_add_fused_train"
+from .._engine import Feature, Patch, Record
 
 
-def _adding_directly(original: Callable[..., Any]) -> Callable[..., Any]:
+def _adding_directly(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def bias_dropout_add(x_with_bias: tuple[Any, Any], residual: Any, prob: float) -> Any:
         x, bias = x_with_bias
         if bias is not None or prob or x.dtype != residual.dtype:
-            note(_KEY, "not needed: there is a bias, dropout or a cast to fuse", warn=False)
-        elif takes(_KEY):
+            record.note("not needed: there is a bias, dropout or a cast to fuse", warn=False)
+        elif record.takes():
             return residual + x
         return original(x_with_bias, residual, prob)
 
@@ -34,7 +31,7 @@ LAYERS = Feature(
             ("megatron.core.fusions.fused_bias_dropout",),
             _adding_directly,
             needs=("x_with_bias", "residual", "prob"),
-            watches=True,
+            mode="watch",
             optional=True,
         ),
     ),

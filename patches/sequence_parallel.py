@@ -8,15 +8,12 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from .._engine.dispatch import takes
-from .._engine.patch import Feature, Patch
-
-_KEY = "sequence_parallel/WrappedTorchNorm.__new__"
+from .._engine import Feature, Patch, Record
 
 
-def _marking_parameters(original: Callable[..., Any]) -> Callable[..., Any]:
+def _marking_parameters(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def __new__(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (config.sequence_parallel and takes(_KEY)):
+        if not (config.sequence_parallel and record.takes()):
             return original(cls, config, *args, **kwargs)
         unsplit = copy.copy(config)
         unsplit.sequence_parallel = False
@@ -35,7 +32,7 @@ SEQUENCE_PARALLEL = Feature(
             "WrappedTorchNorm.__new__",
             ("megatron.core.ops.norm.torch_norm", "megatron.core.transformer.torch_norm"),
             _marking_parameters,
-            watches=True,
+            mode="watch",
         ),
     ),
 )

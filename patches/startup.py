@@ -1,36 +1,36 @@
 """When Megatron initialises: checks that the ranks agree, and says what is active.
 
-It is always on, because a rank that disabled everything must still answer the others.
+Once it is installed it always runs, as a rank that disabled everything must answer the others.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from .._engine import report, settings
-from .._engine.patch import RECORDS, Feature, Patch, PatchError
-from ..version import __version__
-from ._megatron.release import megatron_release
+from .._engine import Feature, Patch, PatchError, Record, report, settings
+from .._engine.applying import named_features
+from .._engine.process import PROCESS
+from .._engine.release import versions
 
 
-def _changed_numbers() -> dict[str, float]:
-    now, usual = vars(settings.current), vars(settings.Settings())
-    return {name: now[name] for name in ("verify", "head_memory_mib") if now[name] != usual[name]}
+def _set_up() -> str:
+    """What every rank must have in common."""
+    features = [feature for feature in named_features() if feature.on]
+    names = [f"{each.name} (stepped aside)" if each.aside else each.name for each in features]
+    now, usual = vars(settings.current), settings.declared(named_features())
+    changed = [f"{name}={now[name]}" for name in usual if now[name] != usual[name].default]
+    return f"{versions()}, with {', '.join(sorted(names) + changed) or 'every feature disabled'}"
 
 
-def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
+def _checked(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def initialize_model_parallel(*args: Any, **kwargs: Any) -> Any:
         from .._engine.agreement import require_agreement
 
-        enabled = [record for record in RECORDS.values() if record.enabled]
-        for record in enabled:
-            if record.failure:  # the script caught the error, and went on with what had loaded
-                raise PatchError(record.failure)
-        features = sorted({record.feature.name for record in enabled} - {"startup", "user"})
-        require_agreement(
-            f"mega_adapt {__version__} on {megatron_release()}, "
-            f"with {', '.join(features) or 'every feature disabled'}"
-            + "".join(f", {name}={value}" for name, value in _changed_numbers().items())
-        )
+        for other in PROCESS.records:
+            if other.feature.on and other.failure:  # the script caught the error, and went on
+                raise PatchError(other.failure)
+        for feature in named_features():
+            feature.review()
+        require_agreement(_set_up())
         report.announce()
         return original(*args, **kwargs)
 
@@ -41,7 +41,11 @@ STARTUP = Feature(
     "startup",
     (
         Patch(
-            "initialize_model_parallel", ("megatron.core.parallel_state",), _checked, optional=True
+            "initialize_model_parallel",
+            ("megatron.core.parallel_state",),
+            _checked,
+            mode="watch",
+            optional=True,
         ),
     ),
 )

@@ -165,7 +165,7 @@ def train(scenario):
 
 def train_ours(scenario, settings):
     mega_adapt.configure(**{"disable": "", "head_memory_mib": None, "verify": 0} | settings)
-    for record in mega_adapt._engine.patch.RECORDS.values():
+    for record in mega_adapt._engine.process.PROCESS.records:
         record.ran = False
     steps = train(scenario)
     return steps, [row.target.partition(":")[2] for row in mega_adapt.status() if row.ran]

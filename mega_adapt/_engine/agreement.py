@@ -1,5 +1,7 @@
 """Checks that every rank runs the same set-up, since ranks that differ would hang later."""
 
+import logging
+import threading
 import weakref
 from typing import Any
 
@@ -8,8 +10,18 @@ import torch.distributed as dist
 from .patch import PatchError
 
 _MOST_RANKS_NAMED = 8
+_PATIENCE_SECONDS = 60
+_ADVICE = (
+    "Every rank must import mega_adapt before it initialises Megatron, "
+    "and MEGA_ADAPT_DISABLE=all must be set on all ranks or on none."
+)
 
 _calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by job
+
+
+def job_store() -> dist.Store:
+    """The store that init_process_group made, which torch offers under a private name alone."""
+    return dist.distributed_c10d._get_default_store()
 
 
 def require_agreement(mine: str) -> None:
@@ -25,8 +37,13 @@ def require_agreement(mine: str) -> None:
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
     # Counted here, not in the store: that outlives a restart, with the counts of ranks that died.
     call = _calls[dist.group.WORLD] = _calls.get(dist.group.WORLD, 0) + 1
-    store = dist.PrefixStore(f"mega_adapt/{call}", dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore(f"mega_adapt/{call}", job_store())
+    # Every rank arrives, as initialize_model_parallel makes groups with all of them. One that has
+    # no mega_adapt cannot be told from a slow one, so the others warn, and raise at the timeout.
     store.set(str(rank), mine)
+    warning = [f"mega_adapt is still waiting to hear from other ranks. {_ADVICE}"]
+    reminder = threading.Timer(_PATIENCE_SECONDS, logging.getLogger("mega_adapt").warning, warning)
+    reminder.start()
     try:
         if rank == 0:
             everyones = store.multi_get([str(other) for other in ranks])
@@ -37,9 +54,10 @@ def require_agreement(mine: str) -> None:
     except RuntimeError as error:
         silent = [other for other in ranks if not store.check([str(other)])]
         raise PatchError(
-            f"mega_adapt heard nothing from {_named(silent)} before the job's timeout. "
-            "Every rank must import mega_adapt before it initialises Megatron."
+            f"mega_adapt heard nothing from {_named(silent)} before the job's timeout. " + _ADVICE
         ) from error
+    finally:
+        reminder.cancel()
     if verdict:
         store.set(f"told/{rank}", "")
         if rank == 0:  # it may host the store

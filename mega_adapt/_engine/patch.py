@@ -1,10 +1,13 @@
-"""What a patch and a feature are, and what is known about a patch in this process."""
+"""How a patch and a feature are declared."""
 
-import importlib
-import weakref
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from . import owner
+from .record import Record
+from .settings import Setting
 
 
 class PatchError(RuntimeError):
@@ -17,83 +20,59 @@ class PatchError(RuntimeError):
 class Patch:
     name: str  # the target's qualified name inside its module
     homes: tuple[str, ...]  # the modules where the target has lived
-    wrapper: Callable[[Any], Any]  # takes the original, returns its replacement
+    wrapper: Callable[[Any, Record], Any]  # takes the original, returns its replacement
+    # replace: the replacement is called while the feature is on, outside `stock()`.
+    # watch:   it gets every call, and asks `record.takes()` before it changes anything.
+    # add:     Megatron lacks this name. The wrapper gets the module, and returns the value.
+    mode: Literal["replace", "watch", "add"] = "replace"
     # With `needs`, the replacement gets these parameters by keyword, and those in `knows` that
     # the target has. A call that sets any other goes to the original.
     needs: tuple[str, ...] = ()
     knows: tuple[str, ...] = ()
     # Gets the same keywords. A reason that it returns sends the call to the original.
     stock_when: Callable[..., str | None] | None = None
+    reads: tuple[str, ...] = ()  # names in the original's code that we rely on
     optional: bool = False  # the target may be missing from an install
-    reads: tuple[str, ...] = ()  # the attributes and globals by which we steer the original
-    # The replacement gets calls inside `stock()` and after `disable` too, to keep track of work
-    # under way. It asks `dispatch.takes` before it changes anything.
-    watches: bool = False
-    # As `watches`, with no function of ours in between: for a target that takes microseconds.
-    direct: bool = False
-    # Megatron lacks this module-level name. The wrapper takes the module and returns its value.
-    adds: bool = False
-    apart: bool = False  # it leans on no other patch of a `whole` feature, and none on it
+    apart: bool = False  # it leans on no other patch of its feature, and none on it
 
 
-def lazy_wrappers(package: str) -> Callable[[str, str], Callable[[Any], Any]]:
-    """Names a wrapper by its file and function. The file, which may import torch, loads on use."""
-    return lambda file, name: (
-        lambda original: getattr(importlib.import_module(f".{file}", package), name)(original)
-    )
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Feature:
     name: str
     patches: tuple[Patch, ...]
-    # It puts our implementation in place of Megatron's. So `stock()` suspends it, it yields to
-    # a library that replaced a target first, and it refuses to apply only in part.
+    settings: tuple[Setting, ...] = ()
+    # It puts our implementation in place of Megatron's. So `stock()` suspends it, and it steps
+    # aside whole if another library has one of its targets.
     swaps: bool = False
+    # It is off until the setting of its name is set, and `disable="all"` leaves it alone.
+    opt_in: bool = False
     # Runs once, with the first patch. It cannot be undone, so the feature then stays on.
     setup: Callable[[], None] | None = None
-    # Its patches lean on each other, so if another library has one target, all step aside.
-    whole: bool = False
+
+    records: list[Record] = field(init=False)
+    on: bool = field(init=False, default=False)  # by the settings
+    aside: str = field(init=False, default="")  # why it stepped aside
+    is_set_up: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         names = [patch.name for patch in self.patches]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"The feature {self.name!r} has two patches named {twice[0]}.")
+        self.records = [Record(self, patch) for patch in self.patches]
 
+    def record(self, name: str) -> Record:
+        return next(record for record in self.records if record.patch.name == name)
 
-@dataclass(eq=False)
-class Findings:
-    """What comparing a patch with stock has shown."""
+    def switch(self, on: bool) -> None:
+        self.on = on
+        for record in self.records:
+            record.enabled = on and not (self.aside and record.is_needed)
 
-    calls: weakref.WeakKeyDictionary[object, int] = field(default_factory=weakref.WeakKeyDictionary)
-    largest: dict[str, float] = field(default_factory=dict)
-    corrections: list[str] = field(default_factory=list)
-    told: bool = False
-
-    def summary(self) -> str:
-        sizes = ", ".join(f"{what} within {size:.2g}" for what, size in self.largest.items())
-        return "; ".join([sizes, *(f"corrected on purpose: {fault}" for fault in self.corrections)])
-
-
-@dataclass(eq=False)
-class Record:
-    key: str
-    feature: Feature
-    patch: Patch
-    enabled: bool = False
-    home: str | None = None  # where the target was found
-    installed: Any = None  # stays None if we yielded the target
-    absent: bool = False
-    aside: str = ""  # why it stepped aside for good, with the rest of its feature
-    failure: str = ""
-    ran: bool = False
-    reasons: list[str] = field(default_factory=list)
-    findings: Findings = field(default_factory=Findings)
-
-    @property
-    def target(self) -> str:
-        return f"{self.home or self.patch.homes[0]}:{self.patch.name}"
-
-
-# In the order of application, so a user's patch wraps ours.
-RECORDS: dict[str, Record] = {}
+    def review(self) -> None:
+        """Steps aside if a target is no longer ours, and comes back once all of them are."""
+        lost = owner.displacements(record for record in self.records if record.is_needed)
+        aside = next((f"{how}, so the feature stepped aside" for how in lost.values()), "")
+        if aside and aside != self.aside and self.on:
+            logging.getLogger("mega_adapt").warning("mega_adapt, %s: %s", self.name, aside)
+        self.aside = aside
+        self.switch(self.on)

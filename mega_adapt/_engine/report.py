@@ -1,21 +1,20 @@
-"""What is active: the status table, and the one line at start-up."""
+"""What is active: a line per feature, a row per patch, and the one line at start-up."""
 
 import dataclasses
-import itertools
 import os
 import sys
-from typing import Any
+import textwrap
+from typing import TYPE_CHECKING
 
-from ..version import __version__
-from . import lookup
-from .patch import RECORDS, Record
+from . import owner
+from .process import PROCESS, STARTUP, USER
+from .release import installed_stack, versions
 
+if TYPE_CHECKING:
+    from .record import Record
+
+_WIDTH = 100
 _HEADINGS = ("feature", "target", "state", "ran", "reason")
-_MOST_ROWS_ALIKE = 5
-
-_announced = False
-
-_Namespaces = dict[str, dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,94 +28,80 @@ class Row:
 
 
 class Status(tuple[Row, ...]):
-    """A row per patch. It prints as a table."""
+    """A row per patch. It prints as a line per feature."""
 
     def __repr__(self) -> str:
-        lines: list[tuple[str, ...]] = [_HEADINGS]
-        for (feature, state, reason), alike in itertools.groupby(
-            self, lambda row: (row.feature, row.state, row.reason)
-        ):
-            rows = list(alike)
-            if feature == "cpu" and len(rows) > _MOST_ROWS_ALIKE:
-                ran = any(row.ran for row in rows)
-                rows = [Row(feature, f"({len(rows)} targets)", state, ran, reason)]
-            lines += [(feature, r.target, state, "yes" if r.ran else "no", reason) for r in rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        verified = [f"verified {row.target}: {row.verified}" for row in self if row.verified]
-        return "\n".join(table + verified)
+        by_feature = _by_feature(self)
+        indent = max(map(len, by_feature), default=0) + 2
+        lines = [f"{versions()}, {installed_stack()}"]
+        for feature, rows in by_feature.items():
+            text = f"{feature:{indent}}{_in_words(rows)}"
+            lines.append(textwrap.fill(text, _WIDTH, subsequent_indent=" " * indent))
+        return "\n".join(lines)
+
+    def table(self) -> str:
+        """Every row, in columns."""
+        cells = [(r.feature, r.target, r.state, "yes" if r.ran else "no", r.reason) for r in self]
+        widths = [max(map(len, column)) for column in zip(_HEADINGS, *cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in (_HEADINGS, *cells)]
+        return "\n".join(lines + [f"verified {r.target}: {r.verified}" for r in self if r.verified])
 
 
 def status() -> Status:
     """A row per patch: its feature, target and state, whether it ran, and why stock was used."""
-    namespaces = lookup.loaded_namespaces()
-    rows = (_row(record, namespaces) for record in RECORDS.values())
+    lost = owner.displacements(PROCESS.records)
+    rows = (_row(record, lost.get(record, "")) for record in PROCESS.records)
     # The start-up check is no feature, and is shown only if something is wrong with it.
-    return Status(r for r in rows if r.feature != "startup" or r.state not in ("active", "waiting"))
+    return Status(r for r in rows if r.feature != STARTUP or r.state in ("failed", "displaced"))
 
 
-def _row(record: Record, namespaces: _Namespaces) -> Row:
-    state, cause = _state(record, namespaces)
+def _row(record: "Record", displacement: str) -> Row:
+    if not record.feature.on:
+        state, cause = "disabled", ""
+    elif record.failure:
+        state, cause = "failed", record.failure
+    elif record.absent:
+        state, cause = "absent", "not in this install"
+    elif displacement or not record.enabled:
+        state, cause = "displaced", displacement if record.enabled else record.feature.aside
+    else:
+        state, cause = "active" if record.home else "waiting", ""
     reason = "; ".join(filter(None, [cause, *record.reasons]))
     verified = record.findings.summary()
     return Row(record.feature.name, record.target, state, record.ran, reason, verified)
 
 
-def _state(record: Record, namespaces: _Namespaces) -> tuple[str, str]:
-    if record.aside:
-        return "displaced", record.aside
-    if not record.enabled:
-        return "disabled", ""
-    if record.failure:
-        return "failed", record.failure
-    if record.home is None:
-        return ("absent", "not in this install") if record.absent else ("waiting", "")
-    displacement = _displacement(record, record.home, namespaces)
-    return ("displaced", displacement) if displacement else ("active", "")
+def _by_feature(rows: Status) -> dict[str, list[Row]]:
+    features = dict.fromkeys(row.feature for row in rows)
+    return {feature: [row for row in rows if row.feature == feature] for feature in features}
 
 
-def _displacement(record: Record, home: str, namespaces: _Namespaces) -> str:
-    name = record.patch.name
-    found = {home: lookup.attribute(sys.modules.get(home), name)}
-    # A library may replace only the copy that a caller imported. An added name has namesakes.
-    if record.feature.swaps and not record.patch.adds:
-        for module, namespace in namespaces.items():
-            if name in namespace and lookup.package_of(module) == lookup.package_of(home):
-                found[module] = namespace[name]
-    ours = [other.installed for other in RECORDS.values() if other.installed is not None]
-    for module, value in found.items():
-        if record.installed is None or not any(value is installed for installed in ours):
-            author = getattr(value, "__globals__", {}).get("__name__", type(value).__module__)
-            return f"{module}:{name} was replaced by {author}"
-    return ""
+def _in_words(rows: list[Row]) -> str:
+    states = {row.state for row in rows}
+    if states == {"disabled"}:
+        return "off"
+    condition = next((state for state in ("failed", "displaced") if state in states), "on")
+    use = "ran" if any(row.ran for row in rows) else "has not run"
+    reasons = [part for row in rows if row.state != "absent" for part in row.reason.split("; ")]
+    verified = [f"verified: {row.verified}" for row in rows if row.verified]
+    return "; ".join(dict.fromkeys(filter(None, [f"{condition}, {use}", *reasons, *verified])))
 
 
 def announce() -> None:
-    """Prints the line on rank 0, once."""
-    global _announced
-    if _announced:
+    """Prints on rank 0, once, which features are active."""
+    if PROCESS.announced:
         return
-    _announced = True
+    PROCESS.announced = True
     distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_initialized():
-        first = distributed.get_rank() == 0
-    else:
-        first = os.environ.get("RANK", "0") == "0"
-    if first:
-        print(summary(), file=sys.stderr, flush=True)
-
-
-def summary() -> str:
-    from ..patches._megatron.release import megatron_release  # the patches import this module
-
-    states: dict[str, set[str]] = {}
-    for row in status():
+    in_job = distributed is not None and distributed.is_initialized()
+    if str(distributed.get_rank() if distributed and in_job else os.environ.get("RANK", 0)) != "0":
+        return
+    unasked = {feature.name for feature in PROCESS.features if feature.opt_in and not feature.on}
+    parts = []
+    for feature, rows in _by_feature(status()).items():
         # Our own waiting patches have been checked, and will apply; a user's may never.
-        settled = row.state == "absent" or (row.state == "waiting" and row.feature != "user")
-        states.setdefault(row.feature, set()).add("active" if settled else row.state)
-    parts = [
-        f"{feature} {' and '.join(sorted(found))}"
-        for feature, found in states.items()
-        if (feature, found) != ("cpu", {"disabled"})
-    ]
-    return f"mega_adapt {__version__} on {megatron_release()}: {', '.join(parts)}"
+        settled = {"absent"} if feature == USER else {"absent", "waiting"}
+        states = {"active" if row.state in settled else row.state for row in rows}
+        if feature not in unasked:
+            parts.append(f"{feature} {' and '.join(sorted(states))}")
+    print(f"{versions()}: {', '.join(parts)}", file=sys.stderr, flush=True)

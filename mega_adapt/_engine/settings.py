@@ -1,98 +1,84 @@
 """The settings, from `MEGA_ADAPT_<NAME>` variables and from `configure()`."""
 
-import dataclasses
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from .patch import Feature
 
 _PREFIX = "MEGA_ADAPT_"
-_YES = ("1", "true", "yes", "on")
-_PASTED = "\"'[](){}"
-_NO = ("0", "false", "no", "off", "")
-# The least that costs the benchmark's models no time: see docs/benchmarks.md.
-_HEAD_MEMORY_MIB = 5120.0
+_PASTED = "\"'[](){}"  # what comes along from a shell script or from YAML
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+current = SimpleNamespace()  # an attribute for each setting; the engine replaces it
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    disable: frozenset[str] = frozenset()
-    cpu: bool = False
-    verify: int = 0
-    head_memory_mib: float = _HEAD_MEMORY_MIB
-
-    def enables(self, feature: str) -> bool:
-        if feature == "cpu":  # outside "all", so that stock can be compared on CPU
-            return self.cpu and feature not in self.disable
-        return not self.disable & {feature, "all"}
-
-    def updated(self, changes: Mapping[str, Any], features: Collection[str]) -> "Settings":
-        parsed: dict[str, Any] = {}
-        for name, value in changes.items():
-            if name.lower() == "disable":
-                parsed["disable"] = _feature_names(value, features)
-            elif name.lower() == "cpu":
-                parsed["cpu"] = _switch("cpu", value)
-            elif name.lower() == "verify":
-                parsed["verify"] = _count("verify", value)
-            elif name.lower() == "head_memory_mib":
-                parsed["head_memory_mib"] = _mebibytes("head_memory_mib", value)
-            else:
-                valid = [f"{f.name} ({_PREFIX}{f.name.upper()})" for f in dataclasses.fields(self)]
-                raise ValueError(
-                    f"mega_adapt has no setting {name!r}. The settings are: {', '.join(valid)}."
-                )
-        return dataclasses.replace(self, **parsed)
+class Setting(NamedTuple):
+    name: str
+    default: Any
+    read: Callable[[str], Any]  # from a bare lower-case word; None if it is no such value
+    takes: str  # completes "the setting takes ..."
 
 
-current = Settings()  # the engine replaces it
+def mebibytes(word: str) -> float | None:
+    found = re.fullmatch(r"(inf|(\d{1,15}(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?)\s*(mib)?", word)
+    return float(found[1]) if found else None
 
 
-def from_environment(environment: Mapping[str, str], features: Collection[str]) -> Settings:
-    given = {
-        name[len(_PREFIX) :]: value
-        for name, value in environment.items()
-        if name.upper().startswith(_PREFIX)
-    }
-    return Settings().updated(given, features)
+def _count(word: str) -> int | None:
+    return int(word) if re.fullmatch(r"\d{1,9}", word) else {False: 0}.get(_SWITCH.get(word, True))
 
 
-def _word(value: object) -> str:
-    """Without the quotes, brackets and commas that come along from a shell script or YAML."""
-    return str(value).strip(_PASTED + " \t\r\n,").lower()
+def declared(features: Sequence["Feature"]) -> dict[str, Setting]:
+    """All but `disable`."""
+    switches = [feature.name for feature in features if feature.opt_in]
+    found = (
+        *(Setting(name, False, _SWITCH.get, "1 or 0 (true or false)") for name in switches),
+        Setting("verify", 0, _count, "a number of calls, such as 3"),
+        *(setting for feature in features for setting in feature.settings),
+    )
+    return {setting.name: setting for setting in found}
 
 
-def _switch(name: str, value: object) -> bool:
-    word = _word(value)
-    if word not in _YES + _NO:
+def from_environment(variables: Mapping[str, str], features: Sequence["Feature"]) -> Any:
+    defaults = {name: setting.default for name, setting in declared(features).items()}
+    given = {n[len(_PREFIX) :]: v for n, v in variables.items() if n.upper().startswith(_PREFIX)}
+    return updated(SimpleNamespace(disable=frozenset(), **defaults), given, features)
+
+
+def updated(before: Any, changes: Mapping[str, Any], features: Sequence["Feature"]) -> Any:
+    values, known = dict(vars(before)), declared(features)
+    for name, value in changes.items():
+        if name.lower() == "disable":
+            values["disable"] = _feature_names(value, [feature.name for feature in features])
+        elif name.lower() in known:
+            values[name.lower()] = _read(known[name.lower()], value)
+        else:
+            valid = ", ".join(f"{each} ({_PREFIX}{each.upper()})" for each in values)
+            raise ValueError(f"mega_adapt has no setting {name!r}. The settings are: {valid}.")
+    return SimpleNamespace(**values)
+
+
+def enables(settings: Any, feature: "Feature") -> bool:
+    wanted = getattr(settings, feature.name) if feature.opt_in else "all" not in settings.disable
+    return wanted and feature.name not in settings.disable
+
+
+def _read(setting: Setting, value: object) -> Any:
+    word = "" if value is None else str(value).strip(_PASTED + " \t\r\n,").lower()
+    if (found := setting.read(word) if word else setting.default) is None:
         raise ValueError(
-            f"mega_adapt's setting {name} takes 1 or 0 (true or false), not {value!r}."
+            f"mega_adapt's setting {setting.name} takes {setting.takes}, not {reprlib.repr(value)}."
         )
-    return word in _YES
+    return found
 
 
-def _count(name: str, value: object) -> int:
-    word = _word(value)
-    if word in _NO:
-        return 0
-    if not re.fullmatch(r"\d{1,9}", word):
-        raise ValueError(
-            f"mega_adapt's setting {name} takes a number of calls, such as 3, not {value!r}."
-        )
-    return int(word)
-
-
-def _mebibytes(name: str, value: object) -> float:
-    word = _word(value).removesuffix("mib").strip()
-    if value is None or not _word(value):
-        return _HEAD_MEMORY_MIB
-    if not re.fullmatch(r"inf|(\d{1,15}(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?", word):
-        raise ValueError(
-            f"mega_adapt's setting {name} takes a number of MiB, such as 2048, not {value!r}."
-        )
-    return float(word)
-
-
-def _feature_names(value: object, features: Collection[str]) -> frozenset[str]:
+def _feature_names(value: object, features: Sequence[str]) -> frozenset[str]:
     if value is None:
         return frozenset()
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
@@ -100,7 +86,7 @@ def _feature_names(value: object, features: Collection[str]) -> frozenset[str]:
     names = frozenset(re.findall(rf"[^\s,{re.escape(_PASTED)}]+", text))
     if unknown := sorted(names - {*features, "all"}):
         raise ValueError(
-            f"mega_adapt has no feature {', '.join(map(repr, unknown))} to disable. "
+            f"mega_adapt has no feature {reprlib.repr(unknown[0])} to disable. "
             f"The valid names are: {', '.join(features)}, all."
         )
     return names

@@ -1,6 +1,13 @@
 """The `aux_losses` feature: MoE losses that are logged the same under any pipeline split."""
 
-from ..._engine.patch import Feature, Patch, lazy_wrappers
+from ..._engine import Feature, Patch, deferred_imports
+
+with deferred_imports(__name__):  # they import torch
+    from . import divisor as _divisor
+    from . import recording as _recording
+    from . import reporting as _reporting
+    from . import routers as _routers
+    from . import tracker as _tracker
 
 _LOGGING = ("megatron.core.transformer.moe.moe_logging",)
 _UTILS = ("megatron.core.transformer.moe.moe_utils",)
@@ -19,7 +26,6 @@ _PASSED_ON = (
     "num_hash_layers",
 )
 
-_wrapper = lazy_wrappers(__name__)
 
 # The tracker is a class or a dict, by release, so its patches are optional. The router's is not,
 # and refuses a release that has neither.
@@ -30,22 +36,22 @@ AUX_LOSSES = Feature(
         Patch(
             "MoEMetricsTracker.record",
             _LOGGING,
-            _wrapper("recording", "of_class"),
+            _recording.of_class,
             reads=("_metrics", "values", "reduce_group", "avg_group", "needs_dp_avg"),
-            direct=True,
+            mode="watch",
             optional=True,
         ),
         Patch(
             "MoEMetricsTracker._sync_metrics",
             _LOGGING,
-            _wrapper("reporting", "reducing_class"),
+            _reporting.reducing_class,
             needs=("self", "metric_names", "pg_collection"),
             optional=True,
         ),
         Patch(
             "MoEMetricsTracker.report",
             _LOGGING,
-            _wrapper("reporting", "of_class"),
+            _reporting.of_class,
             needs=("self", *_COUNTS),
             knows=_PASSED_ON,
             reads=("_sync_metrics",),
@@ -54,21 +60,21 @@ AUX_LOSSES = Feature(
         Patch(
             "save_to_aux_losses_tracker",
             _UTILS,
-            _wrapper("recording", "of_function"),
-            direct=True,
+            _recording.of_function,
+            mode="watch",
             optional=True,
         ),
         Patch(
             "reduce_aux_losses_tracker_across_ranks",
             _UTILS,
-            _wrapper("reporting", "reducing_dict"),
+            _reporting.reducing_dict,
             needs=("track_names", "pg_collection"),
             optional=True,
         ),
         Patch(
             "track_moe_metrics",
             _UTILS,
-            _wrapper("reporting", "of_dict"),
+            _reporting.of_dict,
             needs=_COUNTS,
             knows=_PASSED_ON,
             optional=True,
@@ -76,12 +82,10 @@ AUX_LOSSES = Feature(
         Patch(
             "TopKRouter.routing",
             ("megatron.core.transformer.moe.router",),
-            _wrapper("routers", "watched"),
+            _routers.watched,
         ),
-        Patch("get_mean", _UTILS, _wrapper("divisor", "mean_function"), adds=True),
-        Patch("_MOE_LAYER_WISE_LOGGING_TRACKER", _STATE, _wrapper("tracker", "mapping"), adds=True),
-        Patch(
-            "get_moe_layer_wise_logging_tracker", _STATE, _wrapper("tracker", "getter"), adds=True
-        ),
+        Patch("get_mean", _UTILS, _divisor.mean_function, mode="add"),
+        Patch("_MOE_LAYER_WISE_LOGGING_TRACKER", _STATE, _tracker.mapping, mode="add"),
+        Patch("get_moe_layer_wise_logging_tracker", _STATE, _tracker.getter, mode="add"),
     ),
 )

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._engine import Record
 from ...planner.reading import read_noop_layers
 from .._megatron.global_args import global_args
 from . import model
 from .model import Model
 
 
-def mean_function(moe_utils: ModuleType) -> Callable[..., Tensor]:
+def mean_function(moe_utils: ModuleType, record: Record) -> Callable[..., Tensor]:
     def get_mean(values: Tensor, noop_layers: Any = None) -> Tensor:
         """The sum of a value per layer, divided by the number of layers that are not no-ops.
 

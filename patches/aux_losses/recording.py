@@ -10,20 +10,18 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ..._engine.dispatch import gate, takes
+from ..._engine import Record
 from . import slots, tracker
 from .model import BY_HAND, ROUTER_LOSSES, SEEN
 from .slots import ADDERS
 
-_RECORD = "aux_losses/MoEMetricsTracker.record"
-_SAVE = "aux_losses/save_to_aux_losses_tracker"
 _UNKNOWN = "the call sets an argument that we do not implement"
 
 
-def of_class(original: Callable[..., None]) -> Callable[..., None]:
-    is_ours = gate(_RECORD)
+def of_class(original: Callable[..., None], record: Record) -> Callable[..., None]:
+    is_ours = record.takes
 
-    def record(
+    def record_loss(
         self: Any,
         name: str,
         value: Any,
@@ -38,7 +36,7 @@ def of_class(original: Callable[..., None]) -> Callable[..., None]:
         # The compiler needs no kept views, and would take them for inputs that alias each other.
         if layer_number is None or more or unknown or is_dynamo_compiling() or not is_ours():
             if more or unknown:
-                takes(_RECORD, _UNKNOWN)
+                record.takes(_UNKNOWN)
             given = name, value, layer_number, num_layers, reduce_group, avg_group, needs_dp_avg
             return original(self, *given, *more, **unknown)
         try:
@@ -57,11 +55,11 @@ def of_class(original: Callable[..., None]) -> Callable[..., None]:
         if name in ROUTER_LOSSES:
             SEEN.last = BY_HAND  # a router overwrites this as it returns
 
-    return _in_place_of(original, record)
+    return _in_place_of(original, record_loss)
 
 
-def of_function(original: Callable[..., None]) -> Callable[..., None]:
-    is_ours, is_dict = gate(_SAVE), tracker.is_dict()
+def of_function(original: Callable[..., None], record: Record) -> Callable[..., None]:
+    is_ours, is_dict = record.takes, tracker.is_dict()
     home = sys.modules[tracker.UTILS if is_dict else tracker.LOGGING]
 
     def save(
@@ -79,7 +77,7 @@ def of_function(original: Callable[..., None]) -> Callable[..., None]:
         # Where it only calls the class, it is deprecated. It warns at a name's first call.
         if skipped or not (is_dict or name in ADDERS):
             if more or unknown:
-                takes(_SAVE, _UNKNOWN)
+                record.takes(_UNKNOWN)
             given = name, loss, layer_number, num_layers, reduce_group, avg_group
             return original(*given, reduce_group_has_dp, *more, **unknown)
         if not is_dict:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..._engine.dispatch import note
-from . import agreement, divisor, groups, model, reducing, tracker
+from ..._engine import Record
+from . import AUX_LOSSES, agreement, divisor, groups, model, reducing, tracker
 
 _FAKE = "stock used: the fake backend has no other rank to agree with"
 
@@ -18,7 +18,7 @@ _prepared: contextvars.ContextVar[Callable[[], None] | None] = contextvars.Conte
 )
 
 
-def of_class(original: Callable[..., str]) -> Callable[..., str]:
+def of_class(original: Callable[..., str], record: Record) -> Callable[..., str]:
     def report(**call: Any) -> str:
         names = call["track_names"]
         entries = tracker.EntriesOf(call["self"])
@@ -27,7 +27,7 @@ def of_class(original: Callable[..., str]) -> Callable[..., str]:
     return report
 
 
-def of_dict(original: Callable[..., Any]) -> Callable[..., Any]:
+def of_dict(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def track_moe_metrics(**call: Any) -> Any:
         # It logs every entry, whatever `track_names` says, so every entry is reduced.
         return _report(original, call, tracker.current(), None)
@@ -35,7 +35,7 @@ def of_dict(original: Callable[..., Any]) -> Callable[..., Any]:
     return track_moe_metrics if tracker.is_dict() else original  # which calls the class
 
 
-def reducing_class(original: Callable[..., None]) -> Callable[..., None]:
+def reducing_class(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def _sync_metrics(self: Any, metric_names: list[str], pg_collection: Any) -> None:
         if _is_fake():
             return original(self, metric_names, pg_collection)
@@ -44,7 +44,7 @@ def reducing_class(original: Callable[..., None]) -> Callable[..., None]:
     return _sync_metrics
 
 
-def reducing_dict(original: Callable[..., None]) -> Callable[..., None]:
+def reducing_dict(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def reduce_across_ranks(track_names: list[str] | None, pg_collection: Any) -> None:
         if _is_fake():
             return original(track_names, pg_collection)
@@ -91,4 +91,4 @@ def _is_fake() -> bool:
 
 def _note(reason: str) -> None:
     reporter = "track_moe_metrics" if tracker.is_dict() else "MoEMetricsTracker.report"
-    note(f"aux_losses/{reporter}", reason)
+    AUX_LOSSES.record(reporter).note(reason)

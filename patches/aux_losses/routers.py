@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..._engine import Record
 from . import tracker
 from .model import SEEN
 
@@ -20,7 +21,7 @@ _OF_DICT = (
 )
 
 
-def watched(original: Callable[..., Any]) -> Callable[..., Any]:
+def watched(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     _require_known_tracker()
     router = sys.modules[original.__module__].TopKRouter
     # Older routers name no group for the z-loss, so each rank logs that of its own tokens.

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine.dispatch import note
 from ...ops.moe.tally import adder
-from . import tracker
+from . import AUX_LOSSES, tracker
 from .model import SEEN
 
 # `values` is the start of a buffer this long, so it can grow at the address a CUDA graph holds.
@@ -78,4 +77,4 @@ def require_tensor(name: str, value: Any) -> None:
 
 def _warn(reason: str) -> None:
     recorder = "save_to_aux_losses_tracker" if tracker.is_dict() else "MoEMetricsTracker.record"
-    note(f"aux_losses/{recorder}", reason)
+    AUX_LOSSES.record(recorder).note(reason)

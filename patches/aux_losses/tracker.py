@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, MutableMapping
 from types import ModuleType
 from typing import Any
 
+from ..._engine import Record
+
 Entry = dict[str, Any]
 Entries = MutableMapping[str, Entry]
 
@@ -82,11 +84,11 @@ class _Live(Entries):
 _LIVE = _Live()
 
 
-def mapping(parallel_state: ModuleType) -> Entries:
+def mapping(parallel_state: ModuleType, record: Record) -> Entries:
     return _LIVE
 
 
-def getter(parallel_state: ModuleType) -> Callable[[], Entries]:
+def getter(parallel_state: ModuleType, record: Record) -> Callable[[], Entries]:
     def get_moe_layer_wise_logging_tracker() -> Entries:
         """The aux-loss tracker, as a live mapping: `tracker[name]["values"]`."""
         return _LIVE

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from ..._engine.patch import Feature, Patch
+from ..._engine import Feature, Patch, Record
 from . import stand_ins
 
 
-def _with(replacement: Any) -> Callable[[Any], Any]:
-    return lambda original: replacement
+def _with(replacement: Any) -> Callable[..., Any]:
+    return lambda original, record: replacement
 
 
-def _returning(value: Any) -> Callable[[Any], Any]:
+def _returning(value: Any) -> Callable[..., Any]:
     return _with(lambda *args, **kwargs: value)
 
 
@@ -29,7 +29,7 @@ def _redirect_devices() -> None:
     )
 
 
-def _redirecting_too(original: Callable[..., Any]) -> Callable[..., Any]:
+def _redirecting_too(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     """torch suspends the redirection inside any call that it redirects, `backward` included."""
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
@@ -73,6 +73,7 @@ _TORCH = {
 
 CPU = Feature(
     "cpu",
+    opt_in=True,
     setup=_redirect_devices,
     patches=(
         *(Patch(name, ("torch",), wrapper) for name, wrapper in _TORCH.items()),
@@ -84,7 +85,7 @@ CPU = Feature(
         Patch(
             "initialize_megatron",
             ("megatron.training.initialize",),
-            lambda original: functools.partial(original, allow_no_cuda=True),
+            lambda original, record: functools.partial(original, allow_no_cuda=True),
             optional=True,
         ),
         # Compiling Megatron's small fusions for the CPU takes longer than a rehearsal.

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..._engine import Record
+
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-def event_class(_: type) -> type:
+def event_class(_: type, record: Record) -> type:
     import torch
 
     class Event(torch.Event):
@@ -31,7 +33,7 @@ def event_class(_: type) -> type:
     return Event
 
 
-def stream_class(_: type) -> type:
+def stream_class(_: type, record: Record) -> type:
     import torch
 
     class Stream(torch.Stream):
@@ -82,7 +84,7 @@ def set_rng_state(new_state: Any, device: Any = None, graph_safe: bool = False) 
     _generator().set_state(new_state)
 
 
-def over_gloo(original: Callable[..., Any]) -> Callable[..., Any]:
+def over_gloo(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
     def make_group(*args: Any, **kwargs: Any) -> Any:

@@ -9,21 +9,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._engine.dispatch import takes
+from ..._engine import Record
 from .._megatron.overrides import overriding
 from . import order, verdict, verifying
 from .groups import groups_of, process_groups_of, reduces_on_own_stream, state_of
-
-_GROUP_KEY = "grad_buckets/_ParamAndGradBucketGroup.finish_grad_sync"
-_DDP_KEY = "grad_buckets/DistributedDataParallel.finish_grad_sync"
 
 # The model chunks that the running `finalize_model_grads` has yet to judge.
 _together = SimpleNamespace(chunks=[])
 
 
-def of_group(original: Callable[..., None]) -> Callable[..., None]:
+def of_group(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def finish_grad_sync(self: Any, force_all_reduce: bool | None) -> None:
-        state, ours = state_of(self), takes(_GROUP_KEY)
+        state, ours = state_of(self), record.takes()
         order.refuse_latecomer(self)
         if ours and state.step.in_flight:
             with overriding(self, start_grad_sync=lambda **_: None):
@@ -45,10 +42,10 @@ def of_group(original: Callable[..., None]) -> Callable[..., None]:
     return finish_grad_sync
 
 
-def of_model_chunk(original: Callable[..., None]) -> Callable[..., None]:
+def of_model_chunk(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def finish_grad_sync(self: Any, force_all_reduce: bool | None) -> None:
         states = [state_of(group) for group in groups_of(self)]
-        ours = takes(_DDP_KEY) or any(state.squares or state.step.due for state in states)
+        ours = record.takes() or any(state.squares or state.step.due for state in states)
         if ours and self.ddp_config.overlap_grad_reduce:
             order.start_the_rest(self, force_all_reduce)
         with contextlib.ExitStack() as overrides:
@@ -66,7 +63,7 @@ def of_model_chunk(original: Callable[..., None]) -> Callable[..., None]:
     return finish_grad_sync
 
 
-def of_all_chunks(original: Callable[..., None]) -> Callable[..., None]:
+def of_all_chunks(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def finalize_model_grads(model: Sequence[Any], **arguments: Any) -> None:
         chunks = [chunk for chunk in model if hasattr(chunk, "bucket_groups")]
         with overriding(_together, chunks=chunks):

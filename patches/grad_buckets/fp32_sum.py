@@ -4,32 +4,29 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine import settings, verification
-from ..._engine.dispatch import takes
+from ..._engine import Record, settings, verification
 from ...ops._difference import sum_difference, tolerance
 from ...ops.grads import buckets as _buckets
 
-_KEY = "grad_buckets/_ReduceScatterWithFP32AccumulationWorkHandle.wait"
 
-
-def in_one_pass(original: Callable[..., None]) -> Callable[..., None]:
+def in_one_pass(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def wait(self: Any) -> None:
         received, out = self.all_to_all_output_tensor, self.output_tensor
         reason = _buckets.unsupported(received, out)
         if received.numel() != out.numel() * self.world_size:
             reason = "the output is not one shard of the input"
-        if not takes(_KEY, reason):
+        if not record.takes(reason):
             return original(self)
         if self.all_to_all_handle is not None:
             self.all_to_all_handle.wait()
         twin = None
-        if settings.current.verify and verification.is_due(_KEY, type(self)):
+        if settings.current.verify and verification.is_due(record, type(self)):
             twin = copy.copy(self)
             twin.all_to_all_handle, twin.output_tensor = None, out.clone()
             original(twin)
         _buckets.sum_rows(received.view(self.world_size, out.numel()), out)
         if twin is not None:
             found = sum_difference(out, twin.output_tensor)
-            verification.judge(_KEY, "sums", found, tolerance(out.dtype))
+            verification.judge(record, "sums", found, tolerance(out.dtype))
 
     return wait

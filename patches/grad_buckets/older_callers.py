@@ -5,22 +5,20 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine.dispatch import takes
+from ..._engine import Record
 
 
-def bucket_of_seven_arguments(original: Callable[..., None]) -> Callable[..., None]:
+def bucket_of_seven_arguments(original: Callable[..., None], record: Record) -> Callable[..., None]:
     return _filling_in(
         original,
-        "grad_buckets/_ParamAndGradBucket.__init__",
+        record,
         param_index_map=_end_to_end,
         params_with_extra_main_grads=lambda **_: [],
     )
 
 
-def group_of_four_arguments(original: Callable[..., None]) -> Callable[..., None]:
-    return _filling_in(
-        original, "grad_buckets/_ParamAndGradBucketGroup.__init__", num_optimizer_shards=_shards
-    )
+def group_of_four_arguments(original: Callable[..., None], record: Record) -> Callable[..., None]:
+    return _filling_in(original, record, num_optimizer_shards=_shards)
 
 
 def _end_to_end(params: list[Any], offset: int, bucket_id: int, **_: Any) -> dict[Any, Any]:
@@ -34,7 +32,7 @@ def _shards(ddp_config: Any, collective_group_size: int, **_: Any) -> int | None
 
 
 def _filling_in(
-    original: Callable[..., None], key: str, **fillers: Callable[..., Any]
+    original: Callable[..., None], record: Record, **fillers: Callable[..., Any]
 ) -> Callable[..., None]:
     signature = inspect.signature(original)
     required = [p.name for p in signature.parameters.values() if p.default is p.empty]
@@ -42,7 +40,7 @@ def _filling_in(
     def __init__(*args: Any, **kwargs: Any) -> None:
         given = signature.bind_partial(*args, **kwargs).arguments
         lacking = [name for name in required if name not in given]
-        if lacking and fillers.keys() >= set(lacking) and takes(key):
+        if lacking and fillers.keys() >= set(lacking) and record.takes():
             kwargs |= {name: fillers[name](**given) for name in lacking}
         original(*args, **kwargs)
 

@@ -13,17 +13,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._engine.dispatch import gate, note
+from ..._engine import Record
 from .._megatron.overrides import overriding
+from . import GRAD_BUCKETS
 from .groups import clock, name_of, state_of
 
-_READY_KEY = "grad_buckets/_ParamAndGradBucketGroup.register_grad_ready"
-_HOOK_KEY = "grad_buckets/DistributedDataParallel._make_backward_post_hook"
+_READY = GRAD_BUCKETS.record("_ParamAndGradBucketGroup.register_grad_ready")
 
 
-def starting_in_turn(original: Callable[..., None]) -> Callable[..., None]:
+def starting_in_turn(original: Callable[..., None], record: Record) -> Callable[..., None]:
     """It runs for each parameter and microbatch, so its usual path is kept short."""
-    is_ours = gate(_READY_KEY)
+    is_ours = _READY.takes
 
     def register_grad_ready(self: Any, *args: Any, **kwargs: Any) -> None:
         if not self.is_last_microbatch:
@@ -97,7 +97,7 @@ def _excuse_unused(group: Any) -> None:
     if not (state := state_of(group)).told_unused:
         state.told_unused = True
         name = name_of(unused[0], group)
-        note(_READY_KEY, f"{name} got no gradient, so its bucket was reduced after backward")
+        _READY.note(f"{name} got no gradient, so its bucket was reduced after backward")
     if group.is_first_batch:  # Megatron learns from these what to wait for in later batches
         counts.update(dict.fromkeys(unused, 1))
 
@@ -150,8 +150,8 @@ def _too_late(parameter: torch.Tensor, group: Any) -> RuntimeError:
     )
 
 
-def catching_late_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
-    is_ours = gate(_HOOK_KEY)
+def catching_late_gradients(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    is_ours = record.takes
 
     def _make_backward_post_hook(self: Any, param: torch.Tensor) -> Callable[..., None]:
         accumulate, group = original(self, param), self.param_to_bucket_group.get(param)

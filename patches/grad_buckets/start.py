@@ -14,9 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._engine import settings
-from ..._engine.dispatch import takes
-from ..._engine.lookup import package_of
+from ..._engine import Record, settings
+from ..._engine.owner import is_megatrons
 from ...ops._collectives import REDUCE_SCATTER
 from ...ops.grads import buckets as _buckets
 from .._megatron.overrides import overriding
@@ -24,10 +23,8 @@ from . import verdict, verifying
 from .folding import nccl_can_scale
 from .groups import clock, is_sharded, process_groups_of, reduces_on_own_stream, state_of
 
-_KEY = "grad_buckets/_ParamAndGradBucketGroup.start_grad_sync"
 
-
-def with_one_pass(original: Callable[..., None]) -> Callable[..., None]:
+def with_one_pass(original: Callable[..., None], record: Record) -> Callable[..., None]:
     megatron = inspect.unwrap(original).__globals__
 
     def start_grad_sync(self: Any, force_all_reduce: bool | None) -> None:
@@ -35,7 +32,7 @@ def with_one_pass(original: Callable[..., None]) -> Callable[..., None]:
             if (previous := getattr(self, "previous_grad_reduce_bucket_group", None)) is not None:
                 # fp32 accumulation finishes that group from here, in the middle of backward.
                 overrides.enter_context(overriding(state_of(previous), caller_reads=True))
-            if takes(_KEY, _needs_stock(self)):
+            if record.takes(_needs_stock(self)):
                 verify = settings.current.verify
                 twin = verifying.Twin(self, original, force_all_reduce) if verify else None
                 _steer(self, megatron, overrides, twin)
@@ -49,8 +46,7 @@ def with_one_pass(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _needs_stock(group: Any) -> str | None:
-    check = getattr(group.check_grads, "__func__", None)
-    if package_of(getattr(check, "__globals__", {}).get("__name__")) != "megatron":
+    if not is_megatrons(group.check_grads):
         return "check_grads was replaced"
     if not all(isinstance(b.gradient_scaling_factor, numbers.Real) for b in group.buckets):
         return "the scaling factor is not a plain number"

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine.dispatch import note
 from ...ops.grads import buckets as _buckets
+from . import GRAD_BUCKETS
 from .groups import name_of, state_of
 
-_KEY = "grad_buckets/_ParamAndGradBucketGroup.start_grad_sync"
+_START = GRAD_BUCKETS.record("_ParamAndGradBucketGroup.start_grad_sync")
 # A finding is one number, so that a maximum over ranks keeps it whole. 0 means that all is well.
 _BUCKETS_PER_RANK = 2**20
 
@@ -91,7 +91,7 @@ def _will_stop_every_rank(machine: Any, alone: bool) -> bool:
 def read_overdue(group: Any, config: Any) -> None:
     """A script that never finishes a reduction learns of a NaN late, rather than never."""
     if state_of(group).squares:
-        note(_KEY, "gradients were checked late: finish_grad_sync did not follow start_grad_sync")
+        _START.note("gradients were checked late: finish_grad_sync did not follow start_grad_sync")
         judge([group], peers=None, config=config)
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from ..._engine import verification
 from ...ops._difference import PIECE, difference, sum_difference, tolerance
 from ...ops.grads import buckets as _buckets
+from . import GRAD_BUCKETS
 from .groups import is_sharded, state_of
 
-_KEY = "grad_buckets/_ParamAndGradBucketGroup.start_grad_sync"
+_START = GRAD_BUCKETS.record("_ParamAndGradBucketGroup.start_grad_sync")
 # Squares of anything smaller underflow in fp32.
 _LEAST_NORM = 1e-12
 
@@ -34,7 +35,7 @@ class Twin:
     @contextlib.contextmanager
     def beside_our_pass(self) -> Iterator[None]:
         """Has stock reduce the gradients as they are before our pass."""
-        if not verification.is_due(_KEY, self.group):
+        if not verification.is_due(_START, self.group):
             yield
             return
         originals = self.twin.buckets
@@ -64,7 +65,7 @@ def compare_reduced(group: Any) -> None:
     state = state_of(group)
     pairs, state.unverified = state.unverified, []
     for ours, stock in pairs:
-        verification.judge(_KEY, "gradients", sum_difference(ours, stock), tolerance(ours.dtype))
+        verification.judge(_START, "gradients", sum_difference(ours, stock), tolerance(ours.dtype))
 
 
 def _compare_norms(ours: Tensor, gradients: Sequence[Tensor]) -> None:
@@ -73,6 +74,6 @@ def _compare_norms(ours: Tensor, gradients: Sequence[Tensor]) -> None:
         squares = [piece.double().square_().sum() for piece in gradient.split(PIECE)]
         true = torch.stack(squares).sum().float().sqrt()
         found = difference(norm, true, _LEAST_NORM).item()
-        verification.judge(_KEY, "norms", found, tolerance(torch.float32))
+        verification.judge(_START, "norms", found, tolerance(torch.float32))
         if true.isfinite() and true.to(gradient.dtype).isinf():
-            verification.corrected(_KEY, "an fp16 norm does not overflow")
+            verification.corrected(_START, "an fp16 norm does not overflow")

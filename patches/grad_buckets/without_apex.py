@@ -11,17 +11,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._engine.dispatch import note, takes
+from ..._engine import Record
 from ...ops.grads.products import add_weight_gradient
 from .._megatron.overrides import overriding
+from . import GRAD_BUCKETS
 
-_LAYER_KEY = "grad_buckets/ColumnParallelLinear.__init__"
-_DRAIN_KEY = "grad_buckets/drain_embedding_wgrad_compute"
+_LAYER = GRAD_BUCKETS.record("ColumnParallelLinear.__init__")
 _EXTENSION = "fused_weight_gradient_mlp_cuda"
 
 
 def _accumulate(inputs: Tensor, output_gradient: Tensor, main_grad: Tensor) -> None:
-    note(_LAYER_KEY)
+    _LAYER.note()
     add_weight_gradient(inputs, output_gradient, main_grad)
 
 
@@ -29,13 +29,13 @@ _stand_in = ModuleType(_EXTENSION)
 vars(_stand_in).update(wgrad_gemm_accum_fp32=_accumulate, wgrad_gemm_accum_fp16=_accumulate)
 
 
-def allowing_fusion(original: Callable[..., None]) -> Callable[..., None]:
+def allowing_fusion(original: Callable[..., None], record: Record) -> Callable[..., None]:
     layers = inspect.unwrap(original).__globals__
     lacks_apex = layers.setdefault(_EXTENSION, _stand_in) is _stand_in
 
     def __init__(*args: Any, **kwargs: Any) -> None:
         fused = getattr(kwargs.get("config"), "gradient_accumulation_fusion", False)
-        if not (fused and lacks_apex and takes(_LAYER_KEY)):
+        if not (fused and lacks_apex and _LAYER.takes()):
             return original(*args, **kwargs)
         with overriding(layers, _grad_accum_fusion_available=True):
             original(*args, **kwargs)
@@ -43,12 +43,12 @@ def allowing_fusion(original: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def draining(original: Callable[..., None]) -> Callable[..., None]:
+def draining(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def drain_embedding_wgrad_compute(*args: Any, **kwargs: Any) -> None:
         # Megatron's layers have tried to import it. This function imports it again.
         if _EXTENSION in sys.modules:
             return original(*args, **kwargs)
-        note(_DRAIN_KEY)
+        record.note()
         with overriding(sys.modules, **{_EXTENSION: _stand_in}):
             original(*args, **kwargs)
 

@@ -1,28 +1,35 @@
 """The `head` feature: the output layer and its loss in bounded memory, for large logits."""
 
-from ..._engine.patch import Feature, Patch, lazy_wrappers
+from ..._engine import Feature, Patch, Setting, deferred_imports
+from ..._engine.settings import mebibytes
 
-_wrapper = lazy_wrappers(__name__)
+with deferred_imports(__name__):  # they import torch
+    from . import model as _model
+
 _READS = ("output_layer", "compute_language_model_loss")
 
 HEAD = Feature(
     "head",
     swaps=True,
+    # The default is the least that costs the benchmark's models no time: see docs/benchmarks.md.
+    settings=(Setting("head_memory_mib", 5120.0, mebibytes, "a number of MiB, such as 2048"),),
     patches=(
         Patch(
             "GPTModel._postprocess",
             ("megatron.core.models.gpt.gpt_model",),
-            _wrapper("model", "fusing_the_head"),
+            _model.fusing_the_head,
             reads=_READS,
-            watches=True,
+            mode="watch",
+            apart=True,
             optional=True,  # Megatron has deprecated it
         ),
         Patch(
             "HybridModel.forward",
             ("megatron.core.models.hybrid.hybrid_model",),
-            _wrapper("model", "fusing_the_head"),
+            _model.fusing_the_head,
             reads=_READS,
-            watches=True,
+            mode="watch",
+            apart=True,
             optional=True,
         ),
     ),

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..._engine.patch import PatchError
+from ..._engine import PatchError
 from ...ops.head.projection import Rows
 
 

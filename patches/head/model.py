@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import settings, verification
-from ..._engine.dispatch import note, takes
-from ..._engine.patch import RECORDS
+from ..._engine import Record, settings, verification
 from ...ops.head.autograd import PerToken
 from ...ops.head.chunks import exceeds_budget
 from ...ops.head.linear import check_head, head_for, product_type
@@ -26,8 +24,8 @@ from .stock_cases import stock_reason
 _MTP = "megatron.core.transformer.multi_token_prediction"
 
 
-def fusing_the_head(original: Callable[..., Any]) -> Callable[..., Any]:
-    key, names = f"head/{original.__qualname__}", list(inspect.signature(original).parameters)
+def fusing_the_head(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    names = list(inspect.signature(original).parameters)
     if lacking := {"labels", "runtime_gather_output"}.difference(names):
         raise TypeError(f"it no longer has the parameter {', '.join(sorted(lacking))}")
     namespace = inspect.unwrap(original).__globals__
@@ -35,14 +33,14 @@ def fusing_the_head(original: Callable[..., Any]) -> Callable[..., Any]:
     def with_fused_head(*args: Any, **kwargs: Any) -> Any:
         call = dict(zip(names[: len(args)], args, strict=False), **kwargs)
         model, labels = call["self"], call.get("labels")
-        if not (RECORDS[key].enabled and model.post_process and isinstance(labels, Tensor)):
+        if not (record.enabled and model.post_process and isinstance(labels, Tensor)):
             return original(*args, **kwargs)
         if not _is_large(model, labels):
-            note(key, "not needed: the logits fit head_memory_mib", warn=False)
+            record.note("not needed: the logits fit head_memory_mib", warn=False)
             return original(*args, **kwargs)
-        if not takes(key, stock_reason(model, call, namespace)):
+        if not record.takes(stock_reason(model, call, namespace)):
             return original(*args, **kwargs)
-        steps = _Steps(key, model)
+        steps = _Steps(record, model)
         with (
             overriding(model.output_layer, _forward_impl=steps.project),
             overriding(model, compute_language_model_loss=steps.loss),
@@ -62,8 +60,8 @@ def _is_large(model: Any, labels: Tensor) -> bool:
 
 
 class _Steps:
-    def __init__(self, key: str, model: Any) -> None:
-        self._key, self._group = key, model.output_layer.tp_group
+    def __init__(self, record: Record, model: Any) -> None:
+        self._record, self._group = record, model.output_layer.tp_group
         self._fusion = model.output_layer.gradient_accumulation_fusion
         # They come before the main head, and some releases log how often they guess right.
         logged = hasattr(sys.modules.get(_MTP), "_compute_mtp_acceptance_counts") and model.training
@@ -83,6 +81,8 @@ class _Steps:
         watch = logits.keep_peaks(target) if self._guessing_heads > 0 else None
         self._guessing_heads -= 1
         loss = PerToken.apply(hidden, weight, target, head._replace(watch=watch))
-        if settings.current.verify and verification.is_due(self._key, group):
-            verifying.compare(verifying.Call(self._key, head, group, hidden, weight, target), loss)
+        if settings.current.verify and verification.is_due(self._record, group):
+            verifying.compare(
+                verifying.Call(self._record, head, group, hidden, weight, target), loss
+            )
         return loss.transpose(0, 1).contiguous()

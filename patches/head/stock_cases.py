@@ -3,13 +3,12 @@
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._engine.patch import RECORDS
+from ..._engine.owner import is_megatrons
 from ..losses import chose_another_loss
 from ..losses.calls import head_has_forward_hook, needs_stock_arithmetic
 
@@ -60,7 +59,7 @@ def _reasons(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) 
     yield config.config_logger_dir and "the config logger stores the logits"
     yield _is_observed() and "a tensor observer reads the logits"
     for name, function in _steps_skipped(model, namespace):
-        yield function is not None and not _is_megatrons(function) and f"{name} was replaced"
+        yield function is not None and not is_megatrons(function) and f"{name} was replaced"
 
 
 def _is_observed() -> bool:
@@ -86,13 +85,3 @@ def _steps_skipped(model: Any, namespace: Mapping[str, Any]) -> Iterator[tuple[s
             yield name, caller
             names = inspect.unwrap(caller).__globals__
             yield from ((loss, names.get(loss)) for loss in _LOSSES)
-
-
-def _is_megatrons(function: Any) -> bool:
-    """Our own patches count as Megatron's, and a user's do not."""
-    function = getattr(function, "__func__", function)
-    ours = [record.installed for record in RECORDS.values() if record.feature.name != "user"]
-    while any(function is installed for installed in ours):
-        function = function.__wrapped__
-    written_in = function.__globals__["__name__"] if type(function) is FunctionType else ""
-    return written_in.startswith("megatron.core.")

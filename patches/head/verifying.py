@@ -7,14 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import verification
+from ..._engine import Record, verification
 from ...ops._difference import PIECE, norm_difference, tolerance
 from ...ops.head.autograd import PerToken
 from ...ops.head.projection import Head
 
 
 class Call(NamedTuple):
-    key: str
+    record: Record
     head: Head
     group: dist.ProcessGroup
     hidden: Tensor
@@ -26,7 +26,7 @@ def compare(call: Call, loss: Tensor) -> None:
     call = call._replace(hidden=call.hidden.detach(), weight=call.weight.detach())
     _judge(call, "losses", loss.detach(), _in_stock(call, None)[0])
     if (call.target < 0).any():
-        verification.corrected(call.key, "negative labels are ignored")
+        verification.corrected(call.record, "negative labels are ignored")
     if loss.grad_fn is None:
         return
 
@@ -48,7 +48,7 @@ def _judge(call: Call, what: str, ours: Tensor, stock: Tensor) -> None:
     found = norm_difference(ours, stock)
     if call.head.group is not None:
         dist.all_reduce(found, dist.ReduceOp.MAX, call.group)
-    verification.judge(call.key, what, found.item(), tolerance(call.head.dtype))
+    verification.judge(call.record, what, found.item(), tolerance(call.head.dtype))
 
 
 @torch.no_grad()

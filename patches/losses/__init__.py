@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from ..._engine.patch import Feature, Patch, lazy_wrappers
+from ..._engine import Feature, Patch, deferred_imports
+
+with deferred_imports(__name__):  # they import torch
+    from . import calls as _calls
+    from . import entropy as _entropy
 
 _PACKAGE = ("megatron.core.tensor_parallel",)
 _SERVED = ("native", "te")
-
-_wrapper = lazy_wrappers(__name__)
 
 
 def _needs_stock_arithmetic(**arguments: Any) -> str | None:
@@ -38,7 +40,7 @@ LOSSES = Feature(
         Patch(
             "vocab_parallel_cross_entropy",
             ("megatron.core.ops.loss.cross_entropy", "megatron.core.tensor_parallel.cross_entropy"),
-            _wrapper("calls", "plain_loss"),
+            _calls.plain_loss,
             needs=("vocab_parallel_logits", "target"),
             knows=("label_smoothing", "tp_group"),
             stock_when=_needs_stock_arithmetic,
@@ -49,14 +51,14 @@ LOSSES = Feature(
                 "megatron.core.ops.loss.fused_cross_entropy",
                 "megatron.core.fusions.fused_cross_entropy",
             ),
-            _wrapper("calls", "fused_loss"),
+            _calls.fused_loss,
             needs=("vocab_parallel_logits", "target", "tp_group"),
             stock_when=_needs_stock_arithmetic,
         ),
         Patch(
             "te_parallel_cross_entropy",
             ("megatron.core.extensions.transformer_engine",),
-            _wrapper("calls", "te_loss"),
+            _calls.te_loss,
             needs=("logits", "labels", "tp_group"),
             knows=("is_cg_capturable", "overwrite_input", "return_argmax"),
             stock_when=_needs_te,
@@ -65,17 +67,17 @@ LOSSES = Feature(
         Patch(
             "LanguageModule.compute_language_model_loss",
             ("megatron.core.models.common.language_module.language_module",),
-            _wrapper("calls", "telling_the_loss_its_model"),
+            _calls.telling_the_loss_its_model,
             needs=("self", "labels", "logits"),
             knows=("return_argmax",),
             stock_when=chose_another_loss,
         ),
-        Patch("vocab_parallel_entropy", _PACKAGE, _wrapper("entropy", "alone"), adds=True),
+        Patch("vocab_parallel_entropy", _PACKAGE, _entropy.alone, mode="add"),
         Patch(
             "vocab_parallel_log_probs_and_entropy",
             _PACKAGE,
-            _wrapper("entropy", "with_log_probs"),
-            adds=True,
+            _entropy.with_log_probs,
+            mode="add",
         ),
     ),
 )

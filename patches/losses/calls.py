@@ -10,16 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import settings, verification
-from ..._engine.dispatch import note
+from ..._engine import Record, settings, verification
 from ...kernels.loss.formula import Formula
 from ...ops._device import lacks_kernels
 from ...ops.loss.checks import check_tensors, shard_of
 from ...ops.loss.cross_entropy import Overwrite, apply_formula
 from ...ops.loss.memory import has_other_readers
-from . import verifying
+from . import LOSSES, verifying
 
-_MODEL_PATCH = "losses/LanguageModule.compute_language_model_loss"
+_MODEL_PATCH = LOSSES.record("LanguageModule.compute_language_model_loss")
 _BATCH_INVARIANCE = "megatron.core.transformer.custom_layers.batch_invariant_kernels"
 
 Loss = Callable[..., Tensor]
@@ -28,7 +27,7 @@ Loss = Callable[..., Tensor]
 _caller = threading.local()
 
 
-def telling_the_loss_its_model(original: Callable[..., Any]) -> Callable[..., Any]:
+def telling_the_loss_its_model(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def compute_language_model_loss(self: Any, **arguments: Any) -> Any:
         _caller.model = self
         try:
@@ -50,20 +49,20 @@ def needs_stock_arithmetic(logits: Tensor) -> str | None:
     return lacks_kernels(logits)
 
 
-def plain_loss(stock: Loss) -> Loss:
-    return _in_place_of(stock, "losses/vocab_parallel_cross_entropy", fused=False)
+def plain_loss(stock: Loss, record: Record) -> Loss:
+    return _in_place_of(stock, record, fused=False)
 
 
-def fused_loss(stock: Loss) -> Loss:
-    return _in_place_of(stock, "losses/fused_vocab_parallel_cross_entropy", fused=True)
+def fused_loss(stock: Loss, record: Record) -> Loss:
+    return _in_place_of(stock, record, fused=True)
 
 
-def te_loss(stock: Loss) -> Loss:
-    ours = _in_place_of(stock, "losses/te_parallel_cross_entropy", fused=False)
+def te_loss(stock: Loss, record: Record) -> Loss:
+    ours = _in_place_of(stock, record, fused=False)
     return lambda logits, labels, **options: ours(logits, labels, **options)
 
 
-def _in_place_of(stock: Loss, key: str, fused: bool) -> Loss:
+def _in_place_of(stock: Loss, record: Record, fused: bool) -> Loss:
     def vocab_parallel_loss(
         vocab_parallel_logits: Tensor, target: Tensor, **options: Any
     ) -> Tensor:
@@ -78,9 +77,9 @@ def _in_place_of(stock: Loss, key: str, fused: bool) -> Loss:
         # Transformer Engine's loss is told that it may, and then always does.
         overwrite = options.get("overwrite_input") or _overwrite_rule(model)
         loss = apply_formula(logits, target, formula, group, overwrite)
-        if settings.current.verify and verification.is_due(key, _group_in(options)):
+        if settings.current.verify and verification.is_due(record, _group_in(options)):
             with_options = functools.partial(stock, **options)
-            call = verifying.Call(key, with_options, formula, _group_in(options), fused)
+            call = verifying.Call(record, with_options, formula, _group_in(options), fused)
             verifying.compare(call, logits, target, loss)
         return loss
 
@@ -113,11 +112,11 @@ def _overwrite_rule(model: torch.nn.Module | None) -> Overwrite:
     if model is None:
         return False
     if torch.compiler.is_compiling():
-        note(_MODEL_PATCH, "the logits' memory is not reused under torch.compile")
+        _MODEL_PATCH.note("the logits' memory is not reused under torch.compile")
         return False
     # A hook may have started a copy on another stream, which holds no reference that we can see.
     if head_has_forward_hook(model):
-        note(_MODEL_PATCH, "the logits' memory is not reused: the output layer has a forward hook")
+        _MODEL_PATCH.note("the logits' memory is not reused: the output layer has a forward hook")
         return False
     return _nobody_else_reads
 
@@ -131,6 +130,6 @@ def head_has_forward_hook(model: torch.nn.Module) -> bool:
 
 def _nobody_else_reads(logits: Tensor) -> bool:
     if has_other_readers(logits):
-        note(_MODEL_PATCH, "the logits' memory is not reused: other code still holds them")
+        _MODEL_PATCH.note("the logits' memory is not reused: other code still holds them")
         return False
     return True

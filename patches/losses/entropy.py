@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import ops
+from ..._engine import Record
 from .calls import tensor_parallel_group
 
 
-def alone(_: ModuleType) -> Callable[..., Tensor]:
+def alone(_: ModuleType, record: Record) -> Callable[..., Tensor]:
     def vocab_parallel_entropy(
         vocab_parallel_logits: Tensor, *, group: dist.ProcessGroup | None = None, **options: Any
     ) -> Tensor:
@@ -21,7 +22,7 @@ def alone(_: ModuleType) -> Callable[..., Tensor]:
     return vocab_parallel_entropy
 
 
-def with_log_probs(_: ModuleType) -> Callable[..., tuple[Tensor, Tensor]]:
+def with_log_probs(_: ModuleType, record: Record) -> Callable[..., tuple[Tensor, Tensor]]:
     def vocab_parallel_log_probs_and_entropy(
         vocab_parallel_logits: Tensor,
         target: Tensor,

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ..._engine import verification
+from ..._engine import Record, verification
 from ...kernels.loss.formula import Formula
 from ...ops._difference import PIECE, difference, tolerance
 
@@ -19,7 +19,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Call(NamedTuple):
-    key: str
+    record: Record
     stock: Loss
     formula: Formula
     group: dist.ProcessGroup  # the one that stock reduces over
@@ -55,8 +55,8 @@ def _compare(
         if found > allowed and (faults := _stock_faults(call, *inputs)):
             found = _difference_from(_in_torch(call), call, ours[part], *inputs)
             for fault in faults if found <= allowed else ():
-                verification.corrected(call.key, fault)
-        verification.judge(call.key, what, found, allowed)
+                verification.corrected(call.record, fault)
+        verification.judge(call.record, what, found, allowed)
 
 
 def _difference_from(

@@ -5,15 +5,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine.dispatch import note, takes
-from ..._engine.patch import Feature, Patch
+from ..._engine import Feature, Patch, Record
 from . import arguments, backends, split
 
-_INITIALIZE = "parallel_state/initialize_model_parallel"
-_DESTROY = "parallel_state/destroy_model_parallel"
 
-
-def _taking_older_calls(original: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_older_calls(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     megatron = sys.modules[split.HOME]
     if lacking := [name for name in split.USES if not hasattr(megatron, name)]:
         raise AttributeError(f"{split.HOME} no longer has {', '.join(lacking)}")
@@ -25,7 +21,7 @@ def _taking_older_calls(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(*args, **kwargs)
         call = arguments.translate(signature, args, kwargs)
         for caveat in call.caveats:
-            note(_INITIALIZE, caveat)
+            record.note(caveat)
         if call.split_rank is None:
             result = original(**call.keywords)
         else:
@@ -37,9 +33,9 @@ def _taking_older_calls(original: Callable[..., Any]) -> Callable[..., Any]:
     return initialize_model_parallel
 
 
-def _clearing_the_split(original: Callable[..., Any]) -> Callable[..., Any]:
+def _clearing_the_split(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def destroy_model_parallel(*args: Any, **kwargs: Any) -> Any:
-        takes(_DESTROY)  # for the status alone: what was set before `disable` must go too
+        record.takes()  # for the status alone: what was set before `disable` must go too
         try:
             return original(*args, **kwargs)
         finally:
@@ -50,14 +46,14 @@ def _clearing_the_split(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _adding(function: Callable[..., Any]) -> Patch:
-    return Patch(function.__name__, (split.HOME,), lambda module: function, adds=True)
+    return Patch(function.__name__, (split.HOME,), lambda module, record: function, mode="add")
 
 
 PARALLEL_STATE = Feature(
     "parallel_state",
     patches=(
         Patch("initialize_model_parallel", (split.HOME,), _taking_older_calls),
-        Patch("destroy_model_parallel", (split.HOME,), _clearing_the_split, watches=True),
+        Patch("destroy_model_parallel", (split.HOME,), _clearing_the_split, mode="watch"),
         _adding(split.get_pipeline_model_parallel_split_rank),
         _adding(split.set_pipeline_model_parallel_split_rank),
         _adding(split.is_rank_in_encoder_relative_position_embedding_group),

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..._engine.patch import RECORDS
+from ..cpu import CPU
 
 _FOR_PIPELINES = ("nccl", "ucc")  # all that Megatron takes
 
@@ -61,7 +61,7 @@ def make_mpi_group() -> None:
 
 
 def _in_effect(backend: str) -> str:
-    on_cpu = RECORDS["cpu/distributed.new_group"].installed is not None
+    on_cpu = CPU.is_set_up
     return "gloo" if on_cpu and backend == "nccl" else backend
 
 

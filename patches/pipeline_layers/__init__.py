@@ -3,9 +3,14 @@
 Each patch passes the call on untouched unless one of our two options is set.
 """
 
-from typing import Any
+from ..._engine import Feature, Patch, deferred_imports
 
-from ..._engine.patch import Feature, Patch, lazy_wrappers
+with deferred_imports(__name__):  # they import torch
+    from . import arguments as _arguments
+    from . import block as _block
+    from . import config as _config
+    from . import keywords as _keywords
+    from . import mtp as _mtp
 
 _CONFIG = ("megatron.core.transformer.transformer_config",)
 _BLOCK = ("megatron.core.transformer.transformer_block",)
@@ -13,72 +18,70 @@ _HYBRID = ("megatron.core.models.hybrid.hybrid_block", "megatron.core.ssm.mamba_
 _ARGUMENTS = ("megatron.training.arguments",)
 _STAGE = ("config", "vp_stage", "pp_rank")
 
-_wrapper = lazy_wrappers(__name__)
-
-
-def _watching(name: str, homes: tuple[str, ...], file: str, wrapper: str, **options: Any) -> Patch:
-    return Patch(name, homes, _wrapper(file, wrapper), watches=True, **options)
-
 
 PIPELINE_LAYERS = Feature(
     "pipeline_layers",
     patches=(
-        _watching("TransformerConfig", _CONFIG, "keywords", "taking_our_keywords"),
-        _watching(
+        Patch("TransformerConfig", _CONFIG, _keywords.taking_our_keywords, mode="watch"),
+        Patch(
             "TransformerConfig.__post_init__",
             _CONFIG,
-            "config",
-            "translating",
+            _config.translating,
+            mode="watch",
             reads=("pipeline_model_parallel_layout",),
         ),
-        _watching(
+        Patch(
             "TransformerBlock._build_layers",
             _BLOCK,
-            "block",
-            "with_noop_layers",
+            _block.with_noop_layers,
+            mode="watch",
             needs=("self",),
             reads=("layers", "submodules"),
         ),
-        _watching("get_num_layers_to_build", _BLOCK, "block", "count_on_any_rank", needs=_STAGE),
-        _watching(
+        Patch(
+            "get_num_layers_to_build", _BLOCK, _block.count_on_any_rank, mode="watch", needs=_STAGE
+        ),
+        Patch(
             "get_transformer_layer_offset",
             ("megatron.core.transformer.transformer_layer",),
-            "block",
-            "offset_on_any_rank",
+            _block.offset_on_any_rank,
+            mode="watch",
             needs=_STAGE,
         ),
-        _watching(
+        Patch(
             "get_gpt_mtp_block_spec",
             ("megatron.core.models.gpt.gpt_layer_specs",),
-            "mtp",
-            "after_an_empty_chunk",
+            _mtp.after_an_empty_chunk,
+            mode="watch",
         ),
-        _watching(
+        Patch(
             "mtp_block_spec",
             ("megatron.training.models.gpt",),
-            "mtp",
-            "after_an_empty_chunk_in_builder",
+            _mtp.after_an_empty_chunk_in_builder,
+            mode="watch",
             optional=True,
         ),
         *(
-            _watching(f"{stack}.__init__", _HYBRID, "block", "refusing_hybrids", optional=True)
+            Patch(
+                f"{stack}.__init__", _HYBRID, _block.refusing_hybrids, mode="watch", optional=True
+            )
             for stack in ("HybridStack", "MambaStack")
         ),
         # The 0.16 wheel has no megatron.training.
-        Patch("add_megatron_arguments", _ARGUMENTS, _wrapper("arguments", "adding"), optional=True),
-        _watching("validate_args", _ARGUMENTS, "arguments", "translating", optional=True),
-        _watching(
+        Patch("add_megatron_arguments", _ARGUMENTS, _arguments.adding, optional=True),
+        Patch("validate_args", _ARGUMENTS, _arguments.translating, mode="watch", optional=True),
+        Patch(
             "core_transformer_config_from_args",
             ("megatron.training.argument_utils", *_ARGUMENTS),
-            "arguments",
-            "passing_on",
+            _arguments.passing_on,
+            mode="watch",
             optional=True,
         ),
-        _watching(
+        Patch(
             "load_args_from_checkpoint",
             ("megatron.training.checkpointing",),
-            "arguments",
-            "restoring_noop_layers",
+            _arguments.restoring_noop_layers,
+            mode="watch",
             optional=True,
         ),
     ),

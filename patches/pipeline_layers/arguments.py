@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..._engine import Record
 from ...planner.reading import read_noop_layers
 from ...planner.splits import Split, written
 from .config import settle_noop_layers
@@ -51,7 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def adding(original: Callable[..., Any]) -> Callable[..., Any]:
+def adding(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def add_megatron_arguments(*args: Any, **kwargs: Any) -> Any:
         parser = original(*args, **kwargs)
         add_flags(parser)
@@ -60,12 +61,12 @@ def adding(original: Callable[..., Any]) -> Callable[..., Any]:
     return add_megatron_arguments
 
 
-def translating(original: Callable[..., Any]) -> Callable[..., Any]:
+def translating(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def validate_args(args: Any, *rest: Any, **keywords: Any) -> Any:
         given = _with_defaults(args, rest[0] if rest else keywords.get("defaults", {}))
         if given.pipeline_num_transformer_layers is None and given.noop_layers is None:
             return original(args, *rest, **keywords)
-        take("validate_args")
+        take(record)
         if any(getattr(given, name, None) for name in _HYBRID):
             raise hybrid_refusal()
         noop_layers = set(read_noop_layers(given.noop_layers, given.num_layers)) or None
@@ -110,12 +111,12 @@ def split_of_args(args: Any) -> Split:
     return split
 
 
-def passing_on(original: Callable[..., Any]) -> Callable[..., Any]:
+def passing_on(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def core_transformer_config_from_args(args: Any, *rest: Any, **keywords: Any) -> Any:
         config = original(args, *rest, **keywords)
         for name in SPLIT, NOOP:
             if (value := getattr(args, name, None)) is not None:
-                take("core_transformer_config_from_args")
+                take(record)
                 setattr(config, name, copy.deepcopy(value))
         settle_noop_layers(config)
         return config
@@ -123,14 +124,14 @@ def passing_on(original: Callable[..., Any]) -> Callable[..., Any]:
     return core_transformer_config_from_args
 
 
-def restoring_noop_layers(original: Callable[..., Any]) -> Callable[..., Any]:
+def restoring_noop_layers(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     """They are part of the model, like the sizes that --use-checkpoint-args restores."""
 
     def load_args_from_checkpoint(args: Any, *rest: Any, **keywords: Any) -> Any:
         result = original(args, *rest, **keywords)
         saved = getattr(result[1], NOOP, None) if isinstance(result, tuple) else None
         if saved and getattr(args, NOOP, None) is None:
-            take("load_args_from_checkpoint")
+            take(record)
             args.noop_layers = saved
         return result
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from ..._engine import Record
 from ...planner import reading, splits
 from ...planner.splits import Split
 from .config import settle_noop_layers
@@ -11,12 +12,12 @@ from .noop_layer import NoopLayer
 from .translation import SPLIT, holds, hybrid_refusal, take
 
 
-def with_noop_layers(original: Callable[..., None]) -> Callable[..., None]:
+def with_noop_layers(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def _build_layers(self: Any) -> None:
         settle_noop_layers(self.config)  # a script may have set them on a finished config
         split, noop_layers = _split_of(self.config), getattr(self.config, "noop_layers", None)
         if split or noop_layers:
-            take("TransformerBlock._build_layers")
+            take(record)
         if split:
             _require_its_chunks(split)
         if noop_layers:
@@ -69,16 +70,16 @@ def _split_of(config: Any) -> Split | None:
     )
 
 
-def count_on_any_rank(original: Callable[..., int]) -> Callable[..., int]:
-    return _on_any_rank(original, "get_num_layers_to_build", lambda split: split)
+def count_on_any_rank(original: Callable[..., int], record: Record) -> Callable[..., int]:
+    return _on_any_rank(original, record, lambda split: split)
 
 
-def offset_on_any_rank(original: Callable[..., int]) -> Callable[..., int]:
-    return _on_any_rank(original, "get_transformer_layer_offset", splits.offsets)
+def offset_on_any_rank(original: Callable[..., int], record: Record) -> Callable[..., int]:
+    return _on_any_rank(original, record, splits.offsets)
 
 
 def _on_any_rank(
-    original: Callable[..., int], name: str, table: Callable[[Split], Split]
+    original: Callable[..., int], record: Record, table: Callable[[Split], Split]
 ) -> Callable[..., int]:
     """With a layout, Megatron answers for the calling rank whatever `pp_rank` says."""
 
@@ -87,14 +88,16 @@ def _on_any_rank(
         if pp_rank is None or not isinstance(split, list) or not isinstance(split[0], list):
             return original(config, vp_stage, pp_rank)
         if vp_stage is None and len(split[0]) > 1:
-            raise ValueError(f"{name} needs vp_stage, as each rank has {len(split[0])} chunks.")
-        take(name)
+            raise ValueError(
+                f"{record.patch.name} needs vp_stage, as each rank has {len(split[0])} chunks."
+            )
+        take(record)
         return table(split)[pp_rank][vp_stage or 0]
 
     return answer
 
 
-def refusing_hybrids(original: Callable[..., None]) -> Callable[..., None]:
+def refusing_hybrids(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(config, SPLIT, None) is not None or getattr(config, "noop_layers", None):
             raise hybrid_refusal()

@@ -4,14 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ..._engine import Record
 from ...planner.reading import read_noop_layers
+from . import PIPELINE_LAYERS
 from .sizes import shape_of_config
 from .translation import NOOP, checked_split, hybrid_refusal, layout_of, take
 
-_NAME = "TransformerConfig.__post_init__"
+_POST_INIT = PIPELINE_LAYERS.record("TransformerConfig.__post_init__")
 
 
-def translating(original: Callable[..., None]) -> Callable[..., None]:
+def translating(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def __post_init__(self: Any) -> None:
         settle_split(self)
         original(self)
@@ -45,7 +47,7 @@ def settle_noop_layers(config: Any) -> None:
 
 
 def _claim(config: Any) -> None:
-    take(_NAME)
+    take(_POST_INIT)
     if config.is_hybrid_model:
         raise hybrid_refusal()
 

@@ -10,13 +10,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine.dispatch import note
+from ..._engine import Record
 from .translation import NOOP, SPLIT
 
 _NAMES = (SPLIT, NOOP)
 
 
-def taking_our_keywords(config_class: Any) -> Any:
+def taking_our_keywords(config_class: Any, record: Record) -> Any:
     for name in _NAMES:
         setattr(config_class, name, None)
         # `dataclasses.replace` carries an entry of no kind, and `fields` and `asdict` skip it.
@@ -29,7 +29,7 @@ def taking_our_keywords(config_class: Any) -> Any:
     @functools.wraps(config_class.__init__)
     def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.keys().isdisjoint(_NAMES) and "takes_ours" not in vars(cls.__init__):
-            cls.__init__ = _storing_ours(cls.__init__)
+            cls.__init__ = _storing_ours(cls.__init__, record)
         return super(config_class, cls).__new__(cls)
 
     config_class.__new__ = staticmethod(__new__)
@@ -40,14 +40,14 @@ def _family(ancestor: Any) -> list[Any]:
     return [ancestor, *(each for child in ancestor.__subclasses__() for each in _family(child))]
 
 
-def _storing_ours(original: Callable[..., None]) -> Callable[..., None]:
+def _storing_ours(original: Callable[..., None], record: Record) -> Callable[..., None]:
     unknown = [name for name in _NAMES if name not in inspect.signature(original).parameters]
 
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         for name in unknown:
             if (value := kwargs.pop(name, None)) is not None:
-                note("pipeline_layers/TransformerConfig")
+                record.note()
                 setattr(self, name, value)
         original(self, *args, **kwargs)
 

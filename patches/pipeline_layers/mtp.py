@@ -8,26 +8,29 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from ..._engine import Record
 from .translation import SPLIT, take
 
 
-def after_an_empty_chunk(original: Callable[..., Any]) -> Callable[..., Any]:
+def after_an_empty_chunk(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def get_gpt_mtp_block_spec(
         config: Any, spec: Any, use_transformer_engine: bool, *args: Any, **kwargs: Any
     ) -> Any:
         if _is_our_empty_chunk(config, spec):
-            take("get_gpt_mtp_block_spec")
+            take(record)
             spec = _with_last_layer(config, spec, use_transformer_engine)
         return original(config, spec, use_transformer_engine, *args, **kwargs)
 
     return get_gpt_mtp_block_spec
 
 
-def after_an_empty_chunk_in_builder(original: Callable[..., Any]) -> Callable[..., Any]:
+def after_an_empty_chunk_in_builder(
+    original: Callable[..., Any], record: Record
+) -> Callable[..., Any]:
     def mtp_block_spec(config: Any, transformer_layer_spec: Any, *args: Any, **kwargs: Any) -> Any:
         core, spec = config.transformer, transformer_layer_spec
         if _is_our_empty_chunk(core, spec):
-            take("mtp_block_spec")
+            take(record)
             spec = _with_last_layer(core, spec, core.transformer_impl == "transformer_engine")
         return original(config, spec, *args, **kwargs)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine.dispatch import takes
+from ..._engine import Record
 from ...planner import balance, costs, reading, splits
 from ...planner.splits import Split
 
@@ -22,9 +22,9 @@ _CLASHING = (
 )
 
 
-def take(name: str) -> None:
+def take(record: Record) -> None:
     """Records that a patch acts. Stock would silently build another model, so none falls back."""
-    if not takes(f"pipeline_layers/{name}"):
+    if not record.takes():
         raise ValueError(
             f"{SPLIT} and {NOOP} need mega_adapt's pipeline_layers feature, which is disabled."
         )

@@ -2,8 +2,12 @@
 
 import importlib.util
 
+from mega_adapt._engine.applying import named_features
+
 from tests_extend.machine import ON_GPU
 from tests_extend.processes import HERE, python, run_code, write_files
+
+HAS_TE = importlib.util.find_spec("transformer_engine") is not None
 
 # Nothing that Megatron's models can reach may still be the original.
 NO_STALE_COPY = """
@@ -20,8 +24,8 @@ assert len(copies) >= 4 and len(set(copies)) == 2, copies
 for function in *copies, GPTModel.compute_language_model_loss:
     assert function.__globals__["__name__"].startswith("mega_adapt"), function
     assert not hasattr(function.__wrapped__, "__wrapped__"), "patched twice"
-from mega_adapt._engine.patch import RECORDS
-optional = {record.target for record in RECORDS.values() if record.patch.optional}
+from mega_adapt._engine.process import PROCESS
+optional = {record.target for record in PROCESS.records if record.patch.optional}
 rows = [row for row in mega_adapt.status() if row.feature != "cpu" and row.target not in optional]
 assert {row.state for row in rows} == {"active"}
 """
@@ -33,7 +37,7 @@ def test_the_import_loads_nothing_heavy_and_reads_no_arguments():
         del sys.argv
         import mega_adapt
         assert {row.state for row in mega_adapt.status()} == {"waiting", "disabled"}
-        heavy = {"torch", "triton", "megatron", "numpy", "wrapt", "asyncio"} & set(sys.modules)
+        heavy = {"torch", "triton", "megatron", "numpy"} & set(sys.modules)
         assert not heavy, heavy
     """)
     assert result.stdout + result.stderr == ""
@@ -113,24 +117,38 @@ def test_run_names_a_missing_script():
 
 
 def test_the_status_command_shows_what_applies():
-    table = python("-m", "mega_adapt", "status", **HERE).stdout
+    result = python("-m", "mega_adapt", "status", MEGA_ADAPT_DISABLE="head", **HERE)
+    heading, *lines = result.stdout.splitlines()
+    assert result.stderr == ""
+    assert heading.endswith("(the TE stack)" if HAS_TE else "(the pip stack)")
+    said = dict(line.split(maxsplit=1) for line in lines)
+    assert list(said) == [feature.name for feature in named_features()]
+    assert (said["losses"], said["head"]) == ("on, has not run", "off")
+
+
+def test_the_status_command_shows_every_patch_on_request():
+    table = python("-m", "mega_adapt", "status", "--all", **HERE).stdout
     rows = [line.split() for line in table.splitlines() if line.startswith("losses")]
     of_te = rows.pop(2)
     assert [row[2:] for row in rows] == [["active", "no"]] * 5
     assert of_te[1].endswith(":te_parallel_cross_entropy")
-    assert of_te[2] == ("active" if importlib.util.find_spec("transformer_engine") else "absent")
+    assert of_te[2] == ("active" if HAS_TE else "absent")
 
 
 def test_disabling_everything_leaves_megatron_and_torch_as_they_are():
     run_code(
         """
-        import mega_adapt, torch
-        from megatron.core import tensor_parallel
-        from megatron.core.models.gpt import GPTModel
+        import gc, os, sys
+        before = list(sys.meta_path), dict(os.environ)
+        import mega_adapt
+        assert (sys.meta_path, os.environ) == before and "wrapt" not in sys.modules
+        import megatron.core.models.gpt, megatron.core.optimizer
         assert {row.state for row in mega_adapt.status()} == {"disabled"}
-        assert not hasattr(tensor_parallel.vocab_parallel_cross_entropy, "__wrapped__")
-        assert not hasattr(GPTModel.compute_language_model_loss, "__wrapped__")
-        assert not hasattr(torch.cuda.current_device, "__wrapped__")
+        # Every stand-in, on any class or module, is a function of ours around an original.
+        functions = [each for each in gc.get_objects() if type(each) is type(lambda: 0)]
+        ours = [f for f in functions if f.__globals__.get("__name__", "").startswith("mega_adapt")]
+        assert ours and all(f.__module__.startswith(("mega_adapt", "typing")) for f in ours)
+        assert not hasattr(megatron.core.parallel_state.initialize_model_parallel, "__wrapped__")
         """,
         MEGA_ADAPT_DISABLE="all",
     )

@@ -3,6 +3,7 @@
 A skeleton of Megatron stands in for them. The real one is in every other test.
 """
 
+import re
 import textwrap
 
 import pytest
@@ -195,6 +196,50 @@ def test_another_librarys_loss_is_kept_and_shows_as_displaced(on_release, who_is
         assert row.state == "displaced" and "replaced by __main__" in row.reason, row
         """,
     )
+
+
+@pytest.mark.parametrize("initialises", [True, False])
+def test_a_feature_steps_aside_whole_when_a_target_is_replaced_after_our_import(
+    on_release, initialises
+):
+    result = on_release(
+        {},
+        f"""
+        import mega_adapt, torch
+        from megatron.core import parallel_state, tensor_parallel
+        from megatron.core.fusions import fused_cross_entropy as fused
+        ours = fused.fused_vocab_parallel_cross_entropy
+        fused.fused_vocab_parallel_cross_entropy = print
+        if {initialises}:
+            parallel_state.initialize_model_parallel()
+        call = torch.zeros(1, 1), torch.tensor([0])
+        assert tensor_parallel.vocab_parallel_cross_entropy(*call) == "stock"
+        row = mega_adapt.status()[0]
+        assert (row.state, row.ran) == ("displaced", False) and "by builtins" in row.reason
+        print(mega_adapt.status())
+        fused.fused_vocab_parallel_cross_entropy = ours
+        parallel_state.initialize_model_parallel()
+        assert tensor_parallel.vocab_parallel_cross_entropy(*call) == 0
+        """,
+    )
+    assert result.stderr.count("so the feature stepped aside") == 1
+    assert re.search("^losses +displaced, has not run; ", result.stdout, re.MULTILINE)
+    assert max(map(len, result.stdout.splitlines())) <= 100
+
+
+def test_a_late_import_knows_megatrons_own_classes_and_decorators(on_release):
+    files = {
+        PLAIN: "import torch\n@torch.no_grad()\n" + SKELETON[PLAIN],
+        "fusions/fused_cross_entropy.py": """
+            class fused_vocab_parallel_cross_entropy:
+                def __init__(self, vocab_parallel_logits, target, tp_group): pass
+        """,
+    }
+    code = """
+        import megatron.core.fusions.fused_cross_entropy, mega_adapt
+        assert [row.state for row in mega_adapt.status()[:2]] == ["active"] * 2
+    """
+    on_release(files, code)
 
 
 @pytest.mark.parametrize(

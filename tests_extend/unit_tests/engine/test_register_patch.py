@@ -4,7 +4,7 @@ import sys
 
 import mega_adapt
 import pytest
-from mega_adapt._engine.patch import RECORDS
+from mega_adapt._engine.process import PROCESS
 
 from tests_extend.processes import write_files
 
@@ -30,10 +30,8 @@ def package(tmp_path, monkeypatch):
     files["user.py"] = "from .lib import double as twice"
     write_files(tmp_path / name, files)
     monkeypatch.syspath_prepend(tmp_path)
-    before = set(RECORDS)
-    yield name
-    for key in set(RECORDS) - before:
-        del RECORDS[key]
+    monkeypatch.setattr(PROCESS.features[-1], "records", [])
+    return name
 
 
 def plus_one(original):

@@ -8,28 +8,30 @@ import sys
 import mega_adapt
 import pytest
 import torch.distributed as dist
-from mega_adapt._engine.patch import Feature, Patch
-from mega_adapt._engine.settings import Settings, from_environment
+from mega_adapt._engine import Feature, Patch
+from mega_adapt._engine.settings import enables, from_environment, updated
+from mega_adapt.patches import CPU, HEAD, LOSSES
 
 from tests_extend.commons import initialize_model_parallel
 from tests_extend.processes import run_code
 from tests_extend.unit_tests.common import DistributedTest
 
-FEATURES = ("losses", "cpu")
+FEATURES = (LOSSES, HEAD, CPU)
+DEFAULTS = from_environment({}, FEATURES)
 
 
 @pytest.mark.parametrize(
     "typed", ["losses,cpu", " Losses , CPU, ", "cpu losses", ["LOSSES", " cpu"], {"cpu,losses"}]
 )
 def test_features_as_people_type_them(typed):
-    assert Settings().updated({"disable": typed}, FEATURES).disable == {"losses", "cpu"}
+    assert updated(DEFAULTS, {"disable": typed}, FEATURES).disable == {"losses", "cpu"}
 
 
 @pytest.mark.parametrize(
     ("typed", "on"), [("1", True), (" True ", True), ("0", False), ("OFF", False), ("", False)]
 )
 def test_switches_as_people_type_them(typed, on):
-    assert from_environment({"MEGA_ADAPT_CPU": typed}, FEATURES).enables("cpu") is on
+    assert enables(from_environment({"MEGA_ADAPT_CPU": typed}, FEATURES), CPU) is on
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_sizes_as_people_type_them(typed, mib):
 def test_any_setting_may_keep_its_quotes_brackets_and_comma(form):
     clean = {"DISABLE": "losses", "CPU": "1", "VERIFY": "3", "HEAD_MEMORY_MIB": "512"}
     pasted = {f"MEGA_ADAPT_{name}": form.format(value) for name, value in clean.items()}
-    assert from_environment(pasted, FEATURES) == Settings(frozenset({"losses"}), True, 3, 512)
+    assert list(vars(from_environment(pasted, FEATURES)).values()) == [{"losses"}, True, 3, 512]
 
 
 def test_a_feature_cannot_have_two_patches_of_one_name():
@@ -62,13 +64,13 @@ def test_a_feature_cannot_have_two_patches_of_one_name():
 @pytest.mark.parametrize("typed", ["-1", "nan", "2 GiB", "1,024", "MiB", True])
 def test_a_size_that_could_be_misread_is_refused(typed):
     with pytest.raises(ValueError, match="takes a number of MiB"):
-        Settings().updated({"head_memory_mib": typed}, FEATURES)
+        updated(DEFAULTS, {"head_memory_mib": typed}, FEATURES)
 
 
 def test_cpu_is_off_unless_asked_and_outside_all():
-    assert not from_environment({}, FEATURES).enables("cpu")
+    assert not enables(DEFAULTS, CPU)
     both = from_environment({"MEGA_ADAPT_CPU": "1", "MEGA_ADAPT_DISABLE": "all"}, FEATURES)
-    assert (both.enables("cpu"), both.enables("losses")) == (True, False)
+    assert (enables(both, CPU), enables(both, LOSSES)) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import mega_adapt
 import pytest
 import torch
-from mega_adapt._engine.patch import RECORDS
+from mega_adapt.patches import AUX_LOSSES
 from mega_adapt.patches.aux_losses import recording, routers, slots
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils, router
@@ -145,16 +145,16 @@ def test_a_release_that_changes_the_tracker_is_refused_or_left_to_stock(monkeypa
     ):  # fmt: skip
         return "stock"
 
+    record = AUX_LOSSES.record("MoEMetricsTracker.record")
     with pytest.raises(TypeError, match="no longer begins with the parameters"):
-        recording.of_class(renamed)
-    record = RECORDS["aux_losses/MoEMetricsTracker.record"]
+        recording.of_class(renamed, record)
     monkeypatch.setattr(record, "reasons", [])
-    assert recording.of_class(widened)(None, "loss", 1, 1, 1, weight=2) == "stock"
+    assert recording.of_class(widened, record)(None, "loss", 1, 1, 1, weight=2) == "stock"
     assert "stock used" in record.reasons[0]
     owner = type(moe_utils.get_moe_metrics_tracker()) if HAS_CLASS else moe_utils
     monkeypatch.delattr(owner, REPORTER.rpartition(".")[2])
     with pytest.raises(LookupError, match="the aux-loss tracker no longer has"):
-        routers.watched(router.TopKRouter.routing)
+        routers.watched(router.TopKRouter.routing, record)
 
 
 def test_parallel_state_has_one_live_mapping():

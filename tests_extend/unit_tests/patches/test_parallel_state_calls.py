@@ -153,13 +153,17 @@ class TestCalls(DistributedTest):
 )
 def test_todays_calls_reach_megatron_untouched(args):
     original = mock.Mock(__signature__=inspect.signature(ps.initialize_model_parallel))
-    result = PARALLEL_STATE.patches[0].wrapper(original)(*args, order="tp-pp-dp")
+    result = PARALLEL_STATE.patches[0].wrapper(original, PARALLEL_STATE.records[0])(
+        *args, order="tp-pp-dp"
+    )
     original.assert_called_once_with(*args, order="tp-pp-dp")
     assert result is original.return_value
 
 
 def test_an_older_call_returns_what_megatron_returns():
-    ours = PARALLEL_STATE.patches[0].wrapper(lambda *args, **kwargs: kwargs)
+    ours = PARALLEL_STATE.patches[0].wrapper(
+        lambda *args, **kwargs: kwargs, PARALLEL_STATE.records[0]
+    )
     assert ours(2, **{f"{PP}_": 4}) == {TP: 2, PP: 4}
     assert ours(2, 4, None, 0)[PP] == 4
     split.clear()

@@ -74,7 +74,7 @@ class TestLosses(DistributedTest):
         mega_adapt.configure(verify=1)
         assert_equal(loss_and_gradients(model), unverified)
         assert compared(name) == ["losses", "gradients"]
-        assert f"{name}: losses within" in str(mega_adapt.status())
+        assert f"{name}: losses within" in mega_adapt.status().table()
         assert status_of("compute_language_model_loss").reason == ""
 
     def test_only_the_first_calls_run_stock_and_the_next_one_reports(self):

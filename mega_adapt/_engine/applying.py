@@ -1,37 +1,30 @@
 """Keeps the process in line with the settings: applies each patch as its module is imported."""
 
 import contextlib
+import functools
 import itertools
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from ..patches import FEATURES, STARTUP
-from ..patches._megatron.release import megatron_release
-from . import hooks, install, lookup, settings
-from .patch import RECORDS, Feature, Patch, PatchError, Record
-
-_USER = Feature("user", ())
-_NAMES = tuple(feature.name for feature in FEATURES)
-
-_started = False
-_hooked: set[str] = set()
-_set_up: set[str] = set()
+from . import install, lookup, settings
+from .patch import Feature, Patch, PatchError
+from .process import PROCESS, STARTUP, USER
+from .record import Record
+from .release import megatron_release
 
 
-def start() -> None:
-    global _started
-    if _started:
-        return
-    for feature in (*FEATURES, STARTUP):
-        for patch in feature.patches:
-            key = f"{feature.name}/{patch.name}"
-            RECORDS.setdefault(key, Record(key, feature, patch))
-    _adopt(settings.from_environment(os.environ, _NAMES))
-    _started = True
+def start(features: Iterable[Feature]) -> None:
+    if not vars(settings.current):  # which it has once a start has succeeded
+        PROCESS.features = [*features, Feature(USER, ())]  # last, so a user's patch wraps ours
+        _adopt(settings.from_environment(os.environ, named_features()))
+
+
+def named_features() -> list[Feature]:
+    """Those that the settings switch."""
+    return [feature for feature in PROCESS.features if feature.name not in (STARTUP, USER)]
 
 
 def configure(**changes: Any) -> None:
@@ -40,10 +33,10 @@ def configure(**changes: Any) -> None:
     Args:
         disable: feature names or "all", as a list or separated by commas.
         cpu: whether Megatron runs on the CPU.
-        verify: how many calls of each loss, head and bucket patch to compare with stock.
+        verify: how many calls of each patch that computes to compare with stock.
         head_memory_mib: the most logits that the output head holds at a time.
     """
-    _adopt(settings.current.updated(changes, _NAMES))
+    _adopt(settings.updated(settings.current, changes, named_features()))
 
 
 def register_patch(target: str, wrapper: Callable[[Any], Any]) -> None:
@@ -53,46 +46,55 @@ def register_patch(target: str, wrapper: Callable[[Any], Any]) -> None:
         raise ValueError(f"A target looks like 'package.module:Class.method', not {target!r}.")
     if not callable(wrapper):
         raise TypeError(f"wrapper must be a function that takes the original, not {wrapper!r}.")
-    same = [r.patch for r in RECORDS.values() if r.patch.name == name and module in r.patch.homes]
-    if any(patch.wrapper is wrapper for patch in same):
+    same = [r.patch for r in PROCESS.records if r.patch.name == name and module in r.patch.homes]
+    if any(getattr(patch.wrapper, "args", ()) == (wrapper,) for patch in same):
         return
-    hooks.hand_over()  # the target may be a module that wrapt imports
+    import wrapt  # noqa: F401  (now, since the target may be a module that it imports)
+
     # A target that we follow across releases is followed for the user too.
-    patch = Patch(name, same[0].homes if same else (module,), wrapper)
-    key = f"user/{len(RECORDS)}"
-    RECORDS[key] = Record(key, _USER, patch, enabled=True)
+    homes = same[0].homes if same else (module,)
+    user = PROCESS.features[-1]
+    record = Record(user, Patch(name, homes, functools.partial(_without_record, wrapper)))
+    user.records.append(record)
+    user.switch(True)
     try:
         _advance()
     except PatchError:
-        del RECORDS[key]
+        user.records.remove(record)
         raise
 
 
-def _adopt(new: settings.Settings) -> None:
+def _without_record(wrapper: Callable[[Any], Any], original: Any, _: Record) -> Any:
+    return wrapper(original)
+
+
+def _adopt(new: Any) -> None:
     """Takes the new settings, or raises and keeps the old."""
-    if stuck := [name for name in _set_up if not new.enables(name)]:
+    wanted = {feature: settings.enables(new, feature) for feature in named_features()}
+    if stuck := [feature.name for feature, on in wanted.items() if feature.is_set_up and not on]:
         raise PatchError(f"mega_adapt cannot turn {stuck[0]} off once it applies; restart instead.")
-    before = {record: record.enabled for record in RECORDS.values()}
-    for record in before:
-        wanted = record.feature.name not in _NAMES or new.enables(record.feature.name)
-        record.enabled = wanted and not record.aside
+    before = {feature: feature.on for feature in PROCESS.features}
+    # With everything disabled, not even the start-up check is installed.
+    anything = any(on and not feature.opt_in for feature, on in wanted.items())
+    for feature in PROCESS.features:
+        feature.switch(wanted.get(feature, anything or feature.name == USER))
     try:
         _advance()
     except PatchError:
-        for record, enabled in before.items():
-            record.enabled = enabled
+        for feature, on in before.items():
+            feature.switch(on)
         raise
     settings.current = new
 
 
 def _on_import(module: ModuleType) -> None:
     name = module.__name__
-    _hooked.discard(name)
+    PROCESS.hooked.discard(name)
     try:
         _advance(module)
     except BaseException:
         # wrapt drops a hook that fired, and a retried import would then succeed unpatched.
-        for record in RECORDS.values():
+        for record in PROCESS.records:
             if record.home == name:
                 record.home = record.installed = None
         del sys.modules[name]
@@ -101,18 +103,20 @@ def _on_import(module: ModuleType) -> None:
 
 
 def _hook(module_names: Iterable[str]) -> None:
+    import wrapt
+
     for name in module_names:
-        if name not in sys.modules and name not in _hooked:
-            _hooked.add(name)
-            hooks.when_imported(name, _on_import)
+        if name not in sys.modules and name not in PROCESS.hooked:
+            PROCESS.hooked.add(name)
+            wrapt.register_post_import_hook(_on_import, name)
 
 
 def _advance(just_imported: ModuleType | None = None) -> None:
     """Applies every patch that can apply now. If one of them does not fit, none is applied."""
     ready: list[tuple[Record, ModuleType, install.Verdict]] = []
     again = False
-    for record in list(RECORDS.values()):
-        if record.enabled and record.home is None:
+    for record in PROCESS.records:
+        if record.feature.on and record.home is None:
             if any(_adds_target(other.patch, record.patch) for other, _, _ in ready):
                 again = True  # it can be checked only once the name is there
                 continue
@@ -124,6 +128,7 @@ def _advance(just_imported: ModuleType | None = None) -> None:
     # Claim them all first: a wrapper may import a module whose hook brings us back here.
     for record, module, _ in ready:
         record.home = module.__name__
+    yielding = {record.feature for record, _, verdict in ready if verdict.taken}
     try:
         while ready:
             _apply(*ready[0])
@@ -131,32 +136,22 @@ def _advance(just_imported: ModuleType | None = None) -> None:
     finally:
         for record, _, _ in ready:
             record.home = None
+    for feature in yielding:
+        feature.review()
     if again:
         _advance(just_imported)
 
 
 def _adds_target(adding: Patch, patch: Patch) -> bool:
-    return adding.adds and adding.name == patch.name and adding.homes == patch.homes
+    return adding.mode == "add" and adding.name == patch.name and adding.homes == patch.homes
 
 
 def _apply(record: Record, module: ModuleType, verdict: install.Verdict) -> None:
     with _blamed_on(record):
         install.apply(record, module, verdict)
-    if verdict.taken and record.feature.whole and not (record.patch.apart or record.patch.adds):
-        _step_aside(record)
-    if record.feature.setup and record.feature.name not in _set_up:
-        _set_up.add(record.feature.name)
+    if record.feature.setup and not record.feature.is_set_up:
+        record.feature.is_set_up = True
         record.feature.setup()
-
-
-def _step_aside(taken: Record) -> None:
-    if taken.aside:
-        return
-    reason = f"another library replaced {taken.patch.name} first, so the feature stepped aside"
-    logging.getLogger("mega_adapt").warning("mega_adapt, %s: %s", taken.feature.name, reason)
-    for record in RECORDS.values():
-        if record.feature is taken.feature and not record.patch.apart:
-            record.enabled, record.aside = False, reason
 
 
 def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType | None:
@@ -168,11 +163,11 @@ def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType |
         module = just_imported if fresh else lookup.finished_module(home)
         if module is None:
             awaited.append(home)
-        elif patch.adds or lookup.attribute(module, patch.name) is not None:
+        elif patch.mode == "add" or lookup.attribute(module, patch.name) is not None:
             return module
     awaited = [home for home in awaited if _may_yet_define(record, home)]
     for home in awaited:
-        if home in sys.modules and home not in _hooked:
+        if home in sys.modules and home not in PROCESS.hooked:
             raise install.Unfit(
                 f"{home} is half imported. Move `import mega_adapt` above every Megatron import"
             )
@@ -188,7 +183,7 @@ def _may_yet_define(record: Record, home: str) -> bool:
     """Asked early, since a module that a release left behind may never be imported."""
     if lookup.package_of(home) not in sys.modules:
         return True
-    if not record.patch.adds and (record.feature.swaps or len(record.patch.homes) > 1):
+    if record.patch.mode != "add" and (record.feature.swaps or len(record.patch.homes) > 1):
         return lookup.source_defines(home, record.patch.name)
     return lookup.find_spec(home) is not None
 
@@ -199,7 +194,7 @@ def _blamed_on(record: Record) -> Iterator[None]:
         yield
     except install.Unfit as unfit:
         name, record.failure = record.feature.name, str(unfit)
-        if name in _NAMES:
+        if record.feature in named_features():
             record.failure += (
                 f". To run without it, set MEGA_ADAPT_DISABLE={name} or call "
                 f"mega_adapt.configure(disable={name!r}) before importing Megatron"

@@ -1,0 +1,73 @@
+"""Who owns a target: Megatron, we, or another library."""
+
+import sys
+from collections.abc import Iterable
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from . import lookup
+from .process import PROCESS, USER
+
+if TYPE_CHECKING:
+    from .record import Record
+
+# Megatron decorates its own functions with theirs, such as torch.compile and no_grad.
+_DECORATORS = ("torch", "functools", "contextlib")
+
+
+def author(value: Any) -> str:
+    """The module that a function or class was written in, looking through our own patches.
+
+    It goes by `type` and `__globals__`, since wrappers copy or forward everything else.
+    """
+    if type(value) is FunctionType and hasattr(value, "__wrapped__") and _is_our_patch(value):
+        return author(value.__wrapped__)
+    if type(value) in (MethodType, staticmethod, classmethod):
+        return author(value.__func__)
+    if type(value) is FunctionType:
+        module = value.__globals__.get("__name__", "")
+    else:
+        module = (value if issubclass(type(value), type) else type(value)).__module__
+    decorated = lookup.package_of(module) in _DECORATORS and hasattr(value, "__wrapped__")
+    return author(value.__wrapped__) if decorated else module
+
+
+def is_own(value: Any, home: str) -> bool:
+    """Whether the project that has the module `home` wrote this."""
+    return _project(author(value)) == _project(home)
+
+
+def is_megatrons(value: Any) -> bool:
+    return is_own(value, "megatron.core")
+
+
+def displacements(records: Iterable["Record"]) -> dict["Record", str]:
+    """For each of these patches that should be in place and is not, what took its place."""
+    ours = {id(record.installed) for record in PROCESS.records if record.installed is not None}
+    namespaces, lost = lookup.loaded_namespaces(), dict["Record", str]()
+    for record in records:
+        if (home := record.home) is None:
+            continue
+        name = record.patch.name
+        found = {home: lookup.attribute(sys.modules.get(home), name)}
+        # A library may replace only the copy that a caller imported. An added name has namesakes.
+        if record.feature.swaps and record.patch.mode != "add" and "." not in name:
+            for module, namespace in namespaces.items():
+                if name in namespace and _project(module) == _project(home):
+                    found[module] = namespace[name]
+        for module, value in found.items():
+            # A package's attribute may be the module that is named after the function.
+            if id(value) not in ours and type(value) is not type(sys):
+                lost.setdefault(record, f"{module}:{name} was replaced by {author(value)}")
+    return lost
+
+
+def _is_our_patch(value: Any) -> bool:
+    return any(value is r.installed for r in PROCESS.records if r.feature.name != USER)
+
+
+def _project(module: str) -> str:
+    parts = module.split(".")
+    # Megatron-Bridge and others share the namespace.
+    shared = parts[0] == "megatron" and parts[1:2] not in (["core"], ["training"])
+    return ".".join(parts[: 1 + shared])
