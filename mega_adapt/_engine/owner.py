@@ -58,7 +58,8 @@ def displacements(records: Iterable["Record"]) -> dict["Record", str]:
         for module, value in found.items():
             # A package's attribute may be the module that is named after the function.
             if id(value) not in ours and type(value) is not type(sys):
-                lost.setdefault(record, f"{module}:{name} was replaced by {author(value)}")
+                where = "" if module == home else f" in {module}"
+                lost.setdefault(record, f"{name}{where} was replaced by {author(value)}")
     return lost
 
 

@@ -150,4 +150,4 @@ def test_the_buckets_step_aside_whole_for_a_library_that_wrapped_them_first(tmp_
     """
     write_files(tmp_path, {"job.py": script})
     result = python(*TORCHRUN, 2, tmp_path / "job.py", **HERE)
-    assert "replaced _ParamAndGradBucketGroup.start_grad_sync first" in result.stderr
+    assert "_ParamAndGradBucketGroup.start_grad_sync was replaced by __main__, so" in result.stderr
