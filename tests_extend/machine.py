@@ -1,6 +1,8 @@
 """What the tests run on. Importing this prepares the process, and must precede Triton."""
 
+import importlib
 import os
+import pkgutil
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +20,6 @@ if not ON_GPU:
     mega_adapt.configure(cpu=True)
     # Triton picks its interpreter at import. Each test then picks the kernels or their twins.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-        import mega_adapt.kernels.grads.in_triton
-        import mega_adapt.kernels.layers.in_triton
-        import mega_adapt.kernels.loss.in_triton
+        folder = importlib.import_module("mega_adapt.kernels").__path__
+        for module in pkgutil.walk_packages(folder, "mega_adapt.kernels."):
+            importlib.import_module(module.name)

@@ -1,10 +1,17 @@
 """Runs Python in a new process, for what can happen only once in each."""
 
+import atexit
+import functools
 import os
+import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
+from tests_extend import warm_python
 from tests_extend.machine import ON_GPU, ROOT
 
 # The settings under which real Megatron runs on this machine.
@@ -15,14 +22,56 @@ TORCHRUN = (
 )
 
 
-def python(*arguments, path=(), cwd=None, fails=False, **variables):
-    """Returns the finished process, having checked how it ended."""
+def _read_by_torch(environment):
+    """The variables that a fork would miss, since torch and Triton read them at import."""
+    prefixes = "TORCH", "PYTORCH", "TRITON", "CUDA_VISIBLE", "OMP"
+    return {name: value for name, value in environment.items() if name.startswith(prefixes)}
+
+
+_AT_START = dict(os.environ)
+
+
+@functools.cache
+def _warm_python():
+    """The path of a command that acts as `python` does, and saves five seconds of imports."""
+    folder = Path(tempfile.mkdtemp())
+    address, command = str(folder / "socket"), folder / "python"
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        server = subprocess.Popen(
+            [sys.executable, warm_python.__file__, str(listener.fileno())],
+            env={**_AT_START, "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"},
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+        )
+    atexit.register(shutil.rmtree, folder)
+    atexit.register(server.communicate)
+    command.write_text(
+        f"#!{sys.executable} -IS\n"
+        f"import sys; sys.path.append({str(ROOT)!r})\n"
+        f"from tests_extend.warm_python import client; client({address!r})\n"
+    )
+    command.chmod(0o700)
+    return str(command)
+
+
+def python(*arguments, path=(), cwd=None, fails=False, cold=False, **variables):
+    """Returns the finished process, having checked how it ended.
+
+    The process, like each rank that torchrun starts in it, finds torch imported already. Pass
+    `cold=True` for an interpreter that has imported nothing.
+    """
+    arguments = [str(argument) for argument in arguments]
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MEGA_ADAPT_")}
     folders = [*map(str, path), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**inherited, "PYTHONPATH": os.pathsep.join(folders), **variables}
+    has_options = arguments[0].startswith("-") and arguments[0] not in ("-c", "-m")
+    cold = cold or has_options or _read_by_torch(environment) != _read_by_torch(_AT_START)
+    command = sys.executable if cold else _warm_python()
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env={**inherited, "PYTHONPATH": os.pathsep.join(folders), **variables},
+        [command, *arguments],
+        env={**environment, "PYTHON_EXEC": command},  # what torchrun starts
         cwd=cwd,
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         timeout=600,

@@ -28,7 +28,7 @@ def test_a_wheel_built_from_the_sdist_holds_every_file_and_runs_the_example(tmp_
         *(f"mega_adapt/{file.relative_to(ROOT)}" for file in (ROOT / "patches").rglob("*.py")),
     }
 
-    away = {"cwd": tmp_path, "path": [site], **HERE}
+    away = {"cwd": tmp_path, "path": [site], "cold": True, **HERE}
     found = python("-c", "import mega_adapt.patches as p; print(p.__file__)", **away).stdout
     assert found.startswith(f"{site}{os.sep}")
     result = python(shutil.copy(EXAMPLE, tmp_path), *SMALL, "--steps", 20, **away)

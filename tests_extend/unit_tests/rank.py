@@ -1,5 +1,6 @@
-"""What one rank of a `DistributedTest` runs."""
+"""What one rank of a `DistributedTest` runs: a test, a reset, the next test."""
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from pathlib import Path
 
 import pytest
@@ -23,22 +25,17 @@ def stack_path(folder, index):
     return Path(folder, f"{index}.stack")
 
 
-def main(payload, index, world_size, folder, environment, outcome_pipe):
+def main(index, connection):
     os.setsid()
-    watchdog = threading.Thread(target=_end_with_pytest, daemon=True)
-    watchdog.start()
-    with log_path(folder, index).open("w") as log, stack_path(folder, index).open("w") as stack:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-        faulthandler.enable()
-        faulthandler.register(DUMP_STACK, stack)
+    threading.Thread(target=_end_with_pytest, daemon=True).start()
+    while True:
+        test, world_size, folder, environment = connection.recv()
         os.environ.clear()
         os.environ.update(environment)
-        outcome = _run(payload, index, world_size, folder)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        outcome_pipe.send(outcome)
-        watchdog.join()  # leaving now would cut off a peer that is still receiving from us
+        with _output_in(folder, index):
+            connection.send(_outcome(_run, test, index, world_size, folder))
+            connection.recv()  # resetting sooner would cut off a peer that is still receiving
+            connection.send(_outcome(_reset))
 
 
 def _end_with_pytest():
@@ -46,17 +43,45 @@ def _end_with_pytest():
     os.killpg(0, signal.SIGKILL)
 
 
-def _run(payload, index, world_size, folder):
+@contextlib.contextmanager
+def _output_in(folder, index):
+    with log_path(folder, index).open("w") as log, stack_path(folder, index).open("w") as stack:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        faulthandler.enable()
+        faulthandler.register(DUMP_STACK, stack)
+        yield
+
+
+def _outcome(function, *arguments):
     try:
-        _join_job(index, world_size, folder)
-        pickle.loads(payload)()
+        return "passed", function(*arguments)
     except pytest.skip.Exception as skipped:
         return "skip", skipped.msg
     except pytest.xfail.Exception as expected:
         return "xfail", expected.msg
     except BaseException:
         return "failed", traceback.format_exc()
-    return "passed", ""
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def _run(pickled_test, index, world_size, folder):
+    # Not at the top: pytest's own process imports this file too.
+    from tests_extend.unit_tests.clean_state import CLEAN
+
+    _join_job(index, world_size, folder)
+    test = pickle.loads(pickled_test)
+    CLEAN.remember()
+    with warnings.catch_warnings(), contextlib.chdir("."):
+        return test()
+
+
+def _reset():
+    from tests_extend.unit_tests.clean_state import CLEAN
+
+    return CLEAN.restore()
 
 
 def _join_job(index, world_size, folder):

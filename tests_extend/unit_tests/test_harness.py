@@ -1,11 +1,22 @@
-"""DistributedTest itself, seen from a pytest run of its own."""
+"""The harness itself: pooled ranks, warm interpreters, and a pytest run of its own."""
 
+import contextlib
+import os
 import re
 import subprocess
+from unittest import mock
 
+import mega_adapt
 import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
 
-from tests_extend.processes import python, write_files
+from tests_extend.commons import initialize_model_parallel
+from tests_extend.models import loss_and_gradients, small_gpt
+from tests_extend.processes import python, run_code, write_files
+from tests_extend.unit_tests.launcher import run_on_ranks
 
 SAMPLE = """
     import os, subprocess, time
@@ -89,3 +100,68 @@ def test_outcomes_tracebacks_and_clean_up(tmp_path):
     assert re.search(r"Rank 1 hung.*?in test_hangs", output, re.DOTALL)
     assert len(pids.read_text().split()) == 8
     assert not [pid for pid in pids.read_text().split() if is_running(pid)]
+
+
+def observe():
+    return {
+        "process": os.getpid(),
+        "status": [tuple(vars(row).values()) for row in mega_adapt.status()],
+        "initialised": parallel_state.is_initialized(),
+        "groups": dist.get_pg_count(),
+        "variable": os.environ.get("LEFT_BEHIND"),
+        "functions": [id(GPTModel.forward), id(dist.barrier), id(torch.cuda.synchronize)],
+        "added": hasattr(GPTModel, "left_behind"),
+        "type": torch.get_default_dtype(),
+        "random": torch.rand(()).item(),
+    }
+
+
+def leave_a_mess():
+    initialize_model_parallel(2)
+    loss_and_gradients(small_gpt())
+    assert any(row.ran for row in mega_adapt.status() if row.feature == "losses")
+    mega_adapt.configure(disable="losses")
+    mega_adapt.register_patch("megatron.core.models.gpt.gpt_model:GPTModel.forward", lambda _: abs)
+    GPTModel.left_behind = os.environ["LEFT_BEHIND"] = "yes"
+    dist.barrier = None
+    mock.patch("torch.cuda.synchronize").start()
+
+
+def test_the_next_test_gets_the_same_processes_and_nothing_of_the_last():
+    before = run_on_ranks(observe, 2)
+    run_on_ranks(leave_a_mess, 2)
+    assert run_on_ranks(observe, 2) == before
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda: torch.set_default_dtype(torch.float64),
+        lambda: subprocess.Popen(["sleep", "600"]).pid,
+        lambda: pytest.xfail("it may have stopped anywhere"),
+    ],
+    ids=["torch's settings", "a child", "no result"],
+)
+def test_a_rank_that_cannot_be_reset_is_replaced(spoil):
+    before = run_on_ranks(os.getpid, 1)
+    with contextlib.suppress(pytest.xfail.Exception):
+        run_on_ranks(spoil, 1)
+    assert run_on_ranks(os.getpid, 1) != before
+
+
+def test_fresh_ranks_are_new_and_leave_the_pool_alone():
+    pooled, fresh, again = (run_on_ranks(os.getpid, 1, fresh=each) for each in (False, True, False))
+    assert pooled == again != fresh
+    assert not is_running(str(*fresh))
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_a_warm_interpreter_acts_as_a_cold_one(tmp_path, cold):
+    script = "import os, sys; print(__name__, sys.argv[1:], os.environ['A'], os.getcwd()); exit(3)"
+    write_files(tmp_path, {"lib/script.py": script})
+    options = {"path": [tmp_path / "lib"], "cwd": tmp_path, "cold": cold, "fails": True, "A": "b"}
+    for start in ["lib/script.py"], ["-m", "script"], ["-c", script]:
+        result = python(*start, "-x", "y z", **options)
+        assert (result.returncode, result.stdout) == (3, f"__main__ ['-x', 'y z'] b {tmp_path}\n")
+    loaded = "import sys; print(*{'torch', 'megatron', 'mega_adapt'} & set(sys.modules))"
+    assert run_code(loaded, cold=cold).stdout.split() == ([] if cold else ["torch"])

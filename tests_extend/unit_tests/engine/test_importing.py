@@ -32,14 +32,15 @@ assert {row.state for row in rows} == {"active"}
 
 
 def test_the_import_loads_nothing_heavy_and_reads_no_arguments():
-    result = run_code("""
+    code = """
         import sys
         del sys.argv
         import mega_adapt
         assert {row.state for row in mega_adapt.status()} == {"waiting", "disabled"}
         heavy = {"torch", "triton", "megatron", "numpy"} & set(sys.modules)
         assert not heavy, heavy
-    """)
+    """
+    result = run_code(code, cold=True)
     assert result.stdout + result.stderr == ""
 
 
@@ -52,11 +53,12 @@ def test_importing_first_and_again_patches_once_with_the_signatures_kept():
         "import mega_adapt\n"
         f"{NO_STALE_COPY}"
         "assert all(inspect.signature(f) == inspect.signature(f.__wrapped__) for f in copies)\n"
-        "print(sys.modules['torch'].cuda.is_initialized())\n"
+        "print(sys.modules['torch'].cuda.is_initialized())\n",
+        cold=True,
     )
     if ON_GPU:  # where CUDA starts, it must be Megatron's own doing
         stock = "import torch, megatron.core.models.gpt; print(torch.cuda.is_initialized())"
-        assert result.stdout == run_code(stock).stdout
+        assert result.stdout == run_code(stock, cold=True).stdout
 
 
 def test_importing_after_megatron_rebinds_every_copy():
