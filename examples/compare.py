@@ -39,6 +39,7 @@ def in_fresh_process(title: str, flags: list[str], **settings: str) -> dict[str,
 
 
 def print_table(stock: dict[str, Any], ours: dict[str, Any]) -> None:
+    print(f"\n{ours['status']}")
     print(f"\n{'on ' + ours['device']:28}{'stock':>12}{'mega_adapt':>12}")
     steps = len(ours["losses"])
     for step in sorted({1, *(max(steps * quarter // 4, 1) for quarter in range(1, 5))}):
@@ -47,9 +48,8 @@ def print_table(stock: dict[str, Any], ours: dict[str, Any]) -> None:
     figures = {"tokens per second": "tokens_per_second", "peak memory, MiB": "peak_memory_mib"}
     for label, key in figures.items():
         print(f"{label:28}{stock[key]:12,.0f}{ours[key]:12,.0f}  {ours[key] / stock[key]:.2f}x")
-    print(f"\n{ours['status']}")
     if ours["device"] == "CPU":
-        print("\nOn a CPU this shows that the losses agree. The speed-up needs a GPU.")
+        print("\nOn a CPU this shows only that the losses agree. Its timings mean nothing.")
 
 
 def main() -> None:

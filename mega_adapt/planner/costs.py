@@ -3,7 +3,8 @@
 A part's time is its matrix products, its attention and its memory traffic, each over a rate. The
 rates are fitted to a profile of `benchmarks.step`. Communication is left out.
 
-A change here moves `auto` splits, and with them the checkpoints of runs that resume.
+These rates are frozen. A change would move `auto` splits, and some checkpoints load only under the
+split that they were saved with.
 """
 
 from collections.abc import Sequence

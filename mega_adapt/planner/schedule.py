@@ -14,7 +14,7 @@ def step_time(loads: Sequence[Sequence[float]], microbatches: int) -> float:
         raise ValueError(
             f"Virtual chunks need a multiple of {ranks} microbatches, not {microbatches}."
         )
-    queues = [_passes(rank, ranks, chunks, microbatches) for rank in range(ranks)]
+    queues = [passes(rank, ranks, chunks, microbatches) for rank in range(ranks)]
     clocks = [0.0] * ranks
     ended: dict[_Pass, float] = {}
     while any(queues):
@@ -32,7 +32,7 @@ def _ready_at(current: _Pass, ended: dict[_Pass, float], places: int) -> float |
     return ended.get((backward, microbatch, source)) if 0 <= source < places else 0.0
 
 
-def _passes(rank: int, ranks: int, chunks: int, microbatches: int) -> collections.deque[_Pass]:
+def passes(rank: int, ranks: int, chunks: int, microbatches: int) -> collections.deque[_Pass]:
     """Some forward passes, then one forward and one backward in turn, then the rest."""
     visits = [
         (microbatch, chunk)

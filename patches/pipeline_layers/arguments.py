@@ -12,7 +12,15 @@ from ...planner.reading import read_noop_layers
 from ...planner.splits import Split, written
 from .config import settle_noop_layers
 from .sizes import shape_of_args
-from .translation import NOOP, SPLIT, checked_split, hybrid_refusal, layout_of, take
+from .translation import (
+    NOOP,
+    SPLIT,
+    checked_split,
+    drop_left_over_split,
+    hybrid_refusal,
+    layout_of,
+    take,
+)
 
 _PER_CHUNK, _CHUNKS = (
     "num_layers_per_virtual_pipeline_stage",
@@ -63,6 +71,7 @@ def adding(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
 
 def translating(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def validate_args(args: Any, *rest: Any, **keywords: Any) -> Any:
+        drop_left_over_split(args)
         given = _with_defaults(args, rest[0] if rest else keywords.get("defaults", {}))
         if given.pipeline_num_transformer_layers is None and given.noop_layers is None:
             return original(args, *rest, **keywords)

@@ -9,7 +9,7 @@ from ...planner import reading, splits
 from ...planner.splits import Split
 from .config import settle_noop_layers
 from .noop_layer import NoopLayer
-from .translation import SPLIT, holds, hybrid_refusal, take
+from .translation import SPLIT, drop_left_over_split, holds, hybrid_refusal, take
 
 
 def with_noop_layers(original: Callable[..., None], record: Record) -> Callable[..., None]:
@@ -56,17 +56,20 @@ def _require_its_chunks(split: Split) -> None:
 
 
 def _split_of(config: Any) -> Split | None:
+    drop_left_over_split(config)
     value = getattr(config, SPLIT, None)
     if value is None:
         return None
     layout = config.pipeline_model_parallel_layout
     if layout is not None and reading.read_auto(value) is None:
         split = reading.read_split(value)
-        if holds(layout, split, config.mtp_num_layers):
+        fits = not splits.fault(split, config.num_layers, config.pipeline_model_parallel_size)
+        if fits and holds(layout, split, config.mtp_num_layers):
             return split
     raise ValueError(
-        f"{SPLIT} is {value!r}, but the config's layout is {layout}: one of them was changed "
-        f"after the config was made. Pass {SPLIT} to TransformerConfig(...), or set it to None."
+        f"{SPLIT} is {value!r}, but the config has {config.num_layers} layers in the layout "
+        f"{layout}: one of them was changed after the config was made. Pass {SPLIT} to "
+        "TransformerConfig(...), or set both it and pipeline_model_parallel_layout to None."
     )
 
 
@@ -84,7 +87,7 @@ def _on_any_rank(
     """With a layout, Megatron answers for the calling rank whatever `pp_rank` says."""
 
     def answer(config: Any, vp_stage: int | None, pp_rank: int | None) -> int:
-        split = getattr(config, SPLIT, None)
+        split = config.pipeline_model_parallel_layout and getattr(config, SPLIT, None)
         if pp_rank is None or not isinstance(split, list) or not isinstance(split[0], list):
             return original(config, vp_stage, pp_rank)
         if vp_stage is None and len(split[0]) > 1:

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..._engine import Record
 from ...planner.reading import read_noop_layers
-from . import PIPELINE_LAYERS
+from . import PIPELINE_LAYERS, stored
 from .sizes import shape_of_config
-from .translation import NOOP, checked_split, hybrid_refusal, layout_of, take
+from .translation import NOOP, checked_split, drop_left_over_split, hybrid_refusal, layout_of, take
 
 _POST_INIT = PIPELINE_LAYERS.record("TransformerConfig.__post_init__")
 
@@ -16,13 +16,17 @@ _POST_INIT = PIPELINE_LAYERS.record("TransformerConfig.__post_init__")
 def translating(original: Callable[..., None], record: Record) -> Callable[..., None]:
     def __post_init__(self: Any) -> None:
         settle_split(self)
+        field = getattr(self, stored.FIELD)
         original(self)
+        if stored.read(field):  # which Megatron may have set to True
+            setattr(self, stored.FIELD, field)
         settle_noop_layers(self)
 
     return __post_init__
 
 
 def settle_split(config: Any) -> None:
+    drop_left_over_split(config)
     if config.pipeline_num_transformer_layers is None:
         return
     _claim(config)
@@ -34,16 +38,21 @@ def settle_split(config: Any) -> None:
 
 
 def settle_noop_layers(config: Any) -> None:
-    if config.noop_layers is None:
+    before = stored.read(getattr(config, stored.FIELD))
+    if config.noop_layers is None and not before:
         return
+    if before and before[0] == config.noop_layers and before[1] != config.num_layers:
+        raise ValueError(
+            f"This config has {config.num_layers} layers, but was copied from one of {before[1]} "
+            f"with {NOOP} {sorted(before[0])}. Set its {NOOP} to None, or to a list of its own."
+        )
     config.noop_layers = set(read_noop_layers(config.noop_layers, config.num_layers)) or None
+    stored.write(config)
     if config.noop_layers is None:
         return
     _claim(config)
     if clash := _needs_real_layers(config):
         raise ValueError(f"{NOOP} cannot be used with {clash}. Unset one of them.")
-    # Otherwise all layers are stacked into one tensor, and a no-op layer would leave a hole.
-    config.hetereogenous_dist_checkpoint = True
 
 
 def _claim(config: Any) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._engine import Record
+from . import stored
 from .translation import NOOP, SPLIT
 
 _NAMES = (SPLIT, NOOP)
@@ -18,7 +19,7 @@ _NAMES = (SPLIT, NOOP)
 
 def taking_our_keywords(config_class: Any, record: Record) -> Any:
     for name in _NAMES:
-        setattr(config_class, name, None)
+        setattr(config_class, name, stored.NoopLayers() if name == NOOP else None)
         # `dataclasses.replace` carries an entry of no kind, and `fields` and `asdict` skip it.
         entry: Any = dataclasses.field(default=None, kw_only=True)
         entry.name, entry.type = name, Any
@@ -46,7 +47,8 @@ def _storing_ours(original: Callable[..., None], record: Record) -> Callable[...
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         for name in unknown:
-            if (value := kwargs.pop(name, None)) is not None:
+            clears = name in kwargs and stored.read(kwargs.get(stored.FIELD))
+            if (value := kwargs.pop(name, None)) is not None or clears:
                 record.note()
                 setattr(self, name, value)
         original(self, *args, **kwargs)

@@ -8,7 +8,8 @@ import reprlib
 import sys
 from collections.abc import Collection
 
-from ...planner import balance, costs, drawing, reading, splits
+from ..._engine import settings
+from ...planner import balance, costs, drawing, memory, reading, splits
 from .arguments import add_flags, chunks_implied, flag, split_of_args
 from .sizes import MOST_LAYERS, shape_of_args
 from .translation import SPLIT
@@ -16,6 +17,7 @@ from .translation import SPLIT
 _MOST_MICROBATCHES = 1024
 _REQUIRED = "num_layers hidden_size num_attention_heads seq_length pipeline_model_parallel_size"
 _SWITCHES = "swiglu quick_geglu group_query_attention multi_latent_attention"
+_SWITCHES += " use_distributed_optimizer untie_embeddings_and_output_weights"
 # With Megatron's defaults.
 _SIZES = {
     "vocab_size": None,
@@ -35,6 +37,8 @@ _SIZES = {
     "mtp_num_layers": None,
     "tensor_model_parallel_size": 1,
     "context_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "expert_tensor_parallel_size": None,
     "num_virtual_stages_per_pipeline_rank": None,
     "num_layers_per_virtual_pipeline_stage": None,
     "micro_batch_size": 1,
@@ -151,13 +155,24 @@ def _microbatches(args: argparse.Namespace) -> int:
     return count
 
 
+def _sharing(args: argparse.Namespace) -> memory.Sharing:
+    tensor, context = args.tensor_model_parallel_size, args.context_parallel_size
+    experts = args.expert_model_parallel_size * (args.expert_tensor_parallel_size or tensor)
+    stage = max(tensor * context * (args.data_parallel_size or 1), experts)
+    adam = (stage // tensor, stage // experts) if args.use_distributed_optimizer else (1, 1)
+    return memory.Sharing(tensor, experts, *adam, tokens=tensor * context)
+
+
 def _report(args: argparse.Namespace) -> str:
     if not (args.vocab_size or args.padded_vocab_size):
         raise ValueError("--vocab-size is required: the output head's cost depends on it")
     ranks, typed = args.pipeline_model_parallel_size, {}
     chunks = args.num_virtual_stages_per_pipeline_rank or chunks_implied(args)
     sizes = reading.read_auto(getattr(args, SPLIT))
-    predicted = costs.predict(shape_of_args(args, **sizes or {}))
+    shape = shape_of_args(args, **sizes or {})
+    predicted = costs.predict(shape)
+    if args.recompute_granularity in ("full", "selective") and not shape.recomputed:
+        print("Ignored: recomputation, which is not both full and uniform\n", file=sys.stderr)
     if getattr(args, SPLIT) is not None and sizes is None:
         typed["your split"] = split_of_args(args)
         chunks = len(typed["your split"][0])
@@ -165,12 +180,25 @@ def _report(args: argparse.Namespace) -> str:
     if fault := splits.fault(best, args.num_layers, ranks):
         raise ValueError(f"no split fits: {fault}")
     named = {"even split": splits.even(args.num_layers, ranks, chunks), **typed, "auto split": best}
-    sharing = args.tensor_model_parallel_size * args.context_parallel_size
-    tokens = args.micro_batch_size * args.seq_length / sharing
+    sharing, tokens = _sharing(args), args.micro_batch_size * args.seq_length
     microbatches = _microbatches(args)
     if smoother := balance.smoother_split(best, predicted, microbatches):
         named["smoother split"] = smoother
-    picture = drawing.comparison(named, predicted, tokens, microbatches)
+    peaks = functools.partial(
+        memory.peaks,
+        shape=shape,
+        sharing=sharing,
+        tokens=tokens,
+        microbatches=microbatches,
+        tied=not args.untie_embeddings_and_output_weights,
+        most_logit_bytes=settings.current.head_memory_mib * 2**20,
+    )
+    picture = drawing.comparison(named, predicted, tokens / sharing.tokens, microbatches, peaks)
+    if max(peaks(smoother or best)) > memory.CARD_BYTES:
+        picture += (
+            "\nThe best split does not fit the card. Try more tensor, expert or pipeline"
+            "\nparallelism, recomputation, or --use-distributed-optimizer with --data-parallel-size."
+        )
     if smoother:
         picture += (
             "\nThe smoother split stalls less between chunks, so here it is the one to paste."

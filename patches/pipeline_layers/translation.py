@@ -8,6 +8,7 @@ from typing import Any
 from ..._engine import Record
 from ...planner import balance, costs, reading, splits
 from ...planner.splits import Split
+from . import PIPELINE_LAYERS
 
 SPLIT, NOOP = "pipeline_num_transformer_layers", "noop_layers"
 
@@ -28,6 +29,18 @@ def take(record: Record) -> None:
         raise ValueError(
             f"{SPLIT} and {NOOP} need mega_adapt's pipeline_layers feature, which is disabled."
         )
+
+
+def drop_left_over_split(options: Any) -> None:
+    """For a framework that loads a model on one stage, and clears Megatron's layout alone."""
+    split = getattr(options, SPLIT, None)
+    translated = isinstance(split, list) and len(split) > 1 and isinstance(split[0], list)
+    if not translated or options.pipeline_model_parallel_layout is not None:
+        return
+    if options.pipeline_model_parallel_size == 1:
+        note = PIPELINE_LAYERS.record("TransformerConfig.__post_init__").note
+        note(f"the split {split} was dropped, as the pipeline now has one stage")
+        setattr(options, SPLIT, None)
 
 
 def hybrid_refusal() -> ValueError:

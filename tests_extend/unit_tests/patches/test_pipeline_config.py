@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import json
 import pickle
 import re
 import types
@@ -11,8 +12,9 @@ import mega_adapt
 import pytest
 import torch
 from mega_adapt.patches.pipeline_layers.noop_layer import NoopLayer
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.core.transformer.transformer_block import TransformerBlock, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from tests_extend.commons import initialize_model_parallel
@@ -20,6 +22,7 @@ from tests_extend.models import small_gpt
 from tests_extend.pipelines import small_config
 from tests_extend.unit_tests.common import DistributedTest
 
+LAYOUT = "pipeline_model_parallel_layout"
 SPLIT = [[0, 1], [1, 1], [1, 1], [3, 0]]
 OURS = {"pipeline_num_transformer_layers": "[[0,1],[1,1]*2,[3,0]]", "noop_layers": "0,7"}
 
@@ -52,6 +55,33 @@ def test_any_ranks_share_can_be_asked_for():
 def test_copies_keep_them(duplicate):
     assert_has_ours(duplicate(small_config(8, pp=4, **OURS)))
     assert duplicate(small_config(8)).noop_layers is None
+
+
+def by_field(config):
+    """As Megatron-Bridge stores a config. What JSON can hold goes through it."""
+    fields = {f.name: getattr(config, f.name) for f in dataclasses.fields(config) if f.init}
+    plain = {name: value for name, value in fields.items() if type(value) in (bool, int, str)}
+    layout = config.pipeline_model_parallel_layout
+    return fields | json.loads(json.dumps(plain)) | {LAYOUT: layout and str(layout)}
+
+
+def test_a_config_that_is_stored_field_by_field_describes_the_same_model():
+    config = small_config(8, pp=4, **OURS)
+    for _ in range(2):
+        config = TransformerConfig(**by_field(config))
+        assert config.noop_layers == dataclasses.replace(config).noop_layers == {0, 7}
+        assert str(config.pipeline_model_parallel_layout) == "E|t|t|ttt|t|t|t|L"
+    cleared = dataclasses.replace(config, noop_layers=None)
+    assert cleared.noop_layers is TransformerConfig(**by_field(cleared)).noop_layers is None
+
+
+def test_a_split_goes_when_its_layout_is_cleared_on_one_stage():
+    config = small_config(8, pp=4, **OURS)
+    cleared = {LAYOUT: None, "virtual_pipeline_model_parallel_size": None}
+    alone = dataclasses.replace(config, pipeline_model_parallel_size=1, **cleared)
+    assert (alone.pipeline_num_transformer_layers, alone.noop_layers) == (None, {0, 7})
+    with pytest.raises(ValueError, match="4 rows for 2 pipeline ranks"):
+        dataclasses.replace(config, pipeline_model_parallel_size=2, **cleared)
 
 
 @dataclasses.dataclass
@@ -157,6 +187,29 @@ class TestOneRank(DistributedTest):
         assert pickle.loads(pickle.dumps(noop))[0].layer_number == 1
         with pytest.raises(ValueError, match="changed after the config was made"):
             built(pipeline_num_transformer_layers="[1]")
+
+    def test_a_copy_for_another_model_has_that_models_layers_or_raises(self):
+        initialize_model_parallel()
+
+        def real_layers(config, **changes):
+            vars(config := copy.deepcopy(config)).update(changes)
+            block = TransformerBlock(config, get_gpt_layer_local_spec())
+            return sum(not isinstance(layer, NoopLayer) for layer in block.layers)
+
+        language = small_config(8, noop_layers="0,1")
+        assert real_layers(TransformerConfig(**by_field(language))) == 6
+        with pytest.raises(ValueError, match=r"copied from one of 8 .* noop_layers to None"):
+            real_layers(language, num_layers=6)
+        assert real_layers(language, num_layers=6, noop_layers=None) == 6
+        assert real_layers(language, num_layers=6, noop_layers=[0, 1]) == 4
+        with pytest.raises(ValueError, match="changed after the config was made"):
+            real_layers(small_config(8, pipeline_num_transformer_layers=[8]), num_layers=6)
+
+        split = small_config(8, pp=2, pipeline_num_transformer_layers=[5, 3])
+        alone = {"pipeline_model_parallel_size": 1, LAYOUT: None}
+        assert real_layers(split, **alone) == 8
+        assert real_layers(split, **alone, num_layers=6) == 6
+        assert "was dropped" in str(mega_adapt.status())
 
     def test_a_hybrid_stack_refuses_them(self):
         try:

@@ -1,7 +1,10 @@
+import random
 import re
+import zlib
 
 import pytest
 from mega_adapt.patches.pipeline_layers import plan
+from mega_adapt.planner import balance, costs
 
 from tests_extend.processes import python
 
@@ -48,6 +51,72 @@ def test_the_flag_to_paste(capsys, flags, split):
     assert planned(capsys, flags).endswith(f'--pipeline-num-transformer-layers "{split}"\n')
 
 
+def gibibytes(capsys, flags):
+    """Of the even split's ranks."""
+    return [
+        float(n) for n in re.findall(r"(\S+) GiB$", planned(capsys, flags).split("\n\n")[0], re.M)
+    ]
+
+
+SIZES = "--num-layers {} --hidden-size {} --ffn-hidden-size {} --num-attention-heads {}"
+SIZES += " --num-query-groups {} --vocab-size {} --seq-length 4096 --micro-batch-size 4"
+SIZES += " --swiglu --group-query-attention --pipeline-model-parallel-size 1"
+UNTIED = " --untie-embeddings-and-output-weights"
+MOE = SIZES.format(4, 2048, 768, 32, 4, 18992) + UNTIED + " --kv-channels 128 --moe-router-topk 8"
+
+
+@pytest.mark.parametrize(
+    ("flags", "measured_mib"),  # the benchmark's five models, on Transformer Engine and an H100
+    [
+        (SIZES.format(24, 896, 4864, 14, 2, 151936), 28_919),
+        (SIZES.format(16, 2048, 8192, 32, 8, 128256), 45_108),
+        (SIZES.format(8, 4096, 14336, 32, 8, 32064) + UNTIED, 54_042),
+        (MOE + " --num-experts 16", 16_849),
+        (MOE + " --num-experts 128", 53_277),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_memory_is_close_to_what_was_measured(capsys, flags, measured_mib):
+    assert gibibytes(capsys, flags) == [pytest.approx(measured_mib / 1024, rel=0.03)]
+
+
+def test_an_earlier_stage_holds_one_more_microbatch(capsys):
+    small, large = (gibibytes(capsys, f"{QWEN} --micro-batch-size {n}") for n in (1, 2))
+    held = [(b - a) / (large[2] - small[2]) * 2 for a, b in zip(small, large, strict=True)]
+    assert held[:3] == pytest.approx([4, 3, 2], abs=0.15)
+
+
+def test_a_stage_that_cannot_fit_the_card_is_named(capsys):
+    assert "not fit" not in planned(capsys, QWEN)
+    output = planned(capsys, DEEPSEEK)
+    assert re.search(r"rank 7 .* GiB  does not fit\n", output)
+    assert "The best split does not fit the card" in output
+    shared = "--expert-model-parallel-size 64 --use-distributed-optimizer --data-parallel-size 128"
+    recomputed = "--recompute-granularity full --recompute-method uniform"
+    assert "not fit" not in planned(capsys, f"{DEEPSEEK} {shared} {recomputed}")
+
+
+def test_auto_chooses_as_the_first_release_did():
+    """The digest is of 0.1.0's splits for the same 60 models."""
+    draw, chosen = random.Random(0), []
+    for _ in range(60):
+        layers, hidden = draw.randint(8, 64), 512 * draw.randint(1, 16)
+        shape = costs.Shape(
+            *(hidden, 3 * hidden**2, hidden, 3 * hidden, draw.random() < 0.5),
+            *(draw.randint(30_000, 260_000), 2 ** draw.randint(10, 15)),
+            is_moe=[index >= draw.choice((0, 3, 99)) for index in range(layers)],
+            experts=64,
+            top_k=draw.randint(1, 8),
+            expert_ffn=hidden // 2,
+            mtp_layers=draw.randint(0, 1),
+            recomputed=draw.random() < 0.3,
+        )
+        chosen.append(
+            balance.best_split(costs.predict(shape), draw.randint(2, 4), draw.randint(1, 2))
+        )
+    assert zlib.crc32(repr(chosen).encode()) == 3877832051
+
+
 def test_moe_layers_weigh_by_their_active_experts(capsys):
     flags = f"{QWEN} --num-experts 64 --moe-router-topk 4 --moe-layer-freq [0]*14+14*[1]"
     counts = [int(n) for n in re.findall(r"\d+", planned(capsys, flags).splitlines()[-1])]
@@ -79,6 +148,11 @@ def test_a_split_that_interleaves_better_than_autos_is_offered(capsys):
 )
 def test_flags_as_people_paste_them(capsys, typed, meant):
     assert planned(capsys, typed) == planned(capsys, meant)
+
+
+def test_recomputation_that_is_not_modelled_is_named(capsys):
+    plan.main(f"{QWEN} --recompute-granularity selective".split())
+    assert "Ignored: recomputation" in capsys.readouterr().err
 
 
 def test_a_typed_split_is_drawn_too(capsys):
