@@ -197,7 +197,7 @@ def _report(args: argparse.Namespace) -> str:
     if max(peaks(smoother or best)) > memory.CARD_BYTES:
         picture += (
             "\nThe best split does not fit the card. Try more tensor, expert or pipeline"
-            "\nparallelism, recomputation, or --use-distributed-optimizer with --data-parallel-size."
+            "\nparallelism, recomputation, or --use-distributed-optimizer with more replicas."
         )
     if smoother:
         picture += (
