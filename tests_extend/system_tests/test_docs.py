@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import textwrap
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from tests_extend.heads import head_problem, part
 from tests_extend.machine import DEVICE, ROOT
 from tests_extend.models import batch, small_gpt
 from tests_extend.pipelines import small_config
-from tests_extend.processes import python
+from tests_extend.processes import python, run_code, write_files
 from tests_extend.reference import policy, problem, shard
 from tests_extend.unit_tests.common import DistributedTest
 
@@ -51,7 +52,7 @@ def aux_losses(reporting, reading):
     assert totals["load_balancing_loss"] == run(reading).means["load_balancing_loss"] == 1.5
 
 
-def development(test_class):
+def development(table, replacement, its_test, test_class):
     assert issubclass(run(test_class).TestSomething, DistributedTest)
 
 
@@ -73,7 +74,8 @@ def older_parallel_state(split, shared_embeddings):
     assert embeds == (parallel_state.get_pipeline_model_parallel_rank() != 1)
 
 
-def patching(comparing, registering):
+def patching(asking, comparing, registering):
+    run(asking)
     initialize_model_parallel()
     inputs, labels = batch()
     names = dict(zip(("tokens", "positions", "mask"), inputs.values(), strict=True))
@@ -128,6 +130,17 @@ class TestSamples(DistributedTest):
     @pytest.mark.parametrize("page", PAGES)
     def test_they_do_what_the_page_says(self, page):
         PAGES[page](*samples(page))
+
+
+def test_the_feature_of_the_development_page_passes_its_test(tmp_path):
+    for folder in "mega_adapt", "patches":
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+    table, replacement, its_test, _ = samples("docs/development.md")
+    write_files(tmp_path, {code.split()[1]: code for code in (table, replacement)})
+    with (tmp_path / "patches/__init__.py").open("a") as features:
+        features.write("from .small_relu import SMALL_RELU\nFEATURES += (SMALL_RELU,)\n")
+    (name,) = re.findall(r"def (test_\w+)", its_test)
+    run_code(f"{its_test}\n{name}()", path=[tmp_path], cwd=tmp_path)
 
 
 def test_plan_prints_what_the_page_shows():

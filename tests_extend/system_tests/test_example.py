@@ -31,9 +31,11 @@ def test_the_demo_learns_and_follows_stock(tmp_path):
     stock, ours = json.loads(report.read_text()).values()
     assert ours["losses"][-1] < ours["losses"][0] - 1
     assert ours["losses"] == pytest.approx(stock["losses"], abs=TRACKING)
-    assert re.search(r":vocab_parallel_cross_entropy +active +yes", output)
-    assert re.search(r":vocab_parallel_cross_entropy +disabled +no", stock["status"])
-    assert ("The speed-up needs a GPU" in output) != ON_GPU
+    assert re.search(r"^losses +on, ran", output, re.M)
+    assert re.search(r"^losses +off$", stock["status"], re.M)
+    assert ("timings mean nothing" in output) != ON_GPU
+    assert output.rindex("peak memory") > output.rindex("grad_buckets")
+    assert max(map(len, output.splitlines())) <= 100
 
 
 def example_on(ranks, tmp_path, flags, **settings):
