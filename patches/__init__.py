@@ -3,6 +3,7 @@
 Each feature's table loads at `import mega_adapt`, so it imports neither torch nor Megatron.
 """
 
+from .attention import ATTENTION
 from .aux_losses import AUX_LOSSES
 from .cpu import CPU
 from .grad_buckets import GRAD_BUCKETS
@@ -18,6 +19,7 @@ FEATURES = (
     LOSSES,
     HEAD,
     GRAD_BUCKETS,
+    ATTENTION,
     LAYERS,
     PIPELINE_LAYERS,
     SEQUENCE_PARALLEL,

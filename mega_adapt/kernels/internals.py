@@ -16,6 +16,14 @@ in_torch_func = torch._C._are_functorch_transforms_active
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 backward_reaches_every_leaf = torch.autograd._is_checkpoint_valid
 
+# Raises at once on the CPU. A GPU stops the job when it gets there, and the host does not wait.
+assert_on_device = torch._assert_async
+# The SDPBackend that scaled_dot_product_attention would pick.
+attention_backend = torch._fused_sdp_choice
+# torch's public varlen_attn wraps these, from 2.10 on and without dropout.
+flash_forward = torch.ops.aten._flash_attention_forward.default
+flash_backward = torch.ops.aten._flash_attention_backward.default
+
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """What `function.apply` ends in, outside torch.func's transforms and the compiler."""
@@ -43,6 +51,10 @@ def base_of(tensor: Tensor) -> Tensor:
 def version_of(tensor: Tensor) -> int:
     """It grows with each change in place."""
     return tensor._version
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks)
 
 
 def triton_is_known() -> bool:

@@ -59,6 +59,7 @@ FEATURES = {
     "grad_buckets",
     "pipeline_layers",
     "sequence_parallel",
+    "attention",
     "aux_losses",
     "parallel_state",
     "cpu",

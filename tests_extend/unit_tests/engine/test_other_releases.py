@@ -41,6 +41,7 @@ SKELETON = {
             def wait(self): self.all_to_all_handle, self.output_tensor, self.world_size
     """,
     "tensor_parallel/layers.py": "class ColumnParallelLinear: pass",
+    "transformer/dot_product_attention.py": "class DotProductAttention: pass",
     "transformer/torch_norm.py": "class WrappedTorchNorm: pass",
     "transformer/transformer_config.py": "class TransformerConfig: pass",
     "transformer/transformer_block.py": "",

@@ -79,6 +79,37 @@ def test_a_view_has_its_base_and_shares_its_version():
     assert internals.version_of(tensor) > before
 
 
+def test_seeing_a_modules_hooks():
+    module = torch.nn.Identity()
+    with module.register_forward_hook(print):
+        assert internals.has_forward_hooks(module)
+    assert not internals.has_forward_hooks(module)
+
+
+def test_asserting_without_a_wait():
+    internals.assert_on_device(torch.tensor(True), "unseen")
+    with pytest.raises(RuntimeError, match="the message"):
+        internals.assert_on_device(torch.tensor(False), "the message")
+
+
+def test_asking_which_attention_kernel_would_run():
+    query, math = torch.zeros(1, 2, 4, 8), torch.nn.attention.SDPBackend.MATH
+    with torch.nn.attention.sdpa_kernel(math):
+        found = internals.attention_backend(query, query, query, None, 0.0, True, enable_gqa=True)
+    assert found == math.value
+
+
+def test_flash_attentions_parameters():
+    rows = ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal"]
+    forward = ["query", "key", "value", *rows, "return_debug_mask"]
+    backward = ["grad_out", *forward[:3], "out", "logsumexp", *rows, "rng_state", "unused"]
+    for operator, names in (internals.flash_forward, forward), (internals.flash_backward, backward):
+        found = [argument.name for argument in operator._schema.arguments]
+        assert found[: len(names)] == names
+        assert {"scale", "window_size_left", "window_size_right"} <= set(found)
+    assert len(internals.flash_forward._schema.returns) == 5
+
+
 @pytest.mark.parametrize("direct", [False, True][: 1 + internals.triton_is_known()])
 def test_the_entry_point_gets_what_triton_would_pass(direct):
     calls = []

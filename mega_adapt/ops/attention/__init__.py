@@ -1,0 +1,1 @@
+"""Attention on torch's fused kernels. Tensors are [sequence, batch, heads, head size]."""

@@ -1,0 +1,66 @@
+"""Picks the fastest of torch's kernels that serves a call.
+
+cuDNN is the fastest on Hopper, and `scaled_dot_product_attention` prefers it there. It has no
+window and no packed rows, which flash attention has. A mask in memory serves everything else.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...kernels.internals import attention_backend
+from . import flash
+from .masks import CAUSAL, Mask
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    scale: float,
+    dropout: float = 0.0,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`sinks`, a logit for each head that joins the softmax, needs a call that flash serves."""
+    if bias is None and sinks is None and mask.is_implicit():
+        return _sdpa(query, key, value, None, mask.window == CAUSAL, scale, dropout)
+    if bias is None and flash.can_express(mask) and flash.takes(query, key, value):
+        return flash.attention(query, key, value, mask, scale, dropout, sinks)
+    assert sinks is None
+    hiding, sees = mask.additive
+    if bias is not None:
+        hiding = hiding + bias.to(hiding.dtype) * sees.permute(1, 2, 0, 3)
+    return _sdpa(query * sees, key, value, hiding, False, scale, dropout)
+
+
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    # Views. cuDNN lays its output and the gradients out as the inputs are, so nothing is copied.
+    q, k, v = query.permute(1, 2, 0, 3), key.permute(1, 2, 0, 3), value.permute(1, 2, 0, 3)
+    group = query.size(2) // key.size(2)
+    if group > 1 and _would_store_scores(q, k, v, bias, causal, dropout):
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    output = scaled_dot_product_attention(
+        q, k, v, bias, dropout, causal, scale=scale, enable_gqa=group > 1
+    )
+    return output.permute(2, 0, 1, 3)
+
+
+def _would_store_scores(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, dropout: float
+) -> bool:
+    """The kernel for fp32, and for masks before Hopper, takes no grouped queries."""
+    if torch.compiler.is_compiling():
+        return bias is not None or q.dtype == torch.float32
+    choice = attention_backend(q, k, v, bias, dropout, causal, enable_gqa=True)
+    return choice == SDPBackend.MATH.value
