@@ -37,8 +37,6 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 
 ON_GPU = torch.cuda.is_available()
-# Without Transformer Engine, the routers of megatron-core 0.16 need this name and lack it.
-vars(moe_utils).setdefault("te_general_gemm", None)
 
 # flag: (default on a GPU, default on the CPU)
 SIZES = {
@@ -136,20 +134,6 @@ def batches(args: argparse.Namespace) -> Iterator[torch.Tensor]:
         yield windows[torch.randint(len(windows), [args.micro_batch_size], generator=generator)]
 
 
-class CausalAttention(torch.nn.Module):
-    """torch's fused attention. Without Transformer Engine, Megatron stores every score matrix."""
-
-    def __init__(self, **_: Any) -> None:
-        super().__init__()
-
-    def forward(self, *tensors: torch.Tensor, **_: Any) -> torch.Tensor:
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in tensors[:3])
-        context = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, is_causal=True, enable_gqa=True
-        )
-        return context.permute(2, 0, 1, 3).flatten(2)
-
-
 def gpt_config(**sizes: Any) -> TransformerConfig:
     dtype = torch.bfloat16 if ON_GPU else torch.float32
     return TransformerConfig(
@@ -164,7 +148,6 @@ def gpt_config(**sizes: Any) -> TransformerConfig:
         bf16=ON_GPU,
         params_dtype=dtype,
         pipeline_dtype=dtype,
-        batch_p2p_comm=False,
         finalize_model_grads_func=finalize_model_grads,
     )
 
@@ -172,11 +155,9 @@ def gpt_config(**sizes: Any) -> TransformerConfig:
 def build_model(
     config: TransformerConfig, vocab_size: int, seq_length: int, chunk: int | None = None
 ) -> DistributedDataParallel:
-    layer = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm")
-    layer.submodules.self_attention.submodules.core_attention = CausalAttention
     model = GPTModel(
         config,
-        layer,
+        get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm"),
         vocab_size,
         seq_length,
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),

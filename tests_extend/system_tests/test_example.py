@@ -32,6 +32,7 @@ def test_the_demo_learns_and_follows_stock(tmp_path):
     assert ours["losses"][-1] < ours["losses"][0] - 1
     assert ours["losses"] == pytest.approx(stock["losses"], abs=TRACKING)
     assert re.search(r"^losses +on, ran", output, re.M)
+    assert re.search(r"^attention +on, ran", output, re.M)
     assert re.search(r"^losses +off$", stock["status"], re.M)
     assert ("timings mean nothing" in output) != ON_GPU
     assert output.rindex("peak memory") > output.rindex("grad_buckets")
