@@ -39,6 +39,18 @@ def readme(importing):
     assert run(importing).mega_adapt is mega_adapt
 
 
+def attention(packing):
+    initialize_model_parallel()
+    (inputs, labels), model = batch(), small_gpt()
+    tokens, labels = inputs["input_ids"][:1], labels[:1]
+    positions = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2]], device=DEVICE)
+    names = run(
+        packing, torch=torch, model=model, tokens=tokens, positions=positions, labels=labels
+    )
+    alone = model(tokens[:, 5:], positions[:, 5:], None, labels=labels[:, 5:])
+    torch.testing.assert_close(names.losses[:, 5:], alone)
+
+
 def aux_losses(reporting, reading):
     def record():
         for layer in 1, 2:
@@ -109,6 +121,7 @@ def rl(scoring, gathering):
 
 PAGES = {
     "README.md": readme,
+    "docs/attention.md": attention,
     "docs/aux_losses.md": aux_losses,
     "docs/development.md": development,
     "docs/head.md": head,
