@@ -8,19 +8,6 @@ from typing import Any
 from ..._engine import Record
 
 
-def bucket_of_seven_arguments(original: Callable[..., None], record: Record) -> Callable[..., None]:
-    return _filling_in(
-        original,
-        record,
-        param_index_map=_end_to_end,
-        params_with_extra_main_grads=lambda **_: [],
-    )
-
-
-def group_of_four_arguments(original: Callable[..., None], record: Record) -> Callable[..., None]:
-    return _filling_in(original, record, num_optimizer_shards=_shards)
-
-
 def _end_to_end(params: list[Any], offset: int, bucket_id: int, **_: Any) -> dict[Any, Any]:
     edges = itertools.accumulate((param.numel() for param in params), initial=offset)
     spans = zip(params, itertools.pairwise(edges), strict=True)
@@ -31,17 +18,22 @@ def _shards(ddp_config: Any, collective_group_size: int, **_: Any) -> int | None
     return collective_group_size if ddp_config.use_distributed_optimizer else None
 
 
-def _filling_in(
-    original: Callable[..., None], record: Record, **fillers: Callable[..., Any]
-) -> Callable[..., None]:
+_FILLERS: dict[str, Callable[..., Any]] = {
+    "param_index_map": _end_to_end,
+    "params_with_extra_main_grads": lambda **_: [],
+    "num_optimizer_shards": _shards,
+}
+
+
+def filling_in(original: Callable[..., None], record: Record) -> Callable[..., None]:
     signature = inspect.signature(original)
     required = [p.name for p in signature.parameters.values() if p.default is p.empty]
 
     def __init__(*args: Any, **kwargs: Any) -> None:
         given = signature.bind_partial(*args, **kwargs).arguments
         lacking = [name for name in required if name not in given]
-        if lacking and fillers.keys() >= set(lacking) and record.takes():
-            kwargs |= {name: fillers[name](**given) for name in lacking}
+        if lacking and _FILLERS.keys() >= set(lacking) and record.takes():
+            kwargs |= {name: _FILLERS[name](**given) for name in lacking}
         original(*args, **kwargs)
 
     return __init__

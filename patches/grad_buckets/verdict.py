@@ -1,28 +1,27 @@
 """Reads the buckets' norms once, reports them as Megatron does, and stops every rank together."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ...ops.grads import buckets as _buckets
-from . import GRAD_BUCKETS
-from .groups import name_of, state_of
 
-_START = GRAD_BUCKETS.record("_ParamAndGradBucketGroup.start_grad_sync")
+if TYPE_CHECKING:
+    from .reduction import Reduction
+
+TOO_LATE = (
+    "got a gradient after its bucket's reduction began. "
+    "Run every backward pass but a step's last under no_sync()."
+)
 # A finding is one number, so that a maximum over ranks keeps it whole. 0 means that all is well.
-_BUCKETS_PER_RANK = 2**20
-
-
-class _Unread(NamedTuple):
-    group: Any
-    config: Any
-    first: int  # the place of its first bucket among those read together
-    measured_at: int
+_BUCKETS_PER_RANK, _KINDS = 2**20, 3
+_INF, _NAN, _LATE = 1, 2, 3
 
 
 class _Measured(NamedTuple):
@@ -34,50 +33,51 @@ class _Measured(NamedTuple):
         return self.value
 
 
-def judge(
-    groups: Sequence[Any], peers: Sequence[dist.ProcessGroup] | None, config: Any = None
-) -> None:
-    """Checks these groups' gradients. With `peers`, a NaN or inf stops every rank they reach."""
+def judge(reductions: Sequence["Reduction"], peers: Sequence[dist.ProcessGroup] | None) -> None:
+    """Checks these groups' gradients. With `peers`, a fault stops every rank that they reach."""
     from megatron.core.rerun_state_machine import get_rerun_state_machine
 
-    unread, squares = [], list[Tensor]()
-    for group in groups:
-        if (state := state_of(group)).squares:
-            unread.append(
-                _Unread(group, config or group.ddp_config, len(squares), state.measured_at)
-            )
-            squares += state.squares
-            state.squares = []
-    if not squares and not peers:
+    late = [each.name_of(each.latecomer) for each in reductions if each.latecomer is not None]
+    unread = [each for each in reductions if each.squares]
+    if not (unread or peers or late):
         return
+    squares = [square for each in unread for square in each.squares]
+    firsts = itertools.accumulate((len(each.squares) for each in unread), initial=0)
+    places = sorted(zip(unread, firsts, strict=False), key=lambda place: place[0].started_at)
+    for reduction in unread:
+        reduction.squares = []
     machine = get_rerun_state_machine()
-    we_stop = peers is not None and not _will_stop_every_rank(machine, alone=not peers)
     values = _buckets.norms(squares) if squares else torch.zeros(0, device="cuda")
-    if we_stop:
-        values = torch.cat([values.double(), _worst_finding(values, peers or ())])
-    # A capture cannot read. From 0.21, the machine validates captured values after each replay.
+    # A capture cannot read. From 0.21, the machine validates captured values after each replay,
+    # so only then do we know whether it will stop the other ranks.
     capturing = values.is_cuda and torch.cuda.is_current_stream_capturing()
+    we_stop = peers is not None and (capturing or not _stops_every_rank(machine, alone=not peers))
+    if we_stop:
+        values = torch.cat([values.double(), _worst_finding(values, bool(late), peers or ())])
     # The GPU idles from the read until the optimizer starts, so all that can be is made before it.
-    norms = torch.empty(
-        len(squares), device=values.device if capturing else "cpu", dtype=torch.float32
-    )
+    device = values.device if capturing else "cpu"
+    norms = torch.empty(len(squares), device=device, dtype=torch.float32)
     buckets = [SimpleNamespace(grad_data=_Measured(norm)) for norm in norms.unbind()]
-    unread.sort(key=lambda entry: entry.measured_at)
-    if not capturing:
-        values = values.cpu()
+    values = values.to(device)
     norms.copy_(values[: len(norms)])
-    for entry in unread:
-        _validate(entry, buckets[entry.first : entry.first + len(entry.group.buckets)])
+    for reduction, first in places:
+        _validate(reduction, buckets[first : first + len(reduction.group.buckets)], first)
+    if late:
+        raise RuntimeError(f"{late[0]} {TOO_LATE}")
     if we_stop and capturing:
-        machine.validate_result(values[-1], _raise_finding, "another rank's gradients")
+        machine.validate_result(
+            values[-1],
+            lambda finding: not _stops_every_rank(machine, alone=False) and _raise_finding(finding),
+            "another rank's gradients",
+        )
     elif we_stop:
         _raise_finding(values[-1])
 
 
-def _will_stop_every_rank(machine: Any, alone: bool) -> bool:
+def _stops_every_rank(machine: Any, alone: bool) -> bool:
     """When it validates, it reruns the step everywhere, and must see only the culprit fail.
 
-    It validates nothing in a job's first iteration, which it cannot checkpoint.
+    It validates nothing in a job's first iteration. All ranks' machines are in the same state.
     """
     from megatron.core.rerun_state_machine import RerunMode, RerunState
 
@@ -88,50 +88,47 @@ def _will_stop_every_rank(machine: Any, alone: bool) -> bool:
     )
 
 
-def read_overdue(group: Any, config: Any) -> None:
-    """A script that never finishes a reduction learns of a NaN late, rather than never."""
-    if state_of(group).squares:
-        _START.note("gradients were checked late: finish_grad_sync did not follow start_grad_sync")
-        judge([group], peers=None, config=config)
+def _worst_finding(norms: Tensor, late: bool, peers: Sequence[dist.ProcessGroup]) -> Tensor:
+    start = _KINDS * dist.get_rank() * _BUCKETS_PER_RANK
+    stop = start + _KINDS * len(norms)
+    places = torch.arange(
+        start + _INF, stop + _INF, _KINDS, dtype=torch.float64, device=norms.device
+    )
+    findings = (places + norms.isnan()) * ~norms.isfinite()
+    worst = torch.nn.functional.pad(findings, (0, 1), value=late * (start + _LATE)).amax(0, True)
+    for ranks in peers:  # those who gave us `peers` say why all their ranks arrive
+        dist.all_reduce(worst, dist.ReduceOp.MAX, ranks)
+    return worst
 
 
-def _validate(entry: _Unread, buckets: Sequence[SimpleNamespace]) -> None:
+def _validate(reduction: "Reduction", buckets: Sequence[SimpleNamespace], first: int) -> None:
     """Megatron's own check makes the calls, as rerun checkpoints store their wording and order."""
+    group = reduction.group
     try:
-        type(entry.group).check_grads(
+        type(group).check_grads(
             SimpleNamespace(buckets=buckets),
-            check_for_nan_or_inf=entry.config.check_for_nan_in_grad,
-            check_for_large=entry.config.check_for_large_grads,
+            check_for_nan_or_inf=group.ddp_config.check_for_nan_in_grad,
+            check_for_large=group.ddp_config.check_for_large_grads,
         )
     except RuntimeError as error:
         # Its message counts within the group, so it nearly always says #0.
-        for index, bucket in enumerate(entry.group.buckets):
+        for index, bucket in enumerate(group.buckets):
             norm = buckets[index].grad_data.value
             if bucket.params_list and not norm.is_cuda and not math.isfinite(norm):
-                ends = (name_of(bucket.params_list[end], entry.group) for end in (0, -1))
-                held = " to ".join(dict.fromkeys(ends))
-                error.add_note(
-                    f"Over this rank's model, it is bucket #{entry.first + index}: {held}."
-                )
+                ends = dict.fromkeys(reduction.name_of(bucket.params_list[end]) for end in (0, -1))
+                held = " to ".join(ends)
+                error.add_note(f"Over this rank's model, it is bucket #{first + index}: {held}.")
         raise
-
-
-def _worst_finding(norms: Tensor, peers: Sequence[dist.ProcessGroup]) -> Tensor:
-    start = dist.get_rank() * _BUCKETS_PER_RANK
-    places = torch.arange(start, start + len(norms), dtype=torch.float64, device=norms.device)
-    findings = (2 * places + 1 + norms.isnan()) * ~norms.isfinite()
-    worst = torch.nn.functional.pad(findings, (0, 1)).amax(0, keepdim=True)
-    for process_group in peers:
-        dist.all_reduce(worst, dist.ReduceOp.MAX, process_group)
-    return worst
 
 
 def _raise_finding(finding: Tensor) -> bool:
     if not finding:
         return False
-    place, is_nan = divmod(int(finding) - 1, 2)
+    place, kind = divmod(int(finding) - 1, _KINDS)
     rank, bucket = divmod(place, _BUCKETS_PER_RANK)
+    if kind + 1 == _LATE:
+        raise RuntimeError(f"A parameter on rank {rank} {TOO_LATE}")
     raise RuntimeError(
-        f"Rank {rank} found {'NaN' if is_nan else 'Inf'} in local grad norm for bucket #{bucket} "
-        f"in backward pass, so rank {dist.get_rank()} stops before the optimizer step."
+        f"Rank {rank} found {'NaN' if kind + 1 == _NAN else 'Inf'} in local grad norm for bucket "
+        f"#{bucket} in backward pass, so rank {dist.get_rank()} stops before the optimizer step."
     )

@@ -1,79 +1,67 @@
 """Compares a group's norms and reduced gradients with stock's, which works on a copy of it."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
-from ..._engine import verification
+from ..._engine import Record, settings, verification
 from ...ops._difference import PIECE, difference, sum_difference, tolerance
 from ...ops.grads import buckets as _buckets
-from . import GRAD_BUCKETS
-from .groups import is_sharded, state_of
+from .._megatron.overrides import overriding
+from .collectives import is_sharded, reduce_scatter_for, shard_of
 
-_START = GRAD_BUCKETS.record("_ParamAndGradBucketGroup.start_grad_sync")
+if TYPE_CHECKING:
+    from .reduction import Reduction
+
+START = "_ParamAndGradBucketGroup.start_grad_sync"
 # Squares of anything smaller underflow in fp32.
 _LEAST_NORM = 1e-12
 
 
-class Twin:
-    """Made before a group is steered, so that it keeps the settings that stock would see."""
-
-    def __init__(self, group: Any, stock_start: Callable[..., None], whole: bool | None) -> None:
-        self.group, self.stock_start, self.whole = group, stock_start, whole
-        self.twin = twin = copy.copy(group)
-        twin.ddp_config = config = copy.copy(group.ddp_config)
-        # A second check would disturb the rerun state machine.
-        config.check_for_nan_in_grad = config.check_for_large_grads = False
-        config.overlap_grad_reduce = False
-        twin.previous_grad_reduce_bucket_group = None
-        twin.cached_grad_buffer_shard_list = [None] * len(group.buckets)
-
-    @contextlib.contextmanager
-    def beside_our_pass(self) -> Iterator[None]:
-        """Has stock reduce the gradients as they are before our pass."""
-        if not verification.is_due(_START, self.group):
-            yield
-            return
-        originals = self.twin.buckets
-        self.twin.buckets = copies = [copy.copy(bucket) for bucket in originals]
-        for bucket in copies:
-            bucket.grad_data = bucket.grad_data.detach().clone()
-            bucket.params_with_extra_main_grads = []
-        yield
-        state = state_of(self.group)
-        if state.squares:
-            _compare_norms(_buckets.norms(state.squares), [bucket.grad_data for bucket in copies])
-        self.stock_start(self.twin, force_all_reduce=self.whole)
-        state.unverified = [
-            (self._reduced(ours), self._reduced(stock).clone())
-            for ours, stock in zip(originals, copies, strict=True)
-        ]
-
-    def _reduced(self, bucket: Any) -> Tensor:
-        if self.whole or not is_sharded(self.twin):
-            return bucket.grad_data
-        shards = bucket.grad_data.view(self.twin.intra_distributed_optimizer_instance_size, -1)
-        return shards[self.twin.intra_distributed_optimizer_instance_rank]
+def twin_if_due(group: Any, record: Record) -> Any:
+    """A copy of the group. Its ranks all make one, since they count the same starts."""
+    if not (settings.current.verify and verification.is_due(record, group)):
+        return None
+    twin = copy.copy(group)
+    twin.ddp_config = config = copy.copy(group.ddp_config)
+    # A second check would disturb the rerun state machine.
+    config.check_for_nan_in_grad = config.check_for_large_grads = config.overlap_grad_reduce = False
+    twin.previous_grad_reduce_bucket_group = None
+    twin.cached_grad_buffer_shard_list = [None] * len(group.buckets)
+    twin.buckets = [copy.copy(bucket) for bucket in group.buckets]
+    for bucket in twin.buckets:
+        bucket.grad_data = bucket.grad_data.detach().clone()
+        bucket.params_with_extra_main_grads = []
+    return twin
 
 
-def compare_reduced(group: Any) -> None:
+def reduce_twin(
+    ours: "Reduction", twin: Any, stock: Callable[..., None], record: Record, whole: bool | None
+) -> None:
+    # Stock's norms are rounded to the gradients' type, so these are taken in float64.
+    for squares, bucket in zip(ours.squares, twin.buckets, strict=False):
+        pieces = [piece.double().square().sum() for piece in bucket.grad_data.split(PIECE)]
+        true = torch.stack(pieces).sum().float().sqrt()
+        found = difference(_buckets.norms([squares])[0], true, _LEAST_NORM).item()
+        verification.judge(record, "norms", found, tolerance(torch.float32))
+        if true.isfinite() and true.to(bucket.grad_data.dtype).isinf():
+            verification.corrected(record, "an fp16 norm does not overflow")
+    megatron = inspect.unwrap(stock).__globals__
+    scatter = reduce_scatter_for(twin.ddp_config, megatron)
+    with overriding(megatron, dist_reduce_scatter_func=scatter):
+        stock(twin, force_all_reduce=whole)
+    for pair in zip(ours.group.buckets, twin.buckets, strict=True):
+        sharded = is_sharded(twin) and not whole
+        mine, stocks = (shard_of(twin, bucket) if sharded else bucket.grad_data for bucket in pair)
+        ours.unverified.append((mine, stocks.clone()))
+
+
+def compare_reduced(ours: "Reduction", record: Record) -> None:
     """Once our reduction has ended."""
-    state = state_of(group)
-    pairs, state.unverified = state.unverified, []
-    for ours, stock in pairs:
-        verification.judge(_START, "gradients", sum_difference(ours, stock), tolerance(ours.dtype))
-
-
-def _compare_norms(ours: Tensor, gradients: Sequence[Tensor]) -> None:
-    """Stock's norms are rounded to the gradients' type, so these are taken in float64."""
-    for norm, gradient in zip(ours, gradients, strict=True):
-        squares = [piece.double().square_().sum() for piece in gradient.split(PIECE)]
-        true = torch.stack(squares).sum().float().sqrt()
-        found = difference(norm, true, _LEAST_NORM).item()
-        verification.judge(_START, "norms", found, tolerance(torch.float32))
-        if true.isfinite() and true.to(gradient.dtype).isinf():
-            verification.corrected(_START, "an fp16 norm does not overflow")
+    pairs, ours.unverified = ours.unverified, []
+    for mine, stocks in pairs:
+        found, start = sum_difference(mine, stocks), record.feature.record(START)
+        verification.judge(start, "gradients", found, tolerance(mine.dtype))

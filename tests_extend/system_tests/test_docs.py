@@ -14,6 +14,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
 from torch.distributed.device_mesh import DeviceMesh
 
+from tests_extend.buckets import Known, assert_mean, gradients_for, wrap
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.heads import head_problem, part
 from tests_extend.machine import DEVICE, ROOT
@@ -62,6 +63,14 @@ def aux_losses(reporting, reading):
     totals = run(reporting, config=small_config(2), microbatches=1, step=1).totals
     record()
     assert totals["load_balancing_loss"] == run(reading).means["load_balancing_loss"] == 1.5
+
+
+def buckets(step):
+    initialize_model_parallel()
+    ddp = wrap(Known(), overlap_grad_reduce=True)
+    first, last = gradients_for(ddp, 0), gradients_for(ddp, 1)
+    run(step, ddp=ddp, first_microbatch=first, last_microbatch=last)
+    assert_mean(ddp, lambda rank: [gradients_for(ddp, index, rank=rank) for index in (0, 1)])
 
 
 def development(table, replacement, its_test, test_class):
@@ -123,6 +132,7 @@ PAGES = {
     "README.md": readme,
     "docs/attention.md": attention,
     "docs/aux_losses.md": aux_losses,
+    "docs/buckets.md": buckets,
     "docs/development.md": development,
     "docs/head.md": head,
     "docs/losses.md": losses,

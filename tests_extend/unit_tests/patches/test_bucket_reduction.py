@@ -9,7 +9,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.patches.grad_buckets import folding
+from mega_adapt.patches.grad_buckets import collectives
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucket
 
@@ -264,7 +264,7 @@ class TestFolding(DistributedTest):
             everyones = [random_gradient(600, dtype, rank) for rank in range(ranks)]
             group = bare_group(everyones[dist.get_rank()].clone(), scale=scale, **options)
             with (
-                contextlib.nullcontext() if ON_GPU else mock.patch.object(folding, "_is_nccl"),
+                contextlib.nullcontext() if ON_GPU else mock.patch.object(collectives, "_is_nccl"),
                 mock.patch.dict(os.environ, variables),
                 bucket_kernel_calls(KERNELS) as calls,
                 Observed() as seen,

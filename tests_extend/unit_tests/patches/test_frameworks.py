@@ -6,7 +6,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.patches.grad_buckets.finish import _is_a_stage
+from mega_adapt.patches.grad_buckets.chunks import _is_a_stage
 from megatron.core import parallel_state
 from megatron.core.transformer.module import Float16Module
 

@@ -1,0 +1,166 @@
+"""Ends a step for the model chunks that finish together: starts the rest, waits, judges once."""
+
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from ..._engine import Record
+from ..._engine.agreement import job_store
+from .._megatron.overrides import overriding
+from . import verdict, verifying
+from .collectives import process_groups_of
+from .reduction import Method, Reduction, reduction_of, reductions_of, review
+
+
+def on_finalize(original: Method, record: Record) -> Method:
+    def finalize_model_grads(model: Sequence[Any], **arguments: Any) -> None:
+        chunks = [chunk for chunk in model if hasattr(chunk, "bucket_groups")]
+        with contextlib.ExitStack() as marks:
+            for chunk in chunks:  # the last one's finish judges them, and empties the list
+                marks.enter_context(overriding(chunk, _finishes_with=chunks))
+            original(model, **arguments)
+        _judge(chunks)  # in case the last chunk's class has a `finish_grad_sync` of its own
+
+    return finalize_model_grads
+
+
+def on_finish(original: Method, record: Record) -> Method:
+    ready = record.feature.record("_ParamAndGradBucketGroup.register_grad_ready")
+
+    def finish_grad_sync(self: Any, force_all_reduce: bool | None) -> None:
+        review(self, record)
+        ours, chunks = record.takes(), vars(self).get("_finishes_with") or [self]
+        reductions = reductions_of(*chunks)
+        with contextlib.ExitStack() as marks:
+            for reduction in reductions:
+                marks.enter_context(overriding(reduction, finishing=True))
+            if ours:
+                _start_the_rest(chunks, force_all_reduce, ready)
+            original(self, force_all_reduce=force_all_reduce)
+        if self is chunks[-1]:
+            judged, chunks[:] = list(chunks), []
+            if ours or any(reduction.squares for reduction in reductions):
+                _judge(judged)
+
+    return finish_grad_sync
+
+
+def _start_the_rest(chunks: list[Any], force_all_reduce: bool | None, ready: Record) -> None:
+    """Backward is over, so a parameter that has no gradient yet counts as zero."""
+    sharing: dict[Any, dict[Reduction, Any]] = {}  # by process group: each one's chunk
+    for ddp in (chunk for chunk in chunks if chunk.ddp_config.overlap_grad_reduce):
+        for groups, ranks in (
+            (ddp.bucket_groups, ddp.dp_cp_group),
+            (ddp.expert_parallel_bucket_groups, ddp.expt_dp_group),
+        ):
+            sharing.setdefault(ranks, {}).update(dict.fromkeys(map(reduction_of, groups), ddp))
+    for ranks, members in sharing.items():
+        for reduction in sorted(members, key=lambda it: it.order.index(it) if it.order else 0):
+            if not reduction.begun and reduction.group.grad_reduce_handle is None:
+                _refuse_if_overtaken(reduction)
+                # Later batches start as DDP's hooks do, which may have started it on other ranks.
+                first = reduction.group.is_first_batch
+                forced = force_all_reduce if first else members[reduction].force_all_reduce
+                reduction.group.start_grad_sync(force_all_reduce=forced)
+        if any(member.order is None for member in members):
+            _agree_on_order(list(members), ranks)
+        for member in members:
+            _excuse_unused(member, ready)
+
+
+def _refuse_if_overtaken(reduction: Reduction) -> None:
+    """Other ranks may have sent it before one that we have sent, and the two would be mixed up."""
+    if not reduction.order or reduction.due or reduction.starts_last:
+        return
+    ranks = set(process_groups_of(reduction.group))
+    for other in Reduction.alive:
+        overtook = other.took_turn_at > reduction.touched_at and other not in reduction.order
+        if overtook and ranks.intersection(process_groups_of(other.group)):
+            lacking = reduction.unused() or reduction.group.buckets[0].params_list
+            raise RuntimeError(
+                f"{reduction.name_of(lacking[0])} got no gradient, and buckets that do not wait "
+                "for it were reduced over the same ranks. Finish all model chunks together, with "
+                "finalize_model_grads, or turn overlap_grad_reduce off."
+            )
+
+
+def _agree_on_order(members: list[Reduction], ranks: dist.ProcessGroup) -> None:
+    """All take the order in which the first rank's groups were filled.
+
+    Otherwise a rank with an unused parameter would pair its next bucket with the others' last.
+    """
+    order = members
+    if dist.get_world_size(ranks) == 1 or dist.get_backend(ranks) in ("fake", "mpi"):
+        order = []
+    elif len(members) > 1:
+        sizes = [[bucket.grad_data.numel() for bucket in each.group.buckets] for each in members]
+        layout = repr((dist.get_process_group_ranks(ranks), sizes)).encode()
+        key = f"mega_adapt/order/{hashlib.sha256(layout).hexdigest()}"
+        # The first rank writes the key, as every rank is in this model's first finish. An order
+        # that is there from before a restart stays, since the others may have read it already.
+        if dist.get_rank(ranks) == 0:
+            times = [(each.starts_last, bool(each.unused()), each.touched_at) for each in members]
+            mine = sorted(range(len(members)), key=times.__getitem__)
+            job_store().compare_set(key, "", json.dumps(mine))
+        order = [members[index] for index in json.loads(job_store().get(key))]
+    for member in members:
+        member.order = order
+
+
+def _excuse_unused(reduction: Reduction, ready: Record) -> None:
+    group, counts = reduction.group, reduction.group.per_param_grad_ready_counts
+    # With no count at all, the schedule may be starting the reductions itself.
+    if (group.is_first_batch and not counts) or not (unused := reduction.unused()):
+        return
+    name = reduction.name_of(unused[0])
+    ready.note(f"{name} got no gradient, so its bucket was reduced after backward")
+    if group.is_first_batch:  # Megatron learns from these what to wait for in later batches
+        counts.update(dict.fromkeys(unused, 1))
+
+
+def _judge(chunks: list[Any]) -> None:
+    checked = [chunk for chunk in chunks if chunk.ddp_config.check_for_nan_in_grad]
+    verdict.judge(reductions_of(*chunks), _peers(checked) if checked else None)
+
+
+def _peers(chunks: list[Any]) -> list[Any]:
+    """The process groups that, in turn, carry a verdict to every rank that holds this model.
+
+    Those ranks all arrive: they finish the model equally often, and only its config is read here.
+    """
+    axes: list[Any] = []
+    for chunk in chunks:
+        axes += [chunk.dp_cp_group, chunk.tp_group, getattr(chunk, "gtp_remat_group", None)]
+        # A module that lives on one stage, such as a value head, has no peers on the others.
+        staged = getattr(chunk.config, "pipeline_model_parallel_size", 1) > 1
+        if staged and _is_a_stage(chunk.module):
+            axes += chunk.pp_group if isinstance(chunk.pp_group, list) else [chunk.pp_group]
+    sizes = {axis: dist.get_world_size(axis) for axis in axes if axis is not None}
+    axes = [axis for axis, size in sizes.items() if size > 1]
+    fills_job = len(axes) > 1 and math.prod(sizes.values()) == dist.get_world_size()
+    return [dist.group.WORLD] if fills_job else axes
+
+
+def _is_a_stage(module: Any) -> bool:
+    """Float16Module has `set_input_tensor` whatever it wraps, so what it wraps decides."""
+    from megatron.core.transformer.module import Float16Module
+
+    inner = module.module if isinstance(module, Float16Module) else module
+    return hasattr(inner, "set_input_tensor")
+
+
+def noticing_fsdp(original: Method, record: Record) -> Method:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        from megatron.core.distributed import DistributedDataParallel
+
+        original(self, *args, **kwargs)
+        if not isinstance(self, DistributedDataParallel):
+            reason = f"unused: {type(self).__name__} reduces gradients without these buckets"
+            record.feature.record(verifying.START).note(reason)
+
+    return __init__
