@@ -1,9 +1,11 @@
 """Every private name of torch and Triton that we use. test_internals.py checks each of them."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 # Their public twins cost the host several times as much. A CPU-only torch lacks the first two.
@@ -55,6 +57,27 @@ def version_of(tensor: Tensor) -> int:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def process_groups_of_this_rank() -> Collection[Any]:
+    """In the order they were made, and without any framework's wrappers."""
+    return dist.distributed_c10d._world.pg_group_ranks.keys()
+
+
+@contextlib.contextmanager
+def making_a_group_alone() -> Iterator[dict[str, Any]]:
+    """Gives `new_group` the options for a group of this rank that no other rank hears of."""
+    world: Any = dist.group.WORLD
+    # With a device bound, torch would split the job's communicator, and wait for every rank.
+    device, world.bound_device_id = world.bound_device_id, None
+    # torch names groups by a count that must stay the same on all ranks, and newer releases count
+    # this one too. The negative keeps its name apart from any later group's.
+    known = dist.distributed_c10d._world
+    count, known.group_count = known.group_count, -known.group_count
+    try:
+        yield {"ranks": [dist.get_rank()], "use_local_synchronization": True}
+    finally:
+        world.bound_device_id, known.group_count = device, count
 
 
 def triton_is_known() -> bool:

@@ -13,19 +13,8 @@ _LOGGING = ("megatron.core.transformer.moe.moe_logging",)
 _UTILS = ("megatron.core.transformer.moe.moe_utils",)
 _STATE = ("megatron.core.parallel_state",)
 _COUNTS = ("track_names", "pg_collection", "num_layers", "moe_layer_freq", "mtp_num_layers")
-_PASSED_ON = (
-    "loss_scale",
-    "iteration",
-    "writer",
-    "wandb_writer",
-    "total_loss_dict",
-    "per_layer_logging",
-    "force_initialize",
-    "percentiles",
-    "num_moe_layers",
-    "num_hash_layers",
-)
-
+_WRITERS = ("iteration", "writer", "wandb_writer", "total_loss_dict", "per_layer_logging")
+_OPTIONS = ("loss_scale", "force_initialize", "percentiles", "num_moe_layers", "num_hash_layers")
 
 # The tracker is a class or a dict, by release, so its patches are optional. The router's is not,
 # and refuses a release that has neither.
@@ -53,17 +42,11 @@ AUX_LOSSES = Feature(
             _LOGGING,
             _reporting.of_class,
             needs=("self", *_COUNTS),
-            knows=_PASSED_ON,
+            knows=_WRITERS + _OPTIONS,
             reads=("_sync_metrics",),
             optional=True,
         ),
-        Patch(
-            "save_to_aux_losses_tracker",
-            _UTILS,
-            _recording.of_function,
-            mode="watch",
-            optional=True,
-        ),
+        Patch("save_to_aux_losses_tracker", _UTILS, _recording.of_function, "watch", optional=True),
         Patch(
             "reduce_aux_losses_tracker_across_ranks",
             _UTILS,
@@ -76,14 +59,10 @@ AUX_LOSSES = Feature(
             _UTILS,
             _reporting.of_dict,
             needs=_COUNTS,
-            knows=_PASSED_ON,
+            knows=_WRITERS + _OPTIONS,
             optional=True,
         ),
-        Patch(
-            "TopKRouter.routing",
-            ("megatron.core.transformer.moe.router",),
-            _routers.watched,
-        ),
+        Patch("TopKRouter.routing", ("megatron.core.transformer.moe.router",), _routers.watched),
         Patch("get_mean", _UTILS, _divisor.mean_function, mode="add"),
         Patch("_MOE_LAYER_WISE_LOGGING_TRACKER", _STATE, _tracker.mapping, mode="add"),
         Patch("get_moe_layer_wise_logging_tracker", _STATE, _tracker.getter, mode="add"),

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..._engine import Record
 from ...planner.reading import read_noop_layers
 from .._megatron.global_args import global_args
-from . import model
-from .model import Model
+from . import architecture
+from .architecture import Architecture
 
 
 def mean_function(moe_utils: ModuleType, record: Record) -> Callable[..., Tensor]:
@@ -41,13 +41,13 @@ def mean_function(moe_utils: ModuleType, record: Record) -> Callable[..., Tensor
 def _default_noop_layers(layers: int) -> Any:
     if (given := getattr(global_args(), "noop_layers", None)) is not None:
         return given
-    known = model.of_routers()
+    known = architecture.of_routers()
     if known and layers == (known.num_layers or 0) + (known.mtp_num_layers or 0):
         return known.noop_layers
     return None
 
 
-def corrections(call: Mapping[str, Any], known: Model | None) -> dict[str, Any]:
+def corrections(call: Mapping[str, Any], known: Architecture | None) -> dict[str, Any]:
     """The arguments to change in a report, so that it counts each real MoE layer once."""
     if known is None or not (known.noop_layers or known.mtp_num_layers):
         return {}
@@ -77,7 +77,7 @@ def corrections(call: Mapping[str, Any], known: Model | None) -> dict[str, Any]:
     }
 
 
-def _of_given_count(call: Mapping[str, Any], known: Model) -> dict[str, Any]:
+def _of_given_count(call: Mapping[str, Any], known: Architecture) -> dict[str, Any]:
     """Megatron's training loop counts no-op layers too. Any other count is the caller's affair."""
     layers = known.num_layers or call["num_layers"]
     pattern = _pattern(call["moe_layer_freq"] or known.moe_layer_freq, layers)
@@ -88,7 +88,7 @@ def _of_given_count(call: Mapping[str, Any], known: Model) -> dict[str, Any]:
     return {"num_moe_layers": count, **_of_hash_layers(call, known)}
 
 
-def _of_hash_layers(call: Mapping[str, Any], known: Model) -> dict[str, Any]:
+def _of_hash_layers(call: Mapping[str, Any], known: Architecture) -> dict[str, Any]:
     hashed = _pattern(known.moe_layer_freq, known.num_layers)[: known.moe_num_hash_layers or 0]
     if not sum(hashed) or call.get("num_hash_layers") != sum(hashed):
         return {}
@@ -104,11 +104,11 @@ def _pattern(frequency: Any, layers: int | None) -> list[int]:
     return [int(frequency is None or index % frequency == 0) for index in range(layers)]
 
 
-def _idle(pattern: list[int], known: Model) -> int:
+def _idle(pattern: list[int], known: Architecture) -> int:
     return sum(pattern[index] for index in known.noop_layers if index < len(pattern))
 
 
-def _mtp_routers(pattern: list[int], known: Model) -> int:
+def _mtp_routers(pattern: list[int], known: Architecture) -> int:
     """An MTP layer is of the same kind as the last decoder layer."""
     if not (known.mtp_num_layers and pattern[-1]):
         return 0

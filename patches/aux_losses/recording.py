@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._engine import Record
 from . import slots, tracker
-from .model import BY_HAND, ROUTER_LOSSES, SEEN
+from .architecture import BY_HAND, ROUTER_LOSSES, SEEN
 from .slots import ADDERS
 
 _UNKNOWN = "the call sets an argument that we do not implement"

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 import torch
 
 from ...ops._packed import sum_in_place
-from . import groups, slots, tracker
-from .agreement import Loss
-from .groups import GroupId, Groups
+from . import slots, tracker
+from .exchange import Loss
+from .process_groups import Grid, GroupId
 
 
 def make_room(entries: tracker.Entries, losses: Mapping[str, Loss]) -> None:
@@ -24,11 +24,9 @@ def make_room(entries: tracker.Entries, losses: Mapping[str, Loss]) -> None:
             slots.lengthen(entries[name], name, loss.shape[0])
 
 
-def reduce(entries: tracker.Entries, losses: Mapping[str, Loss], grid: Groups) -> None:
-    if not losses:
-        return
-    mine, stage = groups.of_this_rank(), grid.pp.rank()
-    pp, dp = groups.identify(grid.pp), groups.identify(grid.dp)
+def reduce(entries: tracker.Entries, losses: Mapping[str, Loss], grid: Grid) -> None:
+    """All ranks of a group arrive, since each picks its all-reduces from the agreed `losses`."""
+    pp, dp, stage, _, mine = grid
     # For each group and loss: how many times it is summed there. 0 is an average alone.
     sums: dict[GroupId, dict[str, int]] = {}
     for name, loss in losses.items():
@@ -40,8 +38,7 @@ def reduce(entries: tracker.Entries, losses: Mapping[str, Loss], grid: Groups) -
                     in_group[name] = in_group.get(name, 0) + times
     # The same order on every rank, or two groups that overlap would wait for each other.
     for identity in sorted(sums, key=lambda identity: (identity == pp, identity == dp, identity)):
-        group = mine[identity]
         values = [entries[name]["values"] for name in sums[identity]]
         # Once the ranks hold the same value, another sum multiplies it and an average keeps it.
-        factors = [group.size() ** (times - 1) for times in sums[identity].values()]
-        sum_in_place(values, factors, group)
+        factors = [identity[0] ** (times - 1) for times in sums[identity].values()]
+        sum_in_place(values, factors, mine[identity])

@@ -9,7 +9,7 @@ import torch
 
 from ..._engine import Record
 from . import tracker
-from .model import SEEN
+from .architecture import SEEN
 
 _OF_CLASS = "record", "_sync_metrics", "report"
 _OF_DICT = (

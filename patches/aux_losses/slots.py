@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...ops.moe.tally import adder
 from . import AUX_LOSSES, tracker
-from .model import SEEN
+from .architecture import SEEN
 
 # `values` is the start of a buffer this long, so it can grow at the address a CUDA graph holds.
 _ROOM = 1024
@@ -44,7 +44,8 @@ def adder_for(
     entries: tracker.Entries, name: str, value: Any, layer_number: Any, layers: int
 ) -> Adder:
     """Makes the layer's adder, and the entry too if it is new."""
-    require_tensor(name, value)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"The value of {name!r} must be a tensor, not a {type(value).__name__}.")
     number = operator.index(layer_number)
     if not entries:
         SEEN.agreed = None  # an emptied tracker may serve another model
@@ -68,11 +69,6 @@ def adder_for(
         ADDERS[name] = values, {}
     ADDERS[name][1][number] = add = adder(values[number - 1].detach())
     return add
-
-
-def require_tensor(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"The value of {name!r} must be a tensor, not a {type(value).__name__}.")
 
 
 def _warn(reason: str) -> None:

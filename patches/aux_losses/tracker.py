@@ -1,5 +1,6 @@
 """Megatron's tracker as a mapping of names to dicts, whether the release has a dict or a class."""
 
+import collections
 import importlib
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
@@ -59,23 +60,16 @@ class EntriesOf(Entries):
         return len(self._metrics)
 
 
-class _Live(Entries):
+class _Live(collections.UserDict[str, Entry]):
     """Finds the tracker at each use: it is imported later, and may be replaced."""
 
-    def __getitem__(self, name: str) -> Entry:
-        return current()[name]
+    data = property(lambda self: current())  # type: ignore[assignment]
 
-    def __setitem__(self, name: str, fields: Entry) -> None:
-        current()[name] = fields
-
-    def __delitem__(self, name: str) -> None:
-        del current()[name]
+    def __init__(self) -> None:
+        pass
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(current()))  # a copy, so that a loop may delete
-
-    def __len__(self) -> int:
-        return len(current())
+        return iter(list(self.data))  # a copy, so that a loop may delete
 
     def __repr__(self) -> str:
         return repr(dict(self))

@@ -6,26 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._engine import Feature, Patch, Record
-from . import arguments, backends, split
+from . import backends, older_arguments, split_rank
+from .split_rank import HOME
 
 
 def _taking_older_calls(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
-    megatron = sys.modules[split.HOME]
-    if lacking := [name for name in split.USES if not hasattr(megatron, name)]:
-        raise AttributeError(f"{split.HOME} no longer has {', '.join(lacking)}")
+    megatron = sys.modules[HOME]
+    if lacking := [name for name in split_rank.USES if not hasattr(megatron, name)]:
+        raise AttributeError(f"{HOME} no longer has {', '.join(lacking)}")
     signature = inspect.signature(original)
-    arguments.check_signature(signature)
+    older_arguments.check_signature(signature)
 
     def initialize_model_parallel(*args: Any, **kwargs: Any) -> Any:
-        if not arguments.is_older(args, kwargs):
+        if not older_arguments.is_older(args, kwargs):
             return original(*args, **kwargs)
-        call = arguments.translate(signature, args, kwargs)
+        call = older_arguments.translate(signature, args, kwargs)
         for caveat in call.caveats:
             record.note(caveat)
         if call.split_rank is None:
             result = original(**call.keywords)
         else:
-            result = split.initialize(original, call.keywords, call.split_rank, call.minutes)
+            result = split_rank.initialize(original, call.keywords, call.split_rank, call.minutes)
         if call.mpi:
             backends.make_mpi_group()
         return result
@@ -39,26 +40,26 @@ def _clearing_the_split(original: Callable[..., Any], record: Record) -> Callabl
         try:
             return original(*args, **kwargs)
         finally:
-            if not sys.modules[split.HOME].is_initialized():  # Megatron may refuse to tear down
-                split.clear()
+            if not sys.modules[HOME].is_initialized():  # Megatron may refuse to tear down
+                split_rank.clear()
 
     return destroy_model_parallel
 
 
 def _adding(function: Callable[..., Any]) -> Patch:
-    return Patch(function.__name__, (split.HOME,), lambda module, record: function, mode="add")
+    return Patch(function.__name__, (HOME,), lambda module, record: function, mode="add")
 
 
 PARALLEL_STATE = Feature(
     "parallel_state",
     patches=(
-        Patch("initialize_model_parallel", (split.HOME,), _taking_older_calls),
-        Patch("destroy_model_parallel", (split.HOME,), _clearing_the_split, mode="watch"),
-        _adding(split.get_pipeline_model_parallel_split_rank),
-        _adding(split.set_pipeline_model_parallel_split_rank),
-        _adding(split.is_rank_in_encoder_relative_position_embedding_group),
-        _adding(split.is_rank_in_decoder_relative_position_embedding_group),
-        _adding(split.get_encoder_relative_position_embedding_group),
-        _adding(split.get_decoder_relative_position_embedding_group),
+        Patch("initialize_model_parallel", (HOME,), _taking_older_calls),
+        Patch("destroy_model_parallel", (HOME,), _clearing_the_split, mode="watch"),
+        _adding(split_rank.get_pipeline_model_parallel_split_rank),
+        _adding(split_rank.set_pipeline_model_parallel_split_rank),
+        _adding(split_rank.is_rank_in_encoder_relative_position_embedding_group),
+        _adding(split_rank.is_rank_in_decoder_relative_position_embedding_group),
+        _adding(split_rank.get_encoder_relative_position_embedding_group),
+        _adding(split_rank.get_decoder_relative_position_embedding_group),
     ),
 )

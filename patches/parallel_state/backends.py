@@ -57,7 +57,8 @@ def require_mpi() -> None:
 def make_mpi_group() -> None:
     import torch.distributed as dist
 
-    dist.new_group(backend="mpi")  # made for its side effect, which is to start MPI
+    # Made for its side effect, which is to start MPI. Every rank arrives, as all pass the flag.
+    dist.new_group(backend="mpi")
 
 
 def _in_effect(backend: str) -> str:

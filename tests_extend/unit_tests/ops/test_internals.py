@@ -6,11 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from mega_adapt.kernels import internals
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 
 from tests_extend.machine import ON_GPU
+from tests_extend.unit_tests.common import DistributedTest
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a torch that was built for CUDA")
@@ -108,6 +110,19 @@ def test_flash_attentions_parameters():
         assert found[: len(names)] == names
         assert {"scale", "window_size_left", "window_size_right"} <= set(found)
     assert len(internals.flash_forward._schema.returns) == 5
+
+
+class TestProcessGroups(DistributedTest):
+    def test_one_made_alone_is_listed_and_leaves_later_names_alike_on_all_ranks(self):
+        before, count = list(internals.process_groups_of_this_rank()), dist.get_pg_count()
+        alone = []
+        if dist.get_rank() == 0:
+            with internals.making_a_group_alone() as options:
+                alone.append(dist.new_group(**options))
+        assert dist.get_pg_count() == count
+        shared = dist.new_group()
+        dist.barrier(shared)
+        assert list(internals.process_groups_of_this_rank()) == [*before, *alone, shared]
 
 
 @pytest.mark.parametrize("direct", [False, True][: 1 + internals.triton_is_known()])

@@ -31,7 +31,7 @@ class Proxy(dist.ProcessGroup):
         return getattr(self.group, name)
 
 
-def proxy_every_group():
+def proxy_every_group(functions=TAKE_A_GROUP):
     """As slime does: `new_group` returns a wrapper, which torch.distributed's functions remove."""
 
     def real(value):
@@ -46,7 +46,7 @@ def proxy_every_group():
         group = make(*args, **options)
         return Proxy(group) if isinstance(group, dist.ProcessGroup) else group
 
-    for name in filter(functools.partial(hasattr, dist), TAKE_A_GROUP.split()):
+    for name in filter(functools.partial(hasattr, dist), functions.split()):
         setattr(dist, name, unwrapping(getattr(dist, name)))
     dist.new_group = new_group
 
@@ -59,6 +59,25 @@ class TestProxiedGroups(DistributedTest):
         aux_losses.save(aux_losses.BALANCE, 1.0 + 2 * dist.get_rank(), dist.get_rank() + 1, 2)
         assert aux_losses.report(num_layers=2)[aux_losses.BALANCE] == 2
         aux_losses.assert_ours_ran()
+
+    def test_a_silent_rank_joins_its_peers_sum_and_a_split_has_its_groups(self):
+        proxy_every_group()
+        initialize_model_parallel(2, 1, None, 1)
+        encoder = parallel_state.get_encoder_relative_position_embedding_group()
+        assert dist.get_process_group_ranks(encoder) == [dist.get_rank()]
+        if dist.get_rank() == 1:
+            ranks = parallel_state.get_tensor_model_parallel_group()
+            aux_losses.save(aux_losses.BALANCE, 3.0, 1, 1, reduce_group=ranks)
+        assert aux_losses.report(num_layers=1)[aux_losses.BALANCE] == 3
+        aux_losses.assert_ours_ran()
+
+    def test_stock_reduces_aux_losses_over_proxies_that_hide_their_ranks(self):
+        initialize_model_parallel(2)
+        ranks = parallel_state.get_tensor_model_parallel_group()
+        proxy_every_group(TAKE_A_GROUP.replace("get_process_group_ranks", ""))
+        aux_losses.save("loss", 1.0 + dist.get_rank(), 1, 1, reduce_group=Proxy(ranks))
+        assert aux_losses.report(num_layers=1)["loss"] == 3
+        assert "cannot tell the ranks" in status_of(aux_losses.REPORTER).reason
 
     def test_overlapped_buckets_give_the_mean(self):
         proxy_every_group()

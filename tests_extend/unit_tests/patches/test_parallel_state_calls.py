@@ -10,7 +10,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.patches.parallel_state import PARALLEL_STATE, backends, split
+from mega_adapt.patches.parallel_state import PARALLEL_STATE, backends, split_rank
 from megatron.core import parallel_state as ps
 
 from tests_extend.commons import status_of
@@ -166,7 +166,7 @@ def test_an_older_call_returns_what_megatron_returns():
     )
     assert ours(2, **{f"{PP}_": 4}) == {TP: 2, PP: 4}
     assert ours(2, 4, None, 0)[PP] == 4
-    split.clear()
+    split_rank.clear()
 
 
 @pytest.mark.parametrize("name", ["initialize_model_parallel", "destroy_model_parallel"])

@@ -12,7 +12,7 @@ ROUTER_LOSSES = frozenset(
 BY_HAND = "by hand"
 
 
-class Model(NamedTuple):
+class Architecture(NamedTuple):
     """Plain values, since it is sent to the stages that have no router."""
 
     num_layers: int | None
@@ -29,32 +29,32 @@ class _Seen:
     # code recorded a router's loss after it.
     last: Any = None
     # It outlives the step, as no Python runs while a CUDA graph replays.
-    agreed: Model | None = None
+    agreed: Architecture | None = None
 
 
 SEEN = _Seen()
 
 
-def described_by(options: Any) -> Model:
+def described_by(options: Any) -> Architecture:
     """From a TransformerConfig or from Megatron's args, which use the same names."""
-    found = {name: getattr(options, name, None) for name in Model._fields}
+    found = {name: getattr(options, name, None) for name in Architecture._fields}
     found["noop_layers"] = sorted(read_noop_layers(found["noop_layers"]))
     if found["hybrid_layer_pattern"] is None and getattr(options, "is_hybrid_model", False):
         found["hybrid_layer_pattern"] = getattr(global_args(), "hybrid_layer_pattern", None)
-    return Model(**found)  # type: ignore[arg-type]
+    return Architecture(**found)  # type: ignore[arg-type]
 
 
-def take_news() -> Model | str | None:
+def take_news() -> Architecture | str | None:
     last, SEEN.last = SEEN.last, None
     return last if last is None or last is BY_HAND else described_by(last)
 
 
-def of_routers() -> Model | None:
+def of_routers() -> Architecture | None:
     if SEEN.last is None:
         return SEEN.agreed
     return None if SEEN.last is BY_HAND else described_by(SEEN.last)
 
 
-def current() -> Model | None:
+def current() -> Architecture | None:
     args = global_args()
     return of_routers() or (None if args is None else described_by(args))

@@ -4,17 +4,24 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from ...kernels.internals import process_groups_of_this_rank
+
 # Its size, its name, and its first rank, as groups that were split off together share a name.
 GroupId = tuple[int, str, int]
+# A destroyed group, or a framework's wrapper whose ranks torch.distributed cannot tell.
+UNKNOWN: GroupId = (0, "", 0)
 
 
-class Groups(NamedTuple):
-    pp: dist.ProcessGroup
-    dp: dist.ProcessGroup
+class Grid(NamedTuple):
+    pp: GroupId | None
+    dp: GroupId | None
+    stage: int
     reaching_all: list[dist.ProcessGroup]  # news passed through these in turn reaches every rank
+    mine: dict[GroupId, dist.ProcessGroup]  # a rank joins in sums that only its peers recorded
 
 
-def of_report(collection: Any) -> Groups:
+def of_report(collection: Any) -> Grid | None:
+    """None if a group is unknown, as it then is on every rank."""
     from megatron.core import parallel_state
 
     if collection is None:
@@ -25,30 +32,29 @@ def of_report(collection: Any) -> Groups:
         dp = getattr(collection, "dp_cp_gtp_remat", None) or getattr(collection, "dp", None)
     dp = dp or parallel_state.get_data_parallel_group()
     stage = stage or dp
+    hops = [identify(stage), identify(pp)]
+    if UNKNOWN in hops or (over_dp := identify(dp)) == UNKNOWN:
+        return None
+    mine = {name: group for group in process_groups_of_this_rank() if (name := identify(group))}
+    reaching_all: list[Any] = [mine[hop] for hop in hops if hop]
     # A model may take up only part of the job, and the other ranks then do not report.
-    fills_job = pp.size() * stage.size() == dist.get_world_size()
-    hops: list[Any] = [dist.group.WORLD] if fills_job else [stage, pp]
-    return Groups(pp, dp, [group for group in hops if group.size() > 1])
+    if dist.get_world_size(pp) * dist.get_world_size(stage) == dist.get_world_size() > 1:
+        reaching_all = [dist.group.WORLD]
+    return Grid(hops[1], over_dp, dist.get_rank(pp), reaching_all, mine)
 
 
-def identify(group: dist.ProcessGroup | None) -> GroupId | None:
-    """None for a group that changes nothing, or that was destroyed since an entry was used."""
-    if not isinstance(group, dist.ProcessGroup):  # torch has an integer for those of other ranks
+def identify(group: Any) -> GroupId | None:
+    """None for a group that changes nothing."""
+    if group is None or isinstance(group, int):  # torch has an integer for those of other ranks
         return None
     try:
         ranks = dist.get_process_group_ranks(group)
     except (KeyError, ValueError):
-        return None
+        return UNKNOWN
     if len(ranks) < 2:
         return None
-    known = dist.distributed_c10d._world.pg_group_ranks
+    known = process_groups_of_this_rank()
     if group not in known:  # a framework's wrapper; the first group that is like it will do
-        alike = (each for each in known if list(known[each]) == ranks)
+        alike = (each for each in known if dist.get_process_group_ranks(each) == ranks)
         group = next(each for each in alike if dist.get_backend(each) == dist.get_backend(group))
     return len(ranks), group.group_name, ranks[0]
-
-
-def of_this_rank() -> dict[GroupId, dist.ProcessGroup]:
-    """A rank must join in the sum of a loss that only its peers recorded."""
-    mine = dist.distributed_c10d._world.pg_group_ranks
-    return {identity: group for group in mine if (identity := identify(group))}

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...ops._packed import gather_texts
-from . import groups, model, tracker
-from .groups import GroupId, Groups
-from .model import BY_HAND, Model
+from . import architecture, process_groups, tracker
+from .architecture import BY_HAND, Architecture
+from .process_groups import UNKNOWN, Grid, GroupId
 
 
 @dataclass
@@ -25,48 +25,49 @@ class Loss:
 @dataclass
 class Agreement:
     losses: dict[str, Loss]  # those that some rank has, and some rank asks for
-    models: list[Model]  # those whose routers ran since the last agreement
+    models: list[Architecture]  # those whose routers ran since the last agreement
     by_hand: bool
 
 
-def agree(entries: tracker.Entries, names: Iterable[str] | None, grid: Groups) -> Agreement:
-    """`names` are those that this rank asks for; None is all."""
-    news = model.take_news()
+def agree(entries: tracker.Entries, names: Iterable[str] | None, grid: Grid) -> Agreement | None:
+    """`names` are those that this rank asks for; None is all. Returns None if stock must reduce."""
+    news = architecture.take_news()
     if not grid.reaching_all:
-        return Agreement({}, [news] if isinstance(news, Model) else [], news is BY_HAND)
+        return Agreement({}, [news] if isinstance(news, Architecture) else [], news is BY_HAND)
     mine = {
-        "stage": grid.pp.rank(),
+        "stage": grid.stage,
         "asks": None if names is None else list(names),
         "has": {name: _describe(entry) for name, entry in entries.items() if "values" in entry},
         "model": news,
     }
     texts = [json.dumps(mine, default=int)]  # a config may hold numpy's integers
+    # All ranks arrive, whatever they recorded: stock needs each rank of the model to report too.
     for group in grid.reaching_all:
         texts = "\n".join(gather_texts("\n".join(texts), group)).split("\n")
     return _read(tuple(texts))
 
 
 def _describe(entry: tracker.Entry) -> list[Any]:
-    return [
-        entry["values"].shape,
-        groups.identify(entry.get("reduce_group")),
-        groups.identify(entry.get("avg_group")),
-        tracker.averages_over_dp(entry),
-    ]
+    ids = [process_groups.identify(entry.get(kind)) for kind in ("reduce_group", "avg_group")]
+    if UNKNOWN in ids and not entry["values"].any():  # left over from groups since destroyed
+        ids = [None, None]
+    return [entry["values"].shape, *ids, tracker.averages_over_dp(entry)]
 
 
 @functools.lru_cache(maxsize=1)  # one step is like the last
-def _read(texts: tuple[str, ...]) -> Agreement:
+def _read(texts: tuple[str, ...]) -> Agreement | None:
     """Every rank reads the same texts, so every rank raises or none does."""
     ranks = [json.loads(text) for text in texts]
+    if any(list(UNKNOWN) in entry for rank in ranks for entry in rank["has"].values()):
+        return None
     names = dict.fromkeys(name for rank in ranks for name in rank["has"])
     if all(rank["asks"] is not None for rank in ranks):
         asked = {name for rank in ranks for name in rank["asks"]}
         names = dict.fromkeys(name for name in names if name in asked)
-    models: list[Model] = []
+    models: list[Architecture] = []
     for rank in ranks:
-        if isinstance(rank["model"], list) and Model(*rank["model"]) not in models:
-            models.append(Model(*rank["model"]))
+        if isinstance(rank["model"], list) and Architecture(*rank["model"]) not in models:
+            models.append(Architecture(*rank["model"]))
     by_hand = any(rank["model"] == BY_HAND for rank in ranks)
     return Agreement({name: _merge(name, ranks) for name in names}, models, by_hand)
 

@@ -54,6 +54,7 @@ def initialize(
 
     result = original(**{**keywords, "get_position_embedding_ranks": recording})
     state = _State(stored=split_rank, fixed=split_rank)
+    # Every rank makes every group, in one order: all pass the same split, as they do the sizes.
     for pipeline, with_position_embedding in pipelines.items():
         for side in ("encoder", "decoder"):
             ranks = _share(side, pipeline, split_rank)
@@ -120,9 +121,11 @@ def _pipeline_group() -> Any:
 
 
 def _is_member(side: str) -> bool:
+    import torch.distributed as dist
+
     # From the group, since a script can override Megatron's pipeline rank and size.
-    group = _pipeline_group()
-    return group is not None and group.rank() in _share(side, range(group.size()), _state.fixed)
+    pipeline = _ranks_of(_pipeline_group())
+    return bool(pipeline) and dist.get_rank() in _share(side, pipeline, _state.fixed)
 
 
 def _group(side: str) -> Any:
@@ -132,8 +135,8 @@ def _group(side: str) -> Any:
         raise AssertionError(f"The {name} is not initialized. Call initialize_model_parallel.")
     if not _is_member(side):
         raise AssertionError(
-            f"The {name} is not initialized on pipeline stage {pipeline.rank()}, which is not a "
-            f"member. Ask is_rank_in_{name}() first."
+            f"The {name} is not initialized on this pipeline stage, which is not a member. "
+            f"Ask is_rank_in_{name}() first."
         )
     ranks = _share(side, _ranks_of(pipeline), _state.fixed)
     for group in pipeline, sys.modules[HOME].get_position_embedding_group(check_initialized=False):
@@ -146,20 +149,9 @@ def _group(side: str) -> Any:
 
 def _group_of_this_rank() -> Any:
     """Needs no other rank. With no split, it is wanted only if position embeddings were moved."""
-    import torch.distributed as dist
+    from ...kernels.internals import making_a_group_alone
 
-    world: Any = dist.group.WORLD
-    # With a device bound, torch would split the job's communicator, and wait for every rank.
-    device, world.bound_device_id = world.bound_device_id, None
-    # torch names groups by a count that must stay the same on all ranks, and newer releases count
-    # this one too. The negative keeps its name apart from any later group's.
-    known = dist.distributed_c10d._world
-    count, known.group_count = known.group_count, -known.group_count
-    try:
+    with making_a_group_alone() as options:
         return sys.modules[HOME].create_group(
-            [dist.get_rank()],
-            use_local_synchronization=True,
-            group_desc="RELATIVE_POSITION_EMBEDDING_GROUP",
+            **options, group_desc="RELATIVE_POSITION_EMBEDDING_GROUP"
         )
-    finally:
-        world.bound_device_id, known.group_count = device, count
