@@ -75,13 +75,16 @@ def _start_the_rest(chunks: list[Any], force_all_reduce: bool | None, ready: Rec
 
 def _refuse_if_overtaken(reduction: Reduction) -> None:
     """Other ranks may have sent it before one that we have sent, and the two would be mixed up."""
-    if not reduction.order or reduction.due or reduction.starts_last:
+    group, lacking = reduction.group, reduction.unused()
+    if not (lacking and reduction.order) or reduction.starts_last:
         return
-    ranks = set(process_groups_of(reduction.group))
     for other in Reduction.alive:
-        overtook = other.took_turn_at > reduction.touched_at and other not in reduction.order
-        if overtook and ranks.intersection(process_groups_of(other.group)):
-            lacking = reduction.unused() or reduction.group.buckets[0].params_list
+        if other.took_turn_at < reduction.touched_at or other in reduction.order:
+            continue
+        if set(process_groups_of(group)).isdisjoint(process_groups_of(other.group)):
+            continue
+        # A model that is always run under no_sync() has gradients but no counts, on all ranks.
+        if not (group.is_first_batch and any(b.grad_data.any() for b in group.buckets)):
             raise RuntimeError(
                 f"{reduction.name_of(lacking[0])} got no gradient, and buckets that do not wait "
                 "for it were reduced over the same ranks. Finish all model chunks together, with "

@@ -93,6 +93,14 @@ class TestUnusedParameters(DistributedTest):
 
         assert train(finalize_model_grads, (), (1,), (0,), ()) == 8  # all started in backward
         assert train(one_by_one, (), ()) == 8
+        eager, lazy = (wrap(Stage(), overlap_grad_reduce=True) for _ in range(2))
+        for _ in range(2):  # a model that never starts in backward lacks nothing
+            lazy.zero_grad_buffer()
+            with lazy.no_sync():
+                lazy(gradients_for(lazy)).backward()
+            step(eager)
+            lazy.finish_grad_sync()
+            assert_mean(lazy, lambda rank: [gradients_for(lazy, rank=rank)])
         with pytest.raises(RuntimeError, match=r"first got no gradient.*finalize_model_grads"):
             train(one_by_one, (), (0, 1))
 
