@@ -69,7 +69,7 @@ def send(group: Any, stock: Callable[..., None], averaged: bool, whole: bool | N
     op = dist.ReduceOp.AVG if averaged or config.average_in_collective else dist.ReduceOp.SUM
     works, async_op = [], is_asynchronous(config)
     for ranks in process_groups_of(group):
-        options = {"op": op, "group": ranks, "async_op": async_op}
+        options: dict[str, Any] = {"op": op, "group": ranks, "async_op": async_op}
         with megatron["_coalescing_manager"](ranks, async_ops=async_op) as coalesced:
             if ranks is getattr(group, _ACROSS, None):
                 alone = [dist.all_reduce(shard_of(group, b), **options) for b in group.buckets]
