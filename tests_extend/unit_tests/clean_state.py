@@ -22,6 +22,8 @@ from tests_extend.unit_tests.snapshot import Snapshot
 _RESTORED_PACKAGES = "megatron", "mega_adapt"
 # What tests and Megatron import inside functions. Some releases lack some of them.
 _IMPORTED_LATE = (
+    "megatron.core.extensions.kitchen",
+    "megatron.core.fusions.fused_cross_entropy",
     "megatron.core.fusions.fused_embedding_wgrad",
     "megatron.core.models.gpt",
     "megatron.training",

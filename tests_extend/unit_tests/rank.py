@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import multiprocessing
 import os
 import pickle
@@ -95,6 +96,7 @@ def _join_job(index, world_size, folder):
     os.environ.update(RANK=str(index), WORLD_SIZE=str(world_size), LOCAL_RANK=str(device))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     share_a_gpu()
+    _share_one_gloo_thread(loopback)
     torch.cuda.set_device(device)
     torch.distributed.init_process_group(
         "nccl" if machine.ON_GPU else "gloo",
@@ -102,3 +104,22 @@ def _join_job(index, world_size, folder):
         rank=index,
         world_size=world_size,
     )
+
+
+@functools.cache
+def _share_one_gloo_thread(interface):
+    """Each gloo group would have a thread that polls, and Megatron makes dozens of groups."""
+    from torch.distributed import ProcessGroupGloo, distributed_c10d
+
+    device = ProcessGroupGloo.create_device(interface=interface)
+
+    class OnOneDevice(ProcessGroupGloo):
+        def __init__(self, store, rank, size, timeout, **_):
+            options = ProcessGroupGloo._Options()
+            options._devices, options._timeout = [device], timeout
+            super().__init__(store, rank, size, options)
+
+    distributed_c10d.ProcessGroupGloo = OnOneDevice
+    if hasattr(os, "SCHED_BATCH"):  # or that thread spins whenever it interrupts a lock's holder
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))
