@@ -20,7 +20,6 @@ UNEVEN = "--pipeline-model-parallel-size 2 --pipeline-num-transformer-layers [3,
 
 @pytest.mark.skipif(RELEASE < (0, 21), reason="the example needs megatron-core 0.21")
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="stock loads no checkpoint here")
-@pytest.mark.slow
 def test_a_run_handed_from_stock_to_us_and_back_follows_an_unbroken_one(tmp_path):
     def train(steps, *flags, **settings):
         """The loss and gradient norm at each step, what ran, and the job's log."""
