@@ -5,13 +5,14 @@ READY := $(VENV)/.ready
 # torch is held at the release that the figures in docs/ were measured on.
 PINS := 'torch==2.11.*'
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
+SEEDS := 0-299
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 ON_RELEASES := sh scripts/test_releases.sh $(BIN)/python
 
 # Every test process imports torch, so what it imports is compiled once, on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest releases torches test-oldest-torch test-newest-torch lint bench clean
+.PHONY: demo test test-all parity test-oldest releases torches test-oldest-torch test-newest-torch lint bench clean
 
 demo: $(READY)
 	$(BIN)/python examples/compare.py
@@ -21,6 +22,9 @@ test: $(READY)
 
 test-all: $(READY)
 	$(PYTEST)
+
+parity: $(READY)
+	$(PYTEST) tests_extend/system_tests/test_parity.py --seeds $(SEEDS)
 
 test-oldest: $(READY)
 	$(ON_RELEASES) "$(firstword $(RELEASES))" $(PYTEST) -m 'not slow' $$(grep '^[^#]' scripts/oldest_tests.txt)

@@ -3,6 +3,15 @@ import pytest
 from tests_extend.machine import ON_GPU
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=seeds, help="for test_parity.py, such as 17 or 0-299,512")
+
+
+def seeds(text):
+    spans = [[int(end) for end in part.split("-")] for part in text.replace(",", " ").split()]
+    return [seed for span in spans for seed in range(span[0], span[-1] + 1)]
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -1,0 +1,277 @@
+"""What frameworks do to Megatron. A job calls each method of its habit at the point that it names.
+
+Both sides follow the habit, so it must be something that works on stock.
+"""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import random
+
+import mega_adapt
+import torch
+import torch.distributed as dist
+from megatron.core import distributed, tensor_parallel
+from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
+from megatron.core.models.gpt import GPTModel
+from megatron.core.optimizer import optimizer
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.module import Float16Module
+
+from tests_extend.machine import DEVICE
+
+
+class Plain:
+    model_class = GPTModel
+    may_displace = ()  # the features that may leave this habit to stock
+    imports_us_late = False
+
+    def __init__(self, job):
+        self.job = job
+
+    def before_initialising(self):
+        pass
+
+    def config(self, config):
+        return config
+
+    def after_building(self, model):
+        pass
+
+    def before_step(self):
+        pass
+
+    def token_losses(self, model, inputs, labels, mask):
+        """Or, before the last stage, the hidden states."""
+        return model(**inputs, labels=labels, loss_mask=mask)
+
+    def after_backward(self):
+        """Returns gradients of its own, by name."""
+        return {}
+
+
+class Proxy(dist.ProcessGroup):
+    def __init__(self, group):
+        super().__init__(group.rank(), group.size())
+        self.real = group
+
+    def __getattribute__(self, name):
+        if name == "real" or name.startswith("__"):
+            return super().__getattribute__(name)
+        return getattr(self.real, name)
+
+
+class ProxiedGroups(Plain):
+    """As slime: `new_group` returns a wrapper, which torch.distributed's functions remove."""
+
+    def before_initialising(self):
+        def real(value):
+            return value.real if isinstance(value, Proxy) else value
+
+        def unwrapping(function):
+            return lambda *args, **options: function(
+                *map(real, args), **{name: real(value) for name, value in options.items()}
+            )
+
+        def new_group(*args, make=dist.new_group, **options):
+            group = make(*args, **options)
+            return Proxy(group) if isinstance(group, dist.ProcessGroup) else group
+
+        for name, function in list(vars(dist).items()):
+            takes_one = inspect.isfunction(function) and "group" in _parameters(function)
+            if takes_one and name not in ("isend", "irecv"):  # P2POp knows these by identity
+                setattr(dist, name, unwrapping(function))
+        dist.P2POp.__init__ = unwrapping(dist.P2POp.__init__)
+        dist.new_group = new_group
+
+
+def _parameters(function):
+    return inspect.signature(function).parameters
+
+
+class WrappedMethods(Plain):
+    """Another library times some of Megatron's methods."""
+
+    may_displace = ("head",)
+    methods = (
+        (_ParamAndGradBucketGroup, "start_grad_sync"),
+        (_ParamAndGradBucketGroup, "finish_grad_sync"),
+        (distributed.DistributedDataParallel, "finish_grad_sync"),
+        (distributed.DistributedDataParallel, "zero_grad_buffer"),
+        (GPTModel, "_postprocess"),
+        (GPTModel, "compute_language_model_loss"),
+        (tensor_parallel.ColumnParallelLinear, "forward"),
+        (DotProductAttention, "forward"),
+        (MLP, "forward"),
+        (optimizer.MixedPrecisionOptimizer, "step_with_ready_grads"),
+        (optimizer.MixedPrecisionOptimizer, "prepare_grads"),
+    )
+
+    def before_initialising(self):
+        def timed(method):
+            return functools.wraps(method)(lambda *args, **options: method(*args, **options))
+
+        for owner, name in random.Random(self.job.case.seed).sample(self.methods, 4):
+            setattr(owner, name, timed(getattr(owner, name)))
+
+
+class WrappedBeforeOurImport(WrappedMethods):
+    may_displace = "head", "grad_buckets", "attention", "layers", "optimizer"
+    imports_us_late = True
+
+    def before_initialising(self):
+        super().before_initialising()
+        if self.job.ours:
+            mega_adapt.configure(disable="")
+
+
+class CopiedConfig(Plain):
+    def config(self, config):
+        return copy.deepcopy(config)
+
+
+class RebuiltConfig(Plain):
+    """As Megatron-Bridge, which stores a config field by field."""
+
+    def config(self, config):
+        fields = (field.name for field in dataclasses.fields(config) if field.init)
+        return type(config)(**{name: getattr(config, name) for name in fields})
+
+
+class Subclassed(Plain):
+    class model_class(GPTModel):
+        def _postprocess(self, *args, **options):
+            return super()._postprocess(*args, **options) * 1
+
+
+class ValueHead(Plain):
+    """The last stage has a second head, in a DDP of its own."""
+
+    head = None
+
+    def after_building(self, model):
+        if model.post_process:
+            config = model.config
+            linear = torch.nn.Linear(config.hidden_size, 1, bias=False, device=DEVICE)
+            linear.weight.data.copy_(torch.linspace(-0.1, 0.1, config.hidden_size))
+            linear.config = config
+            module = Float16Module(config, linear) if config.fp16 or config.bf16 else linear
+            buckets = distributed.DistributedDataParallelConfig(
+                grad_reduce_in_fp32=True, check_for_nan_in_grad=not config.fp16
+            )
+            self.head, self.linear = (
+                distributed.DistributedDataParallel(config, buckets, module),
+                linear,
+            )
+            self.last_chunk = model
+            model.decoder.register_forward_hook(self._evaluate)
+
+    def _evaluate(self, decoder, inputs, hidden):
+        self.value_loss = self.linear(hidden).float().square().mean()
+
+    def before_step(self):
+        if self.head:
+            self.head.zero_grad_buffer()
+
+    def token_losses(self, model, inputs, labels, mask):
+        self.value_loss = 0
+        output = super().token_losses(model, inputs, labels, mask)
+        return output + self.value_loss if torch.is_tensor(self.value_loss) else output
+
+    def after_backward(self):
+        if not self.head:
+            return {}
+        self.head.finish_grad_sync()
+        return {"value head": self.linear.weight.main_grad}
+
+
+class TensorHooks(Plain):
+    """A monitor looks at every weight's gradient."""
+
+    def after_building(self, model):
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.register_hook(lambda gradient: None)
+
+
+class ModuleHooks(Plain):
+    """Hooks that change what norms, attention and the output layer return."""
+
+    may_displace = ("head",)
+
+    def after_building(self, model):
+        def scaled(module, inputs, output):
+            return (output[0] * 0.9, *output[1:]) if isinstance(output, tuple) else output * 0.9
+
+        for name, module in model.named_modules():
+            if name.endswith(("layernorm", "core_attention", "linear_fc1", "output_layer")):
+                module.register_forward_hook(scaled)
+
+
+class OwnLoss(Plain):
+    """As in RL: it asks for logits, takes their log-probabilities, and then reads them again."""
+
+    may_displace = ("head",)
+
+    def token_losses(self, model, inputs, labels, mask):
+        logits = model(**inputs)
+        if not self.job.ends_the_pipeline(model):
+            return logits
+        logits = logits / 0.7
+        losses = tensor_parallel.vocab_parallel_cross_entropy(logits.clone(), labels)
+        return losses + 0.01 * logits.square().mean(-1)
+
+
+class ScoresFirst(Plain):
+    """As in RL: a forward pass without gradients comes before each step."""
+
+    def before_step(self):
+        for chunk in self.job.wrapped:
+            chunk.eval()
+        with torch.no_grad():
+            self.job.run_schedule(forward_only=True)
+        for chunk in self.job.wrapped:
+            chunk.train()
+
+
+class Offloading(Plain):
+    """As verl: gradients and the optimizer's state leave between steps, and return elsewhere."""
+
+    def before_step(self):
+        job, held = self.job, []
+        for buffer in job.buffers():
+            storage = buffer.grad_data.untyped_storage()
+            size = storage.nbytes()
+            storage.resize_(0)
+            held.append(torch.full((size,), 255, dtype=torch.uint8, device=DEVICE))  # NaNs
+            storage.resize_(size)
+        for member in getattr(job.optimizer, "chained_optimizers", [job.optimizer]):
+            for state in member.optimizer.state.values() if member.optimizer else ():
+                for name in {"exp_avg", "exp_avg_sq"} & state.keys():
+                    state[name] = state[name].clone()
+            masters = getattr(member, "shard_fp32_from_float16_groups", ())
+            for group in masters or getattr(member, "fp32_from_float16_groups", ()):
+                for weight in group:
+                    weight.data = weight.data.clone()
+
+
+HABITS = {
+    habit.__name__: habit
+    for habit in (
+        Plain,
+        ProxiedGroups,
+        WrappedMethods,
+        WrappedBeforeOurImport,
+        CopiedConfig,
+        RebuiltConfig,
+        Subclassed,
+        ValueHead,
+        TensorHooks,
+        ModuleHooks,
+        OwnLoss,
+        ScoresFirst,
+        Offloading,
+    )
+}

@@ -1,0 +1,89 @@
+"""Configurations drawn at random train as they do on stock Megatron, in an unpatched process.
+
+`make parity` runs hundreds, and `pytest tests_extend/system_tests/test_parity.py --seeds 17` one.
+"""
+
+import collections
+import functools
+import pprint
+
+import mega_adapt
+import numpy as np
+
+from tests_extend.parity.cases import draw
+from tests_extend.parity.habits import HABITS
+from tests_extend.parity.job import train
+from tests_extend.unit_tests.launcher import run_on_ranks
+
+# Of each figure's norm. A change of a 16-bit weight is rounded at the size of the weight itself.
+TOLERANCES = {
+    "float32": {"loss": 1e-5, "norm": 1e-5, "gradient": 1e-4, "change of weight": 1e-3},
+    "float16": {"loss": 1e-3, "norm": 2e-3, "gradient": 1e-2, "change of weight": 0.1},
+    "bfloat16": {"loss": 1e-2, "norm": 2e-2, "gradient": 6e-2, "change of weight": 0.3},
+}
+
+# When each feature must have run, on the last rank at least. A new feature adds its line.
+DUE = {
+    "losses": lambda case: "head_memory_mib" not in case.settings,
+    "head": lambda case: "head_memory_mib" in case.settings,
+    "grad_buckets": lambda case: True,
+    "attention": lambda case: True,
+    "layers": lambda case: case.model["bias_dropout_fusion"] and not case.model["add_bias_linear"],
+    "pipeline_layers": lambda case: case.pp > 1 or case.noop_chunks,
+    "sequence_parallel": lambda case: case.model["sequence_parallel"],
+    "aux_losses": lambda case: "num_moe_experts" in case.model,
+    "parallel_state": lambda case: False,  # it serves arguments that stock no longer has
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        cases = map(draw, metafunc.config.getoption("seeds") or range(len(HABITS)))
+        name = "{0.seed}-{0.habit}-{0.world_size}ranks".format
+        metafunc.parametrize("case", list(cases), ids=name)
+
+
+def test_every_feature_takes_part():
+    assert {row.feature for row in mega_adapt.status()} - {"cpu", "user"} == DUE.keys()
+
+
+def differences(ours, stock):
+    """For each figure, the norm of its difference over all ranks, relative to its own."""
+    gaps, sizes = collections.Counter(), collections.Counter()
+    for mine, true in zip(ours, stock, strict=True):
+        assert mine.keys() == true.keys()
+        for key in true:
+            assert mine[key].shape == true[key].shape, key
+            gaps[key] += np.square(mine[key] - true[key]).sum()
+            sizes[key] += np.square(true[key]).sum()
+    return {key: float(np.sqrt(gaps[key] / max(sizes[key], 1e-30))) for key in gaps}
+
+
+def train_on_ranks(case, ours):
+    late = ours and HABITS[case.habit].imports_us_late
+    settings = {} if ours and not late else {"MEGA_ADAPT_DISABLE": "all"}
+    print("Training", "with mega_adapt" if ours else "on stock")
+    job = functools.partial(train, case, ours)
+    return zip(*run_on_ranks(job, case.world_size, fresh=late, **settings), strict=True)
+
+
+def test_three_steps_give_stocks_losses_gradients_and_weights(case):
+    print(f"To repeat this case, pass --seeds {case.seed}.\n{pprint.pformat(case, width=100)}")
+    stock, statuses = train_on_ranks(case, ours=False)
+    patched = [row for status in statuses for row in status if row.ran or row.state != "disabled"]
+    assert {row.feature for row in patched} <= {"cpu"}
+
+    ours, statuses = train_on_ranks(case, ours=True)
+    found, tolerances = differences(ours, stock), TOLERANCES[case.dtype]
+    for kind in tolerances:
+        print(case.dtype, kind, f"within {max(found[key] for key in found if key[1] == kind):.1e}")
+    wrong = [
+        f"step {step}, {kind} {name}: {gap:.2g}"
+        for (step, kind, name), gap in found.items()
+        if not gap <= tolerances[kind]
+    ]
+    assert not wrong, "\n".join(["These differ from stock's:", *wrong[:20]])
+
+    due = {feature for feature, is_due in DUE.items() if is_due(case)}
+    ran = {row.feature for row in statuses[-1] if row.ran}
+    assert due - set(HABITS[case.habit].may_displace) <= ran, statuses[-1]
