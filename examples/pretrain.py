@@ -15,21 +15,18 @@ from typing import Any
 
 import mega_adapt  # noqa: F401
 import torch
-from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
 from megatron.training import get_args, global_vars, pretrain
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
 
-# A small model that needs neither Apex nor Transformer Engine. Your flags come after these.
+# A small model, with Megatron's default kernels. Your flags come after these.
 FLAGS = """
 --num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 64
 --max-position-embeddings 64 --position-embedding-type rope --disable-bias-linear
 --tokenizer-type NullTokenizer --vocab-size 256 --num-workers 0
 --micro-batch-size 4 --global-batch-size 16 --train-iters 100 --lr 3e-3
 --log-interval 10 --save-interval 50 --eval-iters 0 --eval-interval 1000
---transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion
---no-gradient-accumulation-fusion
 """
 
 
@@ -72,8 +69,6 @@ def summed_loss(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[
 
 def main() -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    # The wheel has these helpers built, and lacks the Makefile that this would run.
-    dataset_utils.compile_helpers = lambda: None
     sys.argv[1:1] = FLAGS.split()
     args = parse_and_validate_args()
     config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))

@@ -18,7 +18,6 @@ from megatron.core.transformer.moe import moe_utils
 
 from tests_extend.commons import status_of
 from tests_extend.machine import DEVICE
-from tests_extend.models import mtp_allowed
 
 HAS_CLASS = hasattr(moe_utils, "get_moe_metrics_tracker")
 TAKES_COUNT = "num_moe_layers" in inspect.signature(moe_utils.track_moe_metrics).parameters
@@ -136,18 +135,17 @@ def _chunk(config, vp_stage):
     if config.mtp_num_layers:
         mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, last, False, vp_stage=vp_stage)
     place = {"ignore_virtual": False, "vp_stage": vp_stage}
-    with mtp_allowed():
-        model = GPTModel(
-            config,
-            block,
-            VOCAB_SIZE,
-            TOKENS,
-            pre_process=parallel_state.is_pipeline_first_stage(**place),
-            post_process=parallel_state.is_pipeline_last_stage(**place),
-            position_embedding_type="none",
-            mtp_block_spec=mtp,
-            vp_stage=vp_stage,
-        )
+    model = GPTModel(
+        config,
+        block,
+        VOCAB_SIZE,
+        TOKENS,
+        pre_process=parallel_state.is_pipeline_first_stage(**place),
+        post_process=parallel_state.is_pipeline_last_stage(**place),
+        position_embedding_type="none",
+        mtp_block_spec=mtp,
+        vp_stage=vp_stage,
+    )
     for name, parameter in model.named_parameters():
         if local := re.match(r"decoder\.layers\.(\d+)", name):
             number = model.decoder.layers[int(local[1])].layer_number

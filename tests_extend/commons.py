@@ -6,10 +6,6 @@ from tests_extend import machine
 import mega_adapt
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.transformer.moe import moe_utils
-
-# Without Transformer Engine, 0.16's router reads this name and never defines it.
-vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 def initialize_model_parallel(*args, seed=1234, **kwargs):
@@ -22,11 +18,12 @@ def initialize_model_parallel(*args, seed=1234, **kwargs):
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
-def status_of(name):
+def status_of(name, feature=None):
     """The status row of our patch on this function or method."""
     (row,) = (
         row
         for row in mega_adapt.status()
-        if row.target.replace(":", ".").endswith(f".{name}") and row.feature != "user"
+        if row.target.replace(":", ".").endswith(f".{name}")
+        and (row.feature == feature if feature else row.feature != "user")
     )
     return row

@@ -1,7 +1,5 @@
 """A small real GPTModel."""
 
-from unittest import mock
-
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
@@ -9,17 +7,11 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_layer_local_spec,
     get_gpt_mtp_block_spec,
 )
-from megatron.core.transformer import TransformerConfig, multi_token_prediction
+from megatron.core.transformer import TransformerConfig
 
 from tests_extend.machine import DEVICE
 
 VOCAB_SIZE = 96
-
-
-def mtp_allowed():
-    """Without Transformer Engine, this check of 0.21's raises a TypeError for any MTP layer."""
-    check = "is_inference_column_parallel_linear"
-    return mock.patch.object(multi_token_prediction, check, return_value=False, create=True)
 
 
 def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, **config_options):
@@ -38,16 +30,15 @@ def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, **config_o
     )
     layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm)
     mtp = get_gpt_mtp_block_spec(config, layer, False) if config.mtp_num_layers else None
-    with mtp_allowed():
-        model = model_class(
-            config,
-            layer,
-            VOCAB_SIZE,
-            8,
-            parallel_output=parallel_output,
-            share_embeddings_and_output_weights=tied,
-            mtp_block_spec=mtp,
-        )
+    model = model_class(
+        config,
+        layer,
+        VOCAB_SIZE,
+        8,
+        parallel_output=parallel_output,
+        share_embeddings_and_output_weights=tied,
+        mtp_block_spec=mtp,
+    )
     return model.to(DEVICE)
 
 

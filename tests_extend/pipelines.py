@@ -22,7 +22,7 @@ from megatron.core.transformer import TransformerConfig
 
 from tests_extend.commons import initialize_model_parallel
 from tests_extend.machine import DEVICE
-from tests_extend.models import VOCAB_SIZE, mtp_allowed
+from tests_extend.models import VOCAB_SIZE
 
 LENGTH, MICROBATCHES = 8, 4
 
@@ -72,19 +72,18 @@ class Pipeline:
             spec = get_gpt_layer_local_spec()
         mtp = config.mtp_num_layers and get_gpt_mtp_block_spec(config, spec, False, vp_stage=stage)
         where = {"ignore_virtual": False, "vp_stage": stage}
-        with mtp_allowed():
-            model = GPTModel(
-                config,
-                spec,
-                VOCAB_SIZE,
-                LENGTH,
-                pre_process=parallel_state.is_pipeline_first_stage(**where),
-                post_process=parallel_state.is_pipeline_last_stage(**where),
-                share_embeddings_and_output_weights=self.tied,
-                position_embedding_type="rope",
-                mtp_block_spec=mtp,
-                vp_stage=stage,
-            )
+        model = GPTModel(
+            config,
+            spec,
+            VOCAB_SIZE,
+            LENGTH,
+            pre_process=parallel_state.is_pipeline_first_stage(**where),
+            post_process=parallel_state.is_pipeline_last_stage(**where),
+            share_embeddings_and_output_weights=self.tied,
+            position_embedding_type="rope",
+            mtp_block_spec=mtp,
+            vp_stage=stage,
+        )
         return model.to(DEVICE)
 
     def layer_numbers(self):

@@ -87,9 +87,14 @@ def _adopt(new: Any) -> None:
     settings.current = new
 
 
+# Their code has run, though Python counts them as half imported until their hooks return.
+_being_patched: dict[str, ModuleType] = {}
+
+
 def _on_import(module: ModuleType) -> None:
     name = module.__name__
     PROCESS.hooked.discard(name)
+    _being_patched[name] = module
     try:
         _advance(module)
     except BaseException:
@@ -100,6 +105,8 @@ def _on_import(module: ModuleType) -> None:
         del sys.modules[name]
         _hook([name])
         raise
+    finally:
+        del _being_patched[name]
 
 
 def _hook(module_names: Iterable[str]) -> None:
@@ -159,8 +166,7 @@ def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType |
     patch = record.patch
     awaited = []
     for home in patch.homes:
-        fresh = just_imported is not None and just_imported.__name__ == home
-        module = just_imported if fresh else lookup.finished_module(home)
+        module = _being_patched.get(home) or lookup.finished_module(home)
         if module is None:
             awaited.append(home)
         elif patch.mode == "add" or lookup.attribute(module, patch.name) is not None:

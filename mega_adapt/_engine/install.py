@@ -22,7 +22,8 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
     import wrapt
 
     if record.patch.mode == "add":
-        return Verdict(taken=vars(module).get(record.patch.name) is not None)
+        held = vars(module).get(record.patch.name)
+        return Verdict(taken=held is not None and not _is_mock(held))
     parent, _, original = wrapt.resolve_path(module, record.patch.name)
     if not callable(original) and not isinstance(original, classmethod):
         raise Unfit(f"it is a {type(original).__name__}, not a function, method or class")
@@ -56,7 +57,10 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
         return
     name = record.patch.name
     if record.patch.mode == "add":
+        held = vars(module).get(name)
         record.installed = vars(module)[name] = stand_in.for_new_name(module, record)
+        if _is_mock(held):
+            references.rebind(held, record.installed)
         return
     parent, _, original = wrapt.resolve_path(module, name)
     try:
@@ -69,3 +73,8 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
         references.rebind(original, record.installed)
     if verdict.holders:
         record.note(f"the original is still held by {verdict.holders}")
+
+
+def _is_mock(value: object) -> bool:
+    """What Megatron holds in place of a class whose base is in a package that is missing."""
+    return type(value).__module__ == "unittest.mock"

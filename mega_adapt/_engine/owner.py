@@ -50,8 +50,10 @@ def displacements(records: Iterable["Record"]) -> dict["Record", str]:
             continue
         name = record.patch.name
         found = {home: lookup.attribute(sys.modules.get(home), name)}
-        # A library may replace only the copy that a caller imported. An added name has namesakes.
-        if record.feature.swaps and record.patch.mode != "add" and "." not in name:
+        if record.patch.mode == "add" and (found[home] is None or is_own(found[home], home)):
+            continue  # this install needs no addition
+        # A library may replace only the copy that a caller imported. Lesser names have namesakes.
+        if record.is_needed and "." not in name:
             for module, namespace in namespaces.items():
                 if name in namespace and _project(module) == _project(home):
                     found[module] = namespace[name]

@@ -23,7 +23,7 @@ class Patch:
     wrapper: Callable[[Any, Record], Any]  # takes the original, returns its replacement
     # replace: the replacement is called while the feature is on, outside `stock()`.
     # watch:   it gets every call, and asks `record.takes()` before it changes anything.
-    # add:     Megatron lacks this name. The wrapper gets the module, and returns the value.
+    # add:     Megatron lacks or mocks this name. The wrapper gets the module and returns a value.
     mode: Literal["replace", "watch", "add"] = "replace"
     # With `needs`, the replacement gets these parameters by keyword, and those in `knows` that
     # the target has. A call that sets any other goes to the original.
@@ -55,8 +55,8 @@ class Feature:
     is_set_up: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
-        names = [patch.name for patch in self.patches]
-        if twice := [name for name in names if names.count(name) > 1]:
+        targets = [(patch.name, home) for patch in self.patches for home in patch.homes]
+        if twice := [name for name, home in targets if targets.count((name, home)) > 1]:
             raise ValueError(f"The feature {self.name!r} has two patches named {twice[0]}.")
         self.records = [Record(self, patch) for patch in self.patches]
 

@@ -143,6 +143,10 @@ def test_a_new_argument_goes_to_stock_only_when_it_is_set(on_release):
 def test_transformer_engines_loss_is_served_unless_the_call_needs_more(on_release):
     """Its real one needs a GPU, and is in system_tests/test_stacks.py."""
     function = """
+        class TELinear: pass
+        TEColumnParallelLinear = TELayerNormColumnParallelLinear = TERowParallelLinear = TELinear
+        TEGroupedLinear = TEColumnParallelGroupedLinear = TERowParallelGroupedLinear = TELinear
+        TEDotProductAttention = TELinear
         def te_parallel_cross_entropy(
             logits, labels, tp_group, is_cg_capturable=False, overwrite_input=True,
             return_argmax=False, grad_fp8_format=None,

@@ -4,7 +4,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, safe_globals, tensor_parallel
+from megatron.core import dist_checkpointing, tensor_parallel
 
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.machine import ON_GPU
@@ -68,9 +68,6 @@ class TestMegatronOnCpu(DistributedTest):
         assert draws[0][1] == draws[1][1]
 
     def test_a_checkpoint_saved_at_tp2_loads_at_tp1_with_stocks_loss(self, tmp_path):
-        # Megatron 0.21's allow-list lacks the module where Python 3.13 keeps its paths.
-        if unpickler := getattr(safe_globals, "SafeDCPUnpickler", None):
-            unpickler._SAFE_CLASSES |= {(type(tmp_path).__module__, "PosixPath")}
         initialize_model_parallel(2)
         model = small_gpt()
         with torch.no_grad():

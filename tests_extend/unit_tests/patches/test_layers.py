@@ -52,7 +52,7 @@ def test_megatrons_compiled_function_is_not_taken_for_another_librarys():
 
         x = torch.arange(3.0)
         assert get_bias_dropout_add(True, True)((x, None), x, 0.0).tolist() == [0, 2, 4]
-        (row,) = (row for row in mega_adapt.status() if row.feature == "layers")
+        (row,) = (row for row in mega_adapt.status() if "bias_dropout_add" in row.target)
         assert row.state == "active" and row.ran, row
         """
     )

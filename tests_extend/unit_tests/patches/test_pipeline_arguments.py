@@ -148,7 +148,7 @@ class TestThroughMegatron(DistributedTest):
 
         numbers, found = trained(f"{SPLIT} {MATRIX} --num-layers-per-virtual-pipeline-stage 1")
         assert numbers == [[[], [6]], [[1], [7]], [[2], [8]], [[3, 4, 5], []]]
-        assert status_of("validate_args").ran
+        assert status_of("validate_args", "pipeline_layers").ran
         with mega_adapt.stock():
             assert_same_steps(found, trained("--pipeline-model-parallel-size 1")[1])
 

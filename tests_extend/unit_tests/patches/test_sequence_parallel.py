@@ -30,10 +30,10 @@ class TestTorchNorms(DistributedTest):
     def test_their_gradients_equal_tp1s(self, options):
         initialize_model_parallel(1)
         expected = norm_gradients(**options)
-        assert not status_of("WrappedTorchNorm.__new__").ran
+        assert not status_of("WrappedTorchNorm.__new__", "sequence_parallel").ran
         initialize_model_parallel(2)
         torch.testing.assert_close(norm_gradients(sequence_parallel=True, **options), expected)
-        assert status_of("WrappedTorchNorm.__new__").ran
+        assert status_of("WrappedTorchNorm.__new__", "sequence_parallel").ran
         assert all(gradient.any() for name, gradient in expected.items() if "weight" in name)
 
     def test_stock_refuses(self):

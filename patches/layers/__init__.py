@@ -7,7 +7,8 @@ is nothing to fuse, and entering the compiled function costs the host more than 
 from collections.abc import Callable
 from typing import Any
 
-from .._engine import Feature, Patch, Record
+from ..._engine import Feature, Patch, Record
+from . import without_te
 
 
 def _adding_directly(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -34,5 +35,6 @@ LAYERS = Feature(
             mode="watch",
             optional=True,
         ),
+        *without_te.PATCHES,
     ),
 )

@@ -1,0 +1,116 @@
+"""Puts our modules where Megatron's specs look for Transformer Engine's."""
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from packaging.version import Version
+
+from ...._engine import Record
+from ..._megatron.overrides import overriding
+from .norms import te_norm
+from .presence import stands_in
+
+
+def our_module(extension: ModuleType, record: Record) -> Any:
+    from . import attention, grouped_linears, linears
+
+    module_class = (vars(attention) | vars(grouped_linears) | vars(linears))[record.patch.name]
+    module_class.record = record
+    return module_class
+
+
+def from_extension(module: ModuleType, record: Record) -> Any:
+    from megatron.core.extensions import transformer_engine
+
+    return getattr(transformer_engine, record.patch.name)
+
+
+def provider(module: ModuleType, record: Record) -> Callable[..., Any]:
+    def build_provider(*args: Any, **kwargs: Any) -> Any:
+        from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+        return TESpecProvider(*args, **kwargs)
+
+    return build_provider
+
+
+def class_of_no_tensor(module: ModuleType, record: Record) -> type:
+    """Latent attention asks whether a tensor is an instance of it."""
+    return type(record.patch.name, (), {"__module__": module.__name__})
+
+
+def nothing(module: ModuleType, record: Record) -> None:
+    """0.16's router compares the name with None, and never defines it."""
+
+
+def our_norm(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def __new__(
+        cls: type, config: Any, hidden_size: int, eps: float = 1e-5, *args: Any, **kwargs: Any
+    ) -> Any:
+        if stands_in(record):
+            return te_norm(config, hidden_size, eps)
+        return original(cls, config, hidden_size, eps, *args, **kwargs)
+
+    return __new__
+
+
+def as_with_a_recent_te(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    """The provider works around faults of old releases, which our modules do not have."""
+    namespace = inspect.unwrap(original).__globals__
+
+    def choose_module(*args: Any, **kwargs: Any) -> Any:
+        if not stands_in(record):
+            return original(*args, **kwargs)
+        with overriding(namespace, is_te_min_version=lambda *_, **__: True):
+            return original(*args, **kwargs)
+
+    return choose_module
+
+
+def with_our_final_norm(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    """Its `_extra_state` is what Transformer Engine's final norm asks of a checkpoint."""
+    namespace = inspect.unwrap(original).__globals__
+
+    def _get_block_submodules(config: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
+        from megatron.core.extensions.transformer_engine import TENorm
+
+        if not (_names_our_projection(spec) and stands_in(record)):
+            return original(config, spec, *args, **kwargs)
+        with overriding(namespace, LayerNormImpl=TENorm):
+            return original(config, spec, *args, **kwargs)
+
+    return _get_block_submodules
+
+
+def _names_our_projection(spec: Any) -> bool:
+    from megatron.core.extensions.transformer_engine import TERowParallelLinear
+
+    for name in "submodules", "self_attention", "submodules", "linear_proj":
+        spec = getattr(spec, name, None)
+    return spec is TERowParallelLinear
+
+
+def with_latent_projections(original: Callable[..., None], record: Record) -> Callable[..., None]:
+    namespace = inspect.unwrap(original).__globals__
+
+    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        from megatron.core.extensions.transformer_engine import TELinear, TENorm
+
+        if not (getattr(config, "moe_latent_size", None) and stands_in(record)):
+            return original(self, config, *args, **kwargs)
+        with overriding(namespace, HAVE_TE=True, TELinear=TELinear, TENorm=TENorm):
+            original(self, config, *args, **kwargs)
+
+    return __init__
+
+
+def never_an_inference_layer(original: Callable[..., bool], record: Record) -> Callable[..., bool]:
+    """MTP asks. If Megatron was imported before us, the classes that it asks about are mocks."""
+    return lambda module: not stands_in(record) and original(module)
+
+
+def comparable_version(original: Callable[[], Any], record: Record) -> Callable[[], Any]:
+    """Up to 0.17, a missing Transformer Engine has the version None, and comparing that raises."""
+    return lambda: original() or (Version("0.0.0") if record.enabled else None)

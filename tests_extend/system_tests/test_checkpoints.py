@@ -1,0 +1,69 @@
+"""Checkpoints pass between Transformer Engine's spec as we serve it, stock, and the real thing.
+
+Each side runs on two ranks in a job of its own, and only ours has our features.
+"""
+
+import functools
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests_extend.machine import ON_GPU, ROOT
+from tests_extend.processes import HERE, TORCHRUN, python
+from tests_extend.spec_models import MODELS, ON_STOCK, assert_alike
+
+HAS_TE = ON_GPU and importlib.util.find_spec("transformer_engine") is not None
+NEEDS_TE = pytest.mark.skipif(not HAS_TE, reason="needs Transformer Engine and a GPU")
+NAMES = {"stock": ON_STOCK, "te": MODELS}
+CASES = [pytest.param("stock", name, marks=pytest.mark.slow) for name in ON_STOCK]
+CASES += [pytest.param("te", name, marks=NEEDS_TE) for name in MODELS]
+# Transformer Engine would round fp32 products to tf32. Compiling takes longer than the models do.
+VARIABLES = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_COMPILE_DISABLE": "1"}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    @functools.cache
+    def run_beside(peer):
+        folder = tmp_path_factory.mktemp(peer)
+        command = *TORCHRUN, 2, ROOT / "tests_extend" / "spec_job.py", folder
+
+        def job(sides):
+            python(*command, *sides, *NAMES[peer], **HERE, **VARIABLES)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(job, [("ours", peer), (peer, "ours")]))
+        return folder
+
+    def load(peer, side, work, name):
+        """The result on each rank."""
+        found = [torch.load(run_beside(peer) / f"{side}.{work}.{rank}")[name] for rank in range(2)]
+        for result in found:
+            assert not isinstance(result, str), f"{side}: {result}"
+        return found
+
+    return load
+
+
+@pytest.mark.parametrize(("peer", "name"), CASES)
+def test_each_side_goes_on_from_the_others_checkpoint_as_that_did(results, peer, name):
+    tolerance = 3e-3 if name == "bf16" else 1e-5
+    for writer, reader in ("ours", peer), (peer, "ours"):
+        pairs = results(peer, writer, "save", name), results(peer, reader, "resume", name)
+        for saved, resumed in zip(*pairs, strict=True):
+            print(f"{writer} to {reader}:", *(it["next"][0] for it in (saved, resumed)))
+            assert_alike(resumed["next"], saved["next"], tolerance, f"{writer} to {reader}")
+            assert resumed["later"] == pytest.approx(saved["later"], rel=tolerance)
+
+
+@NEEDS_TE
+@pytest.mark.parametrize("name", MODELS)
+def test_names_order_sharding_and_first_weights_are_transformer_engines(results, name):
+    pairs = results("te", "ours", "save", name), results("te", "te", "save", name)
+    for ours, theirs in zip(*pairs, strict=True):
+        assert ours["state"] == theirs["state"]
+        assert ours["keys"] == theirs["keys"]
+        assert ours["marks"] == theirs["marks"]
+        torch.testing.assert_close(ours["weights"], theirs["weights"], rtol=0, atol=0)
