@@ -112,7 +112,7 @@ class Reduction:
     def take_late_gradient(self, parameter: Tensor) -> None:
         overlaps = self.group.ddp_config.overlap_grad_reduce
         if not self.in_flight:
-            self.latecomer = parameter if overlaps else None  # harmless, unless finished again
+            self.latecomer = parameter  # harmless, unless the step is finished again
         elif overlaps or not all(map(collectives.is_repeatable, groups_of(self.ddp))):
             raise RuntimeError(f"{self.name_of(parameter)} {verdict.TOO_LATE}")
         else:  # the finish reduces all groups again, whichever of them this rank's backward fills
@@ -122,19 +122,24 @@ class Reduction:
     def finish(self, stock: Method, record: Record, force_all_reduce: bool | None) -> None:
         group, caller_judges, ours = self.group, self.finishing, record.takes()
         overlaps = group.ddp_config.overlap_grad_reduce
-        # Before 0.18, every finish in the first batch reduces.
-        once = not group.is_first_batch or getattr(group, "grad_reduce_finished", False)
-        if not once:
+        # Every finish reduces without overlap, and before 0.18 in the first batch too.
+        once = overlaps and (not group.is_first_batch or vars(group).get("grad_reduce_finished"))
+        if not once and self.latecomer is not None:
             self.latecomer = None
+            if not collectives.is_repeatable(group):  # no error: the script may have zeroed it
+                record.note(
+                    "a step was finished twice. Unless the gradients were zeroed in between, their "
+                    "sum is wrong: call zero_grad_buffer, or finish only after the last backward"
+                )
         with overriding(self, finishing=True):
             if self.due and not self.begun:
                 group.start_grad_sync(force_all_reduce=force_all_reduce)
             if ours and self.in_flight:
                 with overriding(group, start_grad_sync=lambda **_: None):  # or it reduces twice
                     stock(group, force_all_reduce=force_all_reduce)
-            elif ours and overlaps and once and self.begun:
+            elif ours and once and self.begun:
                 group.param_gather_dispatched = False  # all that a second finish has to do
-            elif ours and overlaps and once and (unused := self.unused()):
+            elif ours and once and (unused := self.unused()):
                 raise AssertionError(
                     f"This bucket group lacks a gradient: {self.name_of(unused[0])} has none. "
                     "DistributedDataParallel's finish_grad_sync counts it as zero; call that."

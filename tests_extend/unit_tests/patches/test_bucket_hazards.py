@@ -121,6 +121,16 @@ class TestLateGradients(DistributedTest):
                 ddp.finish_grad_sync()
             step(ddp, "the next one is clean")
 
+        for options, spoilt in ({}, False), (SHARDED, True):
+            ddp = wrap(Known(), **options)
+            step(ddp, 0)
+            ddp(gradients_for(ddp, 1)).backward()
+            ddp.finish_grad_sync()
+            told = status_of("_ParamAndGradBucketGroup.finish_grad_sync").reason
+            assert ("finished twice" in told) == spoilt
+            if not spoilt:
+                assert_mean(ddp, lambda r, d=ddp: [gradients_for(d, i, rank=r) for i in (0, 1)])
+
         # Without overlap the finish reduces again, which spoils a shard or a plain sum.
         for options in SHARDED, {"model_options": {"calculate_per_token_loss": True}}:
             ddp = wrap(Known(), **options)
