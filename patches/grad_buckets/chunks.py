@@ -121,7 +121,11 @@ def _excuse_unused(reduction: Reduction, ready: Record) -> None:
     if (group.is_first_batch and not counts) or not (unused := reduction.unused()):
         return
     name = reduction.name_of(unused[0])
-    ready.note(f"{name} got no gradient, so its bucket was reduced after backward")
+    ready.note(
+        f"{name} got no gradient, so its bucket was reduced after backward. If other ranks use it "
+        "and backward talks to them, as expert parallelism does, NCCL may now hang: in that case, "
+        "turn overlap_grad_reduce off"
+    )
     if group.is_first_batch:  # Megatron learns from these what to wait for in later batches
         counts.update(dict.fromkeys(unused, 1))
 
