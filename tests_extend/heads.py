@@ -57,7 +57,15 @@ def part(tensor, group):
     return tensor if group is None else tensor.chunk(group.size())[group.rank()]
 
 
-def check_head(kernels, problem, reduction="none", group=None, sequence_parallel=False, **options):
+def check_head(
+    kernels,
+    problem,
+    reduction="none",
+    group=None,
+    sequence_parallel=False,
+    ours=ops.linear_cross_entropy,
+    **options,
+):
     """With a reduction, the upstream gradient serves as token weights, and 3 takes its place."""
     hidden, weight, target, upstream = problem
     shares, given = upstream, {"reduction": reduction}
@@ -69,7 +77,7 @@ def check_head(kernels, problem, reduction="none", group=None, sequence_parallel
     split = group if sequence_parallel else None
     mine = leaves(part(hidden, split), part(weight, group))
     with running(kernels):
-        found = ops.linear_cross_entropy(
+        found = ours(
             *mine, target, group=group, sequence_parallel=sequence_parallel, **given, **options
         )
         (found * 3).backward(upstream if reduction == "none" else None)

@@ -7,14 +7,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from mega_adapt import ops
-from mega_adapt.kernels.loss import in_torch as loss_torch
-from mega_adapt.kernels.loss import in_triton as loss_triton
+from mega_adapt.kernels.loss import in_torch, in_triton
 
-from tests_extend.machine import DEVICE
+from tests_extend.machine import DEVICE, ON_GPU
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LOSS_TOLERANCE = {"rtol": 1e-5, "atol": 1e-6}
-# Most of a gradient's entries are tiny, so a larger atol would leave them unchecked.
 GRADIENT_TOLERANCE = {
     torch.float32: {"rtol": 1e-5, "atol": 1e-6},
     torch.float16: {"rtol": 1e-3, "atol": 1e-6},
@@ -59,6 +57,7 @@ def policy(logits, target, temperature=1.0, logit_scale=1.0, softcap=None, vocab
     x = logits[..., :vocab_size] * logit_scale
     if softcap:
         x = softcap * torch.tanh(x / softcap)
+    temperature = temperature[..., None] if torch.is_tensor(temperature) else temperature
     everyones = (x / temperature).log_softmax(-1)
     entropy = -(everyones.exp() * everyones.where(everyones > -torch.inf, 0)).sum(-1)
     log_probs = everyones.gather(-1, target.clamp(min=0)[..., None]).squeeze(-1)
@@ -80,11 +79,21 @@ def assert_matches(actual, wanted, group=None):
     (loss, gradient), (wanted_loss, wanted_gradient) = actual, wanted
     assert loss.dtype == torch.float32
     torch.testing.assert_close(loss.double(), wanted_loss.double(), **LOSS_TOLERANCE)
-    torch.testing.assert_close(
-        gradient.double(),
-        shard(wanted_gradient, group).double(),
-        **GRADIENT_TOLERANCE[gradient.dtype],
-    )
+    assert_gradient_matches(gradient, shard(wanted_gradient, group))
+
+
+def assert_gradient_matches(found, wanted):
+    dtype, found, wanted = found.dtype, found.double(), wanted.double()
+    torch.testing.assert_close(found, wanted, **GRADIENT_TOLERANCE[dtype])
+    if dtype == torch.float32:
+        return
+    # Most entries lie below the atol that the label's p - 1 needs, so each is held to one rounding.
+    # Triton's interpreter truncates instead. A few in a row may be differences that cancel.
+    limits = torch.finfo(dtype)
+    rounding = limits.eps / (2 if ON_GPU else 1) + 1e-4
+    underflow = max(limits.smallest_normal * limits.eps, 1e-30)
+    wrong = (found - wanted).abs() > rounding * wanted.abs() + underflow
+    assert (wrong.sum(-1) <= 1 + found.size(-1) // 200).all(), f"{wrong.sum()} entries are off"
 
 
 def check(kernels, logits, target, upstream, group=None, inplace_backward=False, **options):
@@ -120,7 +129,7 @@ def counting(module, names):
 
 
 def kernel_calls(kernels):
-    return counting({"torch": loss_torch, "triton": loss_triton}[kernels], loss_triton.__all__)
+    return counting({"torch": in_torch, "triton": in_triton}[kernels], in_triton.__all__)
 
 
 @contextlib.contextmanager

@@ -56,7 +56,13 @@ def version_of(tensor: Tensor) -> int:
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks)
+    return bool(module._forward_hooks or torch.nn.modules.module._global_forward_hooks)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    everywhere = torch.nn.modules.module
+    hooks = module._backward_hooks, module._backward_pre_hooks
+    return any((*hooks, everywhere._global_backward_hooks, everywhere._global_backward_pre_hooks))
 
 
 def process_groups_of_this_rank() -> Collection[Any]:

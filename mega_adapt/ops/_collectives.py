@@ -1,14 +1,26 @@
-"""The two collectives that torch renamed. Some releases warn at every use of an old name."""
+"""Process groups, through torch.distributed's functions alone: frameworks hand us proxies."""
 
 import torch.distributed as dist
 from torch import Tensor
 
-# Names, not functions: frameworks wrap torch.distributed's functions after we are imported.
+Group = dist.ProcessGroup | None  # None is this rank alone
+
+# torch renamed these two, and warns at each use of an old name. They are looked up at every call,
+# since frameworks wrap torch.distributed's functions after we are imported.
 ALL_GATHER, REDUCE_SCATTER = (
     ("all_gather_single", "reduce_scatter_single")
     if hasattr(dist, "all_gather_single")
     else ("all_gather_into_tensor", "reduce_scatter_tensor")
 )
+
+
+def shard_of(group: Group) -> tuple[int, int]:
+    """This rank's place in the group, and the group's size."""
+    if group is None or (size := dist.get_world_size(group)) == 1:
+        return 0, 1
+    if size < 0:
+        raise ValueError("group must be a process group that this rank belongs to.")
+    return dist.get_rank(group), size
 
 
 def all_gather(everyones: Tensor, mine: Tensor, group: dist.ProcessGroup) -> None:

@@ -1,4 +1,4 @@
-"""Collectives on many small things at once."""
+"""Collectives on many small things at once. Each caller says why all of its ranks arrive."""
 
 import math
 import zlib
@@ -25,7 +25,7 @@ def gather_texts(text: str, group: dist.ProcessGroup) -> list[str]:
     message = len(body).to_bytes(_HEADER, "little") + body
     packets = _gather_bytes(message, _PACKET, group)
     longest = _HEADER + max(int.from_bytes(packet[:_HEADER], "little") for packet in packets)
-    if longest > _PACKET:
+    if longest > _PACKET:  # every rank read the same packets, so all take this turn
         packets = _gather_bytes(message, longest, group)
     return [zlib.decompress(packet[_HEADER:]).decode() for packet in packets]
 
@@ -33,7 +33,7 @@ def gather_texts(text: str, group: dist.ProcessGroup) -> list[str]:
 def _gather_bytes(message: bytes, size: int, group: dist.ProcessGroup) -> list[bytes]:
     padded = bytearray(message[:size].ljust(size, b"\0"))
     mine = torch.frombuffer(padded, dtype=torch.uint8).to(_device_for(group))
-    everyones = mine.new_empty(size * group.size())
+    everyones = mine.new_empty(size * dist.get_world_size(group))
     all_gather(everyones, mine, group)
     received = bytearray(len(everyones))
     torch.frombuffer(received, dtype=torch.uint8).copy_(everyones)
@@ -65,7 +65,7 @@ def gather_rows(
 
     Without a destination, they stay on the collective's device.
     """
-    if not tensors:
+    if not tensors:  # the caller has agreed on their number
         return []
     shapes_by_rank = [
         [(count, *tensor.shape[1:]) for count, tensor in zip(rows, tensors, strict=True)]
@@ -75,10 +75,10 @@ def gather_rows(
     size = max(sum(map(_room, shapes, dtypes)) for shapes in shapes_by_rank) or _ALIGNMENT
     mine = torch.empty(size, dtype=torch.uint8, device=_device_for(group))
     for slot, tensor in zip(
-        _slots(mine, shapes_by_rank[group.rank()], dtypes), tensors, strict=True
+        _slots(mine, shapes_by_rank[dist.get_rank(group)], dtypes), tensors, strict=True
     ):
         slot.copy_(tensor)
-    everyones = mine.new_empty(size * group.size())
+    everyones = mine.new_empty(size * dist.get_world_size(group))
     all_gather(everyones, mine, group)
     packets = everyones.to(destination).split(size)
     slots = [_slots(*pair, dtypes) for pair in zip(packets, shapes_by_rank, strict=True)]
@@ -100,7 +100,8 @@ def _slots(
 
 
 def _device_for(group: dist.ProcessGroup) -> torch.device:
-    backends = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
-    if "nccl" in backends or "cpu:" not in backends:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    backend = dist.get_backend(group)  # such as "gloo", "cpu:gloo,cuda:nccl" or "undefined"
+    serves_cpu = backend in ("gloo", "mpi") or ("cpu:" in backend and "nccl" not in backend)
+    if serves_cpu or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())

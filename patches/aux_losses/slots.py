@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.moe.tally import adder
+from ...ops.moe.accumulate import adder
 from . import AUX_LOSSES, tracker
 from .architecture import SEEN
 

@@ -1,13 +1,11 @@
 """What travels from the output layer to the loss in place of the logits."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..._engine import PatchError
-from ...ops.head.projection import Rows
 
 
 class Deferred:
@@ -16,7 +14,7 @@ class Deferred:
     def __init__(self, hidden: Tensor, weight: Tensor, sequence_parallel: bool) -> None:
         self.hidden, self.weight, self.sequence_parallel = hidden, weight, sequence_parallel
         self.scale: float | None = None
-        self._peaks: tuple[Tensor, Tensor] | None = None
+        self.peaks: Tensor | None = None  # each token's largest logit and its column
 
     def __mul__(self, factor: float) -> "Deferred":
         """muP's output scale."""
@@ -24,24 +22,13 @@ class Deferred:
         scaled.scale = float(factor) * (1.0 if self.scale is None else self.scale)
         return scaled
 
-    def keep_peaks(self, target: Tensor) -> Callable[[Rows, Tensor], None]:
-        """Notes each token's largest logit as the chunks go by."""
-        values = torch.zeros_like(target, dtype=torch.float32)
-        columns = torch.zeros_like(target, dtype=torch.int64)
-        self._peaks = values, columns
-
-        def watch(rows: Rows, logits: Tensor) -> None:
-            value, column = logits.max(-1)
-            where = slice(None) if rows is None else rows
-            values.view(-1)[where], columns.view(-1)[where] = value.float(), column
-
-        return watch
-
     def size(self, dim: int) -> int:
         return len(self.weight) if dim == -1 else _refuse("size")
 
     def max(self, dim: int) -> tuple[Tensor, Tensor]:
-        return self._peaks if self._peaks is not None and dim == -1 else _refuse("max")
+        if self.peaks is None or dim != -1:
+            _refuse("max")
+        return self.peaks[..., 0].contiguous(), self.peaks[..., 1].long()
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

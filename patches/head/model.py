@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from ..._engine import Record, settings, verification
-from ...ops.head.autograd import PerToken
+from ...ops._collectives import shard_of
 from ...ops.head.chunks import exceeds_budget
 from ...ops.head.linear import check_head, head_for, product_type
+from ...ops.head.per_token import PerToken
 from .._megatron.overrides import overriding
-from ..losses.calls import formula_of
+from ..losses.cross_entropy import options_of
 from . import verifying
 from .logits import Deferred
 from .stock_cases import stock_reason
@@ -51,11 +52,10 @@ def fusing_the_head(original: Callable[..., Any], record: Record) -> Callable[..
 
 
 def _is_large(model: Any, labels: Tensor) -> bool:
-    width = getattr(model.output_layer, "output_size_per_partition", model.vocab_size)
-    weight = getattr(model.output_layer, "weight", None)
-    if weight is None and model.share_embeddings_and_output_weights:
-        weight = model.shared_embedding_or_output_weight()
-    dtype = product_type(weight) if isinstance(weight, Tensor) else model.config.params_dtype
+    """It asks nothing of the output layer, which one rank may have wrapped."""
+    width = model.vocab_size // shard_of(model.pg_collection.tp)[1]
+    matrix = next((each for each in model.parameters() if each.dim() > 1), None)
+    dtype = model.config.params_dtype if matrix is None else product_type(matrix)
     return exceeds_budget(labels.numel() * width, dtype)
 
 
@@ -75,14 +75,19 @@ class _Steps:
         # Stock copies the labels too, so a script may refill their buffer before backward.
         target = labels.transpose(0, 1).clone(memory_format=torch.contiguous_format)
         check_head(hidden, weight, target, group, logits.sequence_parallel)
-        formula = formula_of(len(weight), group)._replace(scale=logits.scale)
-        head = head_for(weight, target, formula, group, logits.sequence_parallel)
+        options, shared = options_of(len(weight), group)
+        options = options._replace(scale=logits.scale)
+        head = head_for(hidden, weight, target, options, shared, logits.sequence_parallel)
         head = head._replace(accumulation_fusion=self._fusion)
-        watch = logits.keep_peaks(target) if self._guessing_heads > 0 else None
-        self._guessing_heads -= 1
-        loss = PerToken.apply(hidden, weight, target, head._replace(watch=watch))
-        if settings.current.verify and verification.is_due(self._record, group):
-            verifying.compare(
-                verifying.Call(self._record, head, group, hidden, weight, target), loss
+        if self._guessing_heads > 0:
+            loss, peaks = PerToken.apply(
+                hidden, weight, target, None, head._replace(with_peaks=True)
             )
+            logits.peaks = peaks.view(*target.shape, 2)
+        else:
+            loss = PerToken.apply(hidden, weight, target, None, head)
+        self._guessing_heads -= 1
+        if settings.current.verify and verification.is_due(self._record, group):
+            call = verifying.Call(self._record, head, group, hidden, weight, target)
+            verifying.compare(call, loss)
         return loss.transpose(0, 1).contiguous()

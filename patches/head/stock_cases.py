@@ -2,15 +2,20 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._engine import PatchError
 from ..._engine.owner import is_megatrons
+from ...kernels.internals import has_backward_hooks, has_forward_hooks
+from ...ops._collectives import shard_of
+from ...ops._packed import gather_texts
 from ..losses import chose_another_loss
-from ..losses.calls import head_has_forward_hook, needs_stock_arithmetic
+from ..losses.cross_entropy import needs_stock_arithmetic
 
 _LOSSES = (
     "vocab_parallel_cross_entropy",
@@ -20,12 +25,25 @@ _LOSSES = (
 _TE_OPTIONS = {"cuda_graph_capturable"}  # what a model binds to Transformer Engine's loss
 _OBSERVED = ("output_logits", "mtp_logits")
 
+_agreed: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
 
 def stock_reason(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) -> str | None:
-    """`namespace` holds the globals of the model's module. Ranks set up alike answer alike."""
+    """The same answer on each tensor-parallel rank. `namespace` is that of the model's module."""
     if torch.compiler.is_compiling():
         return "the model is under torch.compile"
-    return next(filter(None, _reasons(model, call, namespace)), None)
+    mine, group = next(filter(None, _reasons(model, call, namespace)), None), model.pg_collection.tp
+    if shard_of(group)[1] == 1:
+        return mine
+    if not (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
+        # Every rank arrives: only the settings, the labels' shape and the config lead here. What
+        # can differ, such as a hook or an observer, is what the ranks tell each other.
+        _agreed[model] = next(filter(None, gather_texts(mine or "", group)), None)
+    # The host cannot wait inside a CUDA graph, so there the last answer holds.
+    agreed = _agreed.get(model, "a CUDA graph was captured before any ordinary call")
+    if mine and not agreed:
+        raise PatchError(f"The head cannot be captured, as {mine}. Run one ordinary step first.")
+    return mine or (agreed and f"on some tensor-parallel rank, {agreed}")
 
 
 def _reasons(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) -> Iterator[Any]:
@@ -36,9 +54,8 @@ def _reasons(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) 
     yield type(layer) is not ColumnParallelLinear and f"the output layer is {type(layer).__name__}"
     gathered = call.get("runtime_gather_output")
     yield (layer.gather_output if gathered is None else gathered) and "the logits are gathered"
-    yield head_has_forward_hook(model) and "the output layer has a forward hook"
-    hooked = layer._backward_hooks or layer._backward_pre_hooks
-    yield hooked and "the output layer has a backward hook"
+    yield has_forward_hooks(layer) and "the output layer has a forward hook"
+    yield has_backward_hooks(layer) and "the output layer has a backward hook"
     yield layer.bias is not None and "the output layer has a bias"
     yield (layer.disable_grad_reduce or layer.explicit_expert_comm) and "gradients are not reduced"
     yield config.defer_embedding_wgrad_compute and "defer_embedding_wgrad_compute is on"

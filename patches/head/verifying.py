@@ -1,4 +1,8 @@
-"""Compares the fused head with stock's projection and loss, which take the tokens in pieces."""
+"""Compares the fused head with stock's projection and loss, which take the tokens in pieces.
+
+All ranks of the group make the same collectives here: they count the same calls and cut the same
+pieces, and a difference is reduced over the group before it can stop one of them.
+"""
 
 import inspect
 from typing import NamedTuple
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from ..._engine import Record, verification
 from ...ops._difference import PIECE, norm_difference, tolerance
-from ...ops.head.autograd import PerToken
+from ...ops.head.per_token import PerToken
 from ...ops.head.projection import Head
 
 
@@ -36,7 +40,8 @@ def compare(call: Call, loss: Tensor) -> None:
         hidden, weight = (each.detach().requires_grad_() for each in (call.hidden, call.weight))
         weight.main_grad = ours = torch.zeros_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
         with torch.enable_grad():
-            PerToken.apply(hidden, weight, call.target, call.head).backward(upstream[0])
+            head = call.head._replace(of_hidden=True, of_weight=True)
+            PerToken.apply(hidden, weight, call.target, None, head).backward(upstream[0])
         _, of_hidden, of_weight = _in_stock(call, upstream[0])
         _judge(call, "hidden gradients", hidden.grad, of_hidden)  # type: ignore[arg-type]
         _judge(call, "weight gradients", ours, of_weight)
@@ -59,8 +64,8 @@ def _in_stock(call: Call, upstream: Tensor | None) -> tuple[Tensor, Tensor, Tens
     stock = inspect.unwrap(tensor_parallel.vocab_parallel_cross_entropy)
     options = {"tp_group": call.group} if "tp_group" in inspect.signature(stock).parameters else {}
     head, parts = call.head, [call.hidden.contiguous()]
-    if head.group is not None and head.sequence_parallel:
-        parts = [torch.empty_like(parts[0]) for _ in range(call.group.size())]
+    if head.sequence_parallel:
+        parts = [torch.empty_like(parts[0]) for _ in range(dist.get_world_size(call.group))]
         dist.all_gather(parts, call.hidden.contiguous(), call.group)
     hidden, weight = torch.cat(parts).flatten(0, -2).to(head.dtype), call.weight.to(head.dtype)
     labels, losses = call.target.view(-1), []
@@ -70,7 +75,7 @@ def _in_stock(call: Call, upstream: Tensor | None) -> tuple[Tensor, Tensor, Tens
         rows = slice(start, start + step)
         logits = (hidden[rows] @ weight.t()).requires_grad_()
         with torch.enable_grad():
-            scaled = logits.float() * (head.formula.scale or 1.0)
+            scaled = logits.float() * (head.options.scale or 1.0)
             loss = stock(scaled, labels[rows], **options).where(labels[rows] >= 0, 0.0)
         losses.append(loss.detach())
         if upstream is not None:
@@ -79,5 +84,5 @@ def _in_stock(call: Call, upstream: Tensor | None) -> tuple[Tensor, Tensor, Tens
             of_weight.addmm_(gradient.t().float(), hidden[rows].float())
     if upstream is not None and head.group is not None:
         dist.all_reduce(of_hidden, group=call.group)
-    mine = of_hidden.chunk(len(parts))[call.group.rank() % len(parts)]
+    mine = of_hidden.chunk(len(parts))[dist.get_rank(call.group) % len(parts)]
     return torch.cat(losses).view_as(call.target), mine.view_as(call.hidden), of_weight

@@ -5,7 +5,7 @@ from typing import Any
 from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
-    from . import calls as _calls
+    from . import cross_entropy as _cross_entropy
     from . import entropy as _entropy
 
 _PACKAGE = ("megatron.core.tensor_parallel",)
@@ -13,7 +13,7 @@ _SERVED = ("native", "te")
 
 
 def _needs_stock_arithmetic(**arguments: Any) -> str | None:
-    from .calls import needs_stock_arithmetic
+    from .cross_entropy import needs_stock_arithmetic
 
     return needs_stock_arithmetic(arguments["vocab_parallel_logits"])
 
@@ -40,7 +40,7 @@ LOSSES = Feature(
         Patch(
             "vocab_parallel_cross_entropy",
             ("megatron.core.ops.loss.cross_entropy", "megatron.core.tensor_parallel.cross_entropy"),
-            _calls.plain_loss,
+            _cross_entropy.replacement,
             needs=("vocab_parallel_logits", "target"),
             knows=("label_smoothing", "tp_group"),
             stock_when=_needs_stock_arithmetic,
@@ -51,14 +51,14 @@ LOSSES = Feature(
                 "megatron.core.ops.loss.fused_cross_entropy",
                 "megatron.core.fusions.fused_cross_entropy",
             ),
-            _calls.fused_loss,
+            _cross_entropy.replacement,
             needs=("vocab_parallel_logits", "target", "tp_group"),
             stock_when=_needs_stock_arithmetic,
         ),
         Patch(
             "te_parallel_cross_entropy",
             ("megatron.core.extensions.transformer_engine",),
-            _calls.te_loss,
+            _cross_entropy.te_replacement,
             needs=("logits", "labels", "tp_group"),
             knows=("is_cg_capturable", "overwrite_input", "return_argmax"),
             stock_when=_needs_te,
@@ -67,7 +67,7 @@ LOSSES = Feature(
         Patch(
             "LanguageModule.compute_language_model_loss",
             ("megatron.core.models.common.language_module.language_module",),
-            _calls.telling_the_loss_its_model,
+            _cross_entropy.telling_the_loss_its_model,
             needs=("self", "labels", "logits"),
             knows=("return_argmax",),
             stock_when=chose_another_loss,

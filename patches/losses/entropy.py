@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import ops
 from ..._engine import Record
-from .calls import tensor_parallel_group
+from .cross_entropy import tensor_parallel_group
 
 
 def alone(_: ModuleType, record: Record) -> Callable[..., Tensor]:

@@ -1,6 +1,8 @@
 """Compares one of our loss calls, and its backward, with stock's on a copy of the logits.
 
 Where stock is known to be wrong, torch's own cross-entropy in float64 decides in its place.
+All ranks of the group make the same collectives here: they count the same calls, cut the same
+pieces, and branch only on the labels and on differences that were reduced over the group.
 """
 
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ..._engine import Record, verification
-from ...kernels.loss.formula import Formula
+from ...kernels.loss.options import Options
 from ...ops._difference import PIECE, difference, tolerance
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -21,9 +23,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class Call(NamedTuple):
     record: Record
     stock: Loss
-    formula: Formula
+    options: Options
     group: dist.ProcessGroup  # the one that stock reduces over
-    fused: bool
 
 
 def compare(call: Call, logits: Tensor, target: Tensor, loss: Tensor) -> None:
@@ -47,7 +48,7 @@ def _compare(
 ) -> None:
     """`ours` holds the losses or, with `upstream`, the gradients."""
     what, allowed = "losses" if upstream is None else "gradients", tolerance(ours.dtype)
-    step = max(PIECE // call.formula.vocab_size, 1)
+    step = max(PIECE // call.options.vocab_size, 1)
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
         inputs = rows[part], labels[part], None if upstream is None else upstream[part]
@@ -71,19 +72,19 @@ def _difference_from(
         found = difference(ours, loss, 1.0)
     else:
         (gradient,) = torch.autograd.grad(loss, leaf, upstream)
-        columns = torch.arange(rows.size(1), device=rows.device) + call.formula.shard_start
+        columns = torch.arange(rows.size(1), device=rows.device) + call.options.shard_start
         # The label's entry is p - 1, which cancels. The others count down to a uniform p.
-        floor = torch.where(columns == labels[:, None], 0.1, 1 / call.formula.vocab_size)
+        floor = torch.where(columns == labels[:, None], 0.1, 1 / call.options.vocab_size)
         found = difference(ours, gradient, floor * upstream.abs()[:, None])
-    if call.group.size() > 1:
+    if dist.get_world_size(call.group) > 1:
         dist.all_reduce(found, dist.ReduceOp.MAX, call.group)
     return found.item()
 
 
 def _stock_faults(call: Call, rows: Tensor, labels: Tensor, upstream: Tensor | None) -> list[str]:
-    sharded = call.group.size() > 1
-    whole = rows.size(1) == call.formula.vocab_size
-    smoothed = call.formula.smoothing is not None
+    sharded = dist.get_world_size(call.group) > 1
+    whole = rows.size(1) == call.options.vocab_size
+    smoothed = call.options.smoothing is not None
     faults = {
         "negative labels are ignored": bool((labels < 0).any()),
         "gathered logits are counted once": sharded and whole,
@@ -93,7 +94,8 @@ def _stock_faults(call: Call, rows: Tensor, labels: Tensor, upstream: Tensor | N
         ),
     }
     found = [fault for fault, applies in faults.items() if applies]
-    if not found and call.fused and upstream is not None and rows.dtype != torch.bfloat16:
+    fused = call.record.patch.name.startswith("fused")
+    if not found and fused and upstream is not None and rows.dtype != torch.bfloat16:
         return ["gradients are not rounded to bf16"]
     return found
 
@@ -104,20 +106,18 @@ def _underflows(rows: Tensor) -> bool:
 
 
 def _in_torch(call: Call) -> Loss:
-    formula = call.formula
-
     def loss(logits: Tensor, labels: Tensor) -> Tensor:
         whole, labels = logits.squeeze(1).double(), labels.squeeze(1).long().clamp(min=-1)
-        if whole.size(1) != formula.vocab_size:
-            shards = [torch.empty_like(whole) for _ in range(call.group.size())]
+        if whole.size(1) != call.options.vocab_size:
+            shards = [torch.empty_like(whole) for _ in range(dist.get_world_size(call.group))]
             dist.all_gather(shards, whole.detach(), call.group)
-            shards[call.group.rank()] = whole
+            shards[dist.get_rank(call.group)] = whole
             whole = torch.cat(shards, 1)
-        options: dict[str, Any] = {"ignore_index": -1, "reduction": "none"}
-        losses = cross_entropy(whole, labels, **options)
-        if formula.smoothing is not None:  # it can exceed 1, which torch refuses
-            uniform = cross_entropy(whole, labels, label_smoothing=1.0, **options)
-            losses = (1 - formula.smoothing) * losses + formula.smoothing * uniform
+        each: dict[str, Any] = {"ignore_index": -1, "reduction": "none"}
+        losses = cross_entropy(whole, labels, **each)
+        if call.options.smoothing is not None:  # it can exceed 1, which torch refuses
+            uniform = cross_entropy(whole, labels, label_smoothing=1.0, **each)
+            losses = (1 - call.options.smoothing) * losses + call.options.smoothing * uniform
         return losses.float()
 
     return loss

@@ -8,14 +8,16 @@
 The upstream gradients are applied in fp32, before the one rounding to the logits' type.
 """
 
-import torch
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..launch import Launcher
-from .formula import Formula
 from .forward import FAR, MOMENT, NORMALIZER, PEAK, TOTAL
-from .terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
+from .logits import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
+from .options import Options
 
 _BLOCK = 2048
 
@@ -71,11 +73,12 @@ def gradient_of(
 
 @triton.jit(
     do_not_specialize=["inner", "shard_start"],
-    do_not_specialize_on_alignment=["target", "upstream", "entropy_upstream"],
+    do_not_specialize_on_alignment=["target", "temperature", "upstream", "entropy_upstream"],
 )
 def _gradient_kernel(
     logits: tl.tensor,
     target: tl.tensor,
+    temperature: tl.tensor,
     normalizer: tl.tensor,
     upstream: tl.tensor,
     entropy_upstream: tl.tensor,
@@ -100,6 +103,11 @@ def _gradient_kernel(
     columns = (program % blocks) * BLOCK + tl.arange(0, BLOCK)
     logits += row_offset(row, inner, stride, inner_stride)
     values = tl.load(logits + columns, mask=columns < width, other=0.0)
+    if temperature is not None:  # as in forward
+        divisor = tl.load(temperature + row)
+        scale = scale / divisor
+        if softcap is not None:
+            softcap = softcap / divisor
     gradient = gradient_of(
         values, row, columns, target, normalizer, upstream, entropy_upstream,
         vocab_size, shard_start, ignore_index, smoothing, scale, softcap, z_loss,
@@ -114,18 +122,11 @@ _launcher = Launcher(_gradient_kernel, num_warps=4, **EXACT)
 
 
 def gradient(
-    logits: torch.Tensor,
-    target: torch.Tensor,
-    normalizer: torch.Tensor,
-    upstream: torch.Tensor,
-    entropy_upstream: torch.Tensor | None,
-    formula: Formula,
-    overwrite: bool = False,
-) -> torch.Tensor:
-    """The logits' gradient. With `overwrite`, it may take the logits' memory."""
+    logits: Tensor, per_token: tuple[Any, ...], options: Options, overwrite: bool
+) -> Tensor:
+    """`per_token` is the kernel's next five tensors. With `overwrite`, the logits may be reused."""
     source, rows = addressed_by_row(logits)
     out = None if overwrite or source is not logits else source.new_empty(source.shape)
-    programs = target.numel() * -(-rows[-1] // _BLOCK)
-    tensors = source, target, normalizer, upstream, entropy_upstream, out
-    _launcher(programs, tensors, (*rows, *formula[:-1], _BLOCK))
+    programs = per_token[0].numel() * -(-rows[-1] // _BLOCK)
+    _launcher(programs, (source, *per_token, out), (*rows, *options[:-1], _BLOCK))
     return source if out is None else out

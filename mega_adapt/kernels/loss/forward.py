@@ -11,26 +11,21 @@ Every term is measured from the peak, so a large common offset costs no precisio
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..launch import Launcher
-from . import formula as layout
-from .formula import Formula
-from .terms import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
+from . import options as layout
+from .logits import EXACT, addressed_by_row, exp, is_ignored, row_offset, transformed
+from .options import Options, Results
 
 # A kernel may read only constexpr globals.
-PEAK = tl.constexpr(layout.PEAK)
-TOTAL = tl.constexpr(layout.TOTAL)
-MOMENT = tl.constexpr(layout.MOMENT)
-PICKED = tl.constexpr(layout.PICKED)
-GAP = tl.constexpr(layout.GAP)
-WIDTH = tl.constexpr(layout.WIDTH)
-BAD_LABEL = tl.constexpr(layout.BAD_LABEL)
-STATISTICS = tl.constexpr(layout.STATISTICS)
-NORMALIZER = tl.constexpr(layout.NORMALIZER)
-LOWEST = tl.constexpr(layout.LOWEST)
-FAR = tl.constexpr(layout.FAR)
+PEAK, TOTAL, MOMENT = map(tl.constexpr, (layout.PEAK, layout.TOTAL, layout.MOMENT))
+PICKED, GAP, WIDTH = map(tl.constexpr, (layout.PICKED, layout.GAP, layout.WIDTH))
+FAULT, LOWEST, FAR = map(tl.constexpr, (layout.FAULT, layout.LOWEST, layout.FAR))
+STATISTICS, NORMALIZER = map(tl.constexpr, (layout.STATISTICS, layout.NORMALIZER))
 UNEVEN_SHARDS = tl.constexpr(layout.UNEVEN_SHARDS)
 LABEL_OUT_OF_RANGE = tl.constexpr(layout.LABEL_OUT_OF_RANGE)
+BAD_TEMPERATURE = tl.constexpr(layout.BAD_TEMPERATURE)
 
 # `debug` keeps device_assert in the kernel. It would also check every integer operation.
 CHECKED = {"debug": True, "sanitize_overflow": False, **EXACT}
@@ -95,10 +90,15 @@ def _store_loss(
     tl.store(normalizer + MOMENT, moment)
 
 
-@triton.jit(do_not_specialize=["inner", "shard_start"], do_not_specialize_on_alignment=["target"])
+@triton.jit(
+    do_not_specialize=["inner", "shard_start"],
+    do_not_specialize_on_alignment=["target", "temperature"],
+)
 def scan_kernel(
     logits: tl.tensor,
     target: tl.tensor,
+    temperature: tl.tensor,
+    copy: tl.tensor,
     loss: tl.tensor,
     out: tl.tensor,  # the statistics, or the normalizer if `loss` is given
     entropy: tl.tensor,
@@ -121,6 +121,11 @@ def scan_kernel(
     row = tl.program_id(0).to(tl.int64)
     logits += row_offset(row, inner, stride, inner_stride)
     label = tl.load(target + row)
+    if temperature is not None:  # c * tanh(u / c) / t is (c / t) * tanh((u / t) / (c / t))
+        divisor = tl.load(temperature + row)
+        scale = scale / divisor
+        if softcap is not None:
+            softcap = softcap / divisor
     real_width = tl.minimum(width, vocab_size - shard_start)
     column = label - shard_start
     here = (column >= 0) & (column < real_width)
@@ -139,6 +144,8 @@ def scan_kernel(
         columns = start + tile
         # Masking the load by real_width would stop it from being vectorised.
         x = tl.load(logits + columns, mask=columns < width, other=-float("inf"))
+        if copy is not None:
+            tl.store(copy + row * width + columns, x, mask=columns < width)
         x = transformed(x, scale, softcap)
         real = columns < real_width
         if PADDED or softcap is not None:
@@ -162,7 +169,9 @@ def scan_kernel(
     if smoothing is not None:
         gap = tl.sum(_regapped(gaps, shares / vocab_size, peaks, peak), 0)
     ignored = is_ignored(label, ignore_index)
-    valid = ignored | ((label >= 0) & (label < vocab_size))
+    fault = tl.where(ignored | ((label >= 0) & (label < vocab_size)), 0.0, 1.0)
+    if temperature is not None:
+        fault = tl.where(ignored | ((divisor > 0) & (divisor < float("inf"))), fault, 2.0)
     if loss is None:
         out += row * STATISTICS
         tl.store(out + PEAK, peak)
@@ -171,9 +180,10 @@ def scan_kernel(
         tl.store(out + PICKED, picked)
         tl.store(out + GAP, gap)
         tl.store(out + WIDTH, width * 1.0)
-        tl.store(out + BAD_LABEL, tl.where(valid, 0.0, 1.0))
+        tl.store(out + FAULT, fault)
     else:
-        tl.device_assert(valid, LABEL_OUT_OF_RANGE)
+        tl.device_assert(fault != 1, LABEL_OUT_OF_RANGE)
+        tl.device_assert(fault != 2, BAD_TEMPERATURE)
         _store_loss(
             row, loss, out, entropy, ignored, peak, total, moment, picked, gap, smoothing, z_loss
         )
@@ -200,8 +210,9 @@ def _combine_kernel(
     width = tl.load(statistics + WIDTH)
     uneven = present & (tl.load(mine + WIDTH, mask=present, other=0.0) != width)
     tl.device_assert(tl.sum(uneven.to(tl.int32), 0) == 0, UNEVEN_SHARDS)
-    bad_labels = tl.sum(tl.load(mine + BAD_LABEL, mask=present, other=0.0), 0)
-    tl.device_assert(bad_labels == 0, LABEL_OUT_OF_RANGE)
+    fault = tl.max(tl.load(mine + FAULT, mask=present, other=0.0), 0)
+    tl.device_assert(fault != 1, LABEL_OUT_OF_RANGE)
+    tl.device_assert(fault != 2, BAD_TEMPERATURE)
 
     peaks = tl.load(mine + PEAK, mask=present, other=LOWEST)
     totals = tl.load(mine + TOTAL, mask=present, other=0.0)
@@ -220,45 +231,48 @@ _scan_launcher = Launcher(scan_kernel, num_warps=4, **CHECKED)
 _combine_launcher = Launcher(_combine_kernel, num_warps=1, **CHECKED)
 
 
-def _results(
-    target: torch.Tensor, formula: Formula
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+def _results(target: Tensor, options: Options) -> Results:
     loss = torch.empty_like(target, dtype=torch.float32)  # the target is contiguous
     normalizer = loss.new_empty((*loss.shape, layout.NORMALIZER))
-    return loss, normalizer, torch.empty_like(loss) if formula.entropy else None
+    return loss, normalizer, torch.empty_like(loss) if options.entropy else None
 
 
-def _scan(
-    logits: torch.Tensor,
-    target: torch.Tensor,
-    outputs: tuple[torch.Tensor | None, ...],
-    formula: Formula,
-) -> None:
+def _scan(options: Options, logits: Tensor, target: Tensor, *tensors: Tensor | None) -> None:
     logits, rows = addressed_by_row(logits)
-    padded = formula.shard_start + rows[-1] > formula.vocab_size
-    scalars = *rows, *formula, padded, _DEPTH, _LANES
-    _scan_launcher(target.numel(), (logits, target, *outputs), scalars)
+    padded = options.shard_start + rows[-1] > options.vocab_size
+    scalars = *rows, *options, padded, _DEPTH, _LANES
+    _scan_launcher(target.numel(), (logits, target, *tensors), scalars)
 
 
-def whole_loss(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> list[torch.Tensor]:
-    """The loss, the normalizer and, if asked for, the entropy of unsharded logits."""
-    results = _results(target, formula)
-    _scan(logits, target, results, formula)
-    return [result for result in results if result is not None]
+def whole_loss(
+    logits: Tensor,
+    target: Tensor,
+    temperature: Tensor | None,
+    copy: Tensor | None,
+    options: Options,
+) -> Results:
+    """For unsharded logits. They are also written to a contiguous `copy`, if one is given."""
+    results = _results(target, options)
+    _scan(options, logits, target, temperature, copy, *results)
+    return results
 
 
-def shard_statistics(logits: torch.Tensor, target: torch.Tensor, formula: Formula) -> torch.Tensor:
+def shard_statistics(
+    logits: Tensor,
+    target: Tensor,
+    temperature: Tensor | None,
+    copy: Tensor | None,
+    options: Options,
+) -> Tensor:
     statistics = target.new_empty((*target.shape, layout.STATISTICS), dtype=torch.float32)
-    _scan(logits, target, (None, statistics, None), formula)
+    _scan(options, logits, target, temperature, copy, None, statistics, None)
     return statistics
 
 
-def combined_loss(
-    statistics: torch.Tensor, target: torch.Tensor, formula: Formula
-) -> list[torch.Tensor]:
-    """As `whole_loss`, from every shard's statistics, stacked in vocabulary order."""
-    results, shards = _results(target, formula), statistics.size(0)
-    terms = formula.vocab_size, formula.ignore_index, formula.smoothing, formula.z_loss
+def combined_loss(statistics: Tensor, target: Tensor, options: Options) -> Results:
+    """From every shard's statistics, stacked in vocabulary order."""
+    results, shards = _results(target, options), statistics.size(0)
+    terms = options.vocab_size, options.ignore_index, options.smoothing, options.z_loss
     scalars = shards, *terms, 1 << (shards - 1).bit_length()
     _combine_launcher(target.numel(), (statistics, target, *results), scalars)
-    return [result for result in results if result is not None]
+    return results

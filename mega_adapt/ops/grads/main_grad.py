@@ -19,12 +19,14 @@ def main_grad_of(weight: Tensor, fusion: bool) -> Tensor | None:
     return buffer if backward_reaches_every_leaf() else None
 
 
-def stand_in_gradient(weight: Tensor) -> Tensor | None:
+def stand_in_gradient(weight: Tensor, compiled: bool = False) -> Tensor | None:
     """What autograd gets instead, since DDP's hook needs a gradient to fire on.
 
     It is zeros, and `grad_added_to_main_grad` stays unset. Setting that would make the hook drop
     what other users of the weight, such as a tied embedding, add to it.
     """
+    if compiled:  # the graph was promised a whole tensor
+        return weight.new_zeros(weight.shape)
     if not hasattr(weight, "grad_added_to_main_grad"):
         return None
     return weight.new_zeros(()).expand(weight.shape)

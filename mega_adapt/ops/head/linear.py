@@ -1,24 +1,18 @@
 """The output projection and its loss in one call, with their arguments checked."""
 
-from collections.abc import Callable
-from typing import Any
+import operator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...kernels.loss.formula import Formula
-from ..loss.checks import (
-    check_float,
-    check_labels,
-    checked_formula,
-    shard_of,
-    sharing,
-    with_entropy,
-)
-from .autograd import PerToken, WeightedSum
+from ...kernels.loss.options import Options
+from .._collectives import Group, shard_of
+from ..loss.checks import check_float, check_labels, checked_options, with_entropy
 from .chunks import rows_per_chunk
+from .per_token import PerToken
 from .projection import Head
+from .weighted_sum import WeightedSum
 
 _REDUCTIONS = ("none", "sum", "mean")
 
@@ -29,11 +23,7 @@ def product_type(tensor: Tensor) -> torch.dtype:
 
 
 def check_head(
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    group: dist.ProcessGroup | None,
-    sequence_parallel: bool,
+    hidden: Tensor, weight: Tensor, target: Tensor, group: Group, sequence_parallel: bool
 ) -> None:
     check_float("hidden", hidden)
     check_float("weight", weight)
@@ -66,51 +56,25 @@ def check_head(
 
 
 def head_for(
-    weight: Tensor,
-    target: Tensor,
-    formula: Formula,
-    group: dist.ProcessGroup | None,
-    sequence_parallel: bool,
+    hidden: Tensor, weight: Tensor, target: Tensor, options: Options, group: Group, split: bool
 ) -> Head:
-    dtype = product_type(weight)
+    dtype, training = product_type(weight), torch.is_grad_enabled()
     chunk = rows_per_chunk(target.numel(), weight, dtype)
-    return Head(formula, sharing(group), bool(sequence_parallel), dtype, chunk)
+    gradients = training and hidden.requires_grad, training and weight.requires_grad
+    return Head(options, group, bool(split) and group is not None, dtype, chunk, *gradients)
 
 
-def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A compiler would be free to keep every chunk's logits."""
-    if torch.compiler.is_compiling():
-        function = torch.compiler.disable(function)
-    return function(*arguments)
+def _width(weight: Tensor) -> int:
+    """Never symbolic: torch.compile loses track of multiples of it between forward and backward."""
+    return operator.index(len(weight))
 
 
-def _per_token(hidden: Tensor, weight: Tensor, target: Tensor, *layout: Any) -> Any:
-    return PerToken.apply(hidden, weight, target, head_for(weight, target, *layout))
-
-
-def _reduced(
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    token_weights: Tensor | None,
-    mean: bool,
-    ignore_index: int,
-    *layout: Any,
-) -> Tensor:
-    head = head_for(weight, target, *layout)
-    counted = target != ignore_index
+def _shares(counted: Tensor, token_weights: Tensor | None, mean: bool) -> Tensor:
     shares = counted.float() if token_weights is None else token_weights.float().where(counted, 0)
     if mean:
         total = shares.sum()
         shares = shares / total.where(total != 0, torch.inf)
-    if not shares.requires_grad:
-        target = target.where(shares != 0, ignore_index)
-    training = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    # In fp16, small probabilities need the loss scale, which only backward knows.
-    ahead = training and not shares.requires_grad and head.dtype != torch.float16
-    if ahead and head.chunk < target.numel():
-        return WeightedSum.apply(hidden, weight, target.reshape(-1), shares.reshape(-1), head)
-    return (PerToken.apply(hidden, weight, target, head) * shares).sum()
+    return shares
 
 
 def _checked_reduction(reduction: str, token_weights: Tensor | None, target: Tensor) -> str:
@@ -165,12 +129,21 @@ def linear_cross_entropy(
     """
     check_head(hidden, weight, target, group, sequence_parallel)
     reduction = _checked_reduction(reduction, token_weights, target)
-    options = ignore_index, label_smoothing, logit_scale, softcap, z_loss, vocab_size
-    layout = checked_formula(len(weight), group, *options), group, sequence_parallel
+    keywords = ignore_index, label_smoothing, logit_scale, softcap, z_loss, vocab_size
+    options, group = checked_options(_width(weight), group, *keywords)
+    head = head_for(hidden, weight, target, options, group, sequence_parallel)
     if reduction == "none":
-        return _eagerly(_per_token, hidden, weight, target, *layout)
-    reducing = token_weights, reduction == "mean", ignore_index
-    return _eagerly(_reduced, hidden, weight, target, *reducing, *layout)
+        return PerToken.apply(hidden, weight, target, None, head)
+    shares = _shares(target != ignore_index, token_weights, reduction == "mean")
+    if not shares.requires_grad:
+        target = target.where(shares != 0, ignore_index)
+    # The two paths make different collectives, so in a group, what one rank froze has no say.
+    training = torch.is_grad_enabled() and (group is not None or head.of_hidden or head.of_weight)
+    # In fp16, small probabilities need the loss scale, which only backward knows.
+    ahead = training and not shares.requires_grad and head.dtype != torch.float16
+    if ahead and head.chunk < target.numel():
+        return WeightedSum.apply(hidden, weight, target.reshape(-1), shares.reshape(-1), head)
+    return (PerToken.apply(hidden, weight, target, None, head) * shares).sum()
 
 
 def linear_log_probs_and_entropy(
@@ -180,7 +153,7 @@ def linear_log_probs_and_entropy(
     *,
     group: dist.ProcessGroup | None = None,
     sequence_parallel: bool = False,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     ignore_index: int = -100,
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -189,7 +162,9 @@ def linear_log_probs_and_entropy(
 ) -> tuple[Tensor, Tensor]:
     """`log_probs_and_entropy(hidden @ weight.T, target)`, in `linear_cross_entropy`'s memory."""
     check_head(hidden, weight, target, group, sequence_parallel)
-    options = ignore_index, 0.0, logit_scale, softcap, 0.0, vocab_size
-    formula = with_entropy(checked_formula(len(weight), group, *options), temperature)
-    loss, entropy = _eagerly(_per_token, hidden, weight, target, formula, group, sequence_parallel)
+    keywords = ignore_index, 0.0, logit_scale, softcap, 0.0, vocab_size
+    options, group = checked_options(_width(weight), group, *keywords)
+    temperatures, options = with_entropy(options, temperature, target)
+    head = head_for(hidden, weight, target, options, group, sequence_parallel)
+    loss, entropy = PerToken.apply(hidden, weight, target, temperatures, head)
     return -loss, entropy

@@ -1,4 +1,4 @@
-"""Checks the losses' arguments, and turns their keywords into a formula."""
+"""Checks the losses' arguments, and turns their keywords into the kernels' options."""
 
 import functools
 import math
@@ -6,11 +6,11 @@ import operator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...kernels.loss.formula import Formula
+from ...kernels.loss.options import Options
+from .._collectives import Group, shard_of
 from .._device import FLOAT_TYPES
 
 _LABEL_TYPES = (torch.int64, torch.int32)
@@ -51,32 +51,19 @@ def refuse_second_derivative() -> None:
         raise RuntimeError("mega_adapt's losses have no second derivative; drop create_graph=True.")
 
 
-def shard_of(group: dist.ProcessGroup | None) -> tuple[int, int]:
-    """This rank's shard and the number of shards."""
-    if group is None:
-        return 0, 1
-    if isinstance(group, int):  # what new_group returns to the ranks left out
-        raise ValueError("group must be a process group that this rank belongs to.")
-    return group.rank(), group.size()
-
-
-def sharing(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
-    """The group, unless it is this rank alone."""
-    return None if group is None or group.size() == 1 else group
-
-
-def checked_formula(width: int, group: dist.ProcessGroup | None, *options: Any) -> Formula:
-    """The options are `_formula`'s, from `ignore_index` on."""
-    shard = shard_of(group)
+def checked_options(width: int, group: Group, *keywords: Any) -> tuple[Options, Group]:
+    """From `_options`' arguments after `shards`. A group of one rank comes back as None."""
+    shard, shards = shard_of(group)
+    group = None if shards == 1 else group
     if not is_dynamo_compiling():
         try:
-            return _remembered_formula(width, *shard, *options)
+            return _remembered_options(width, shard, shards, *keywords), group
         except TypeError:  # an option that cannot be hashed, or a mistake that is raised again
             pass
-    return _formula(width, *shard, *options)
+    return _options(width, shard, shards, *keywords), group
 
 
-def _formula(
+def _options(
     width: int,
     shard: int,
     shards: int,
@@ -86,13 +73,9 @@ def _formula(
     softcap: float | None,
     z_loss: float,
     vocab_size: int | None,
-) -> Formula:
-    for name, value in (
-        ("label_smoothing", label_smoothing),
-        ("logit_scale", logit_scale),
-        ("softcap", softcap),
-        ("z_loss", z_loss),
-    ):
+) -> Options:
+    names = "label_smoothing", "logit_scale", "softcap", "z_loss"
+    for name, value in zip(names, (label_smoothing, logit_scale, softcap, z_loss), strict=True):
         if issubclass(type(value), Tensor):
             raise TypeError(f"{name} must be a Python number: a tensor would get no gradient.")
     if not 0 <= label_smoothing <= 1:
@@ -108,7 +91,7 @@ def _formula(
             f"vocab_size must be between 1 and the {width * shards} columns that {shards} "
             f"shard(s) of {width} hold, not {vocab_size}. Sharded logits need their group."
         )
-    return Formula(
+    return Options(
         vocab_size=width * shards if vocab_size is None else operator.index(vocab_size),
         shard_start=width * shard,
         ignore_index=operator.index(ignore_index),
@@ -119,18 +102,37 @@ def _formula(
     )
 
 
-_remembered_formula = functools.lru_cache(typed=True)(_formula)
+_remembered_options = functools.lru_cache(typed=True)(_options)
 
 
-def with_entropy(formula: Formula, temperature: float) -> Formula:
-    """The temperature comes last: c * tanh(u / c) / t is (c / t) * tanh((u / t) / (c / t))."""
-    if issubclass(type(temperature), Tensor):
-        raise TypeError("temperature must be a Python number: a tensor would get no gradient.")
-    if not 0 < temperature < math.inf:
+def with_entropy(
+    options: Options, temperature: float | Tensor, target: Tensor
+) -> tuple[Tensor | None, Options]:
+    """The temperature of each token, unless one number serves all and goes into the options."""
+    scale, softcap, per_token = options.scale, options.softcap, None
+    if isinstance(temperature, Tensor):
+        scale, per_token = 1.0 if scale is None else scale, _per_token(temperature, target)
+    elif not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, not {temperature}.")
-    scale, softcap = formula.scale, formula.softcap
-    if temperature != 1:
+    elif temperature != 1:  # c * tanh(u / c) / t is (c / t) * tanh((u / t) / (c / t))
         scale = float((1.0 if scale is None else scale) / temperature)
         softcap = None if softcap is None else float(softcap / temperature)
-    vocabulary = formula.vocab_size, formula.shard_start, formula.ignore_index
-    return Formula(*vocabulary, None, scale, softcap, None, True)
+    vocabulary = options.vocab_size, options.shard_start, options.ignore_index
+    return per_token, Options(*vocabulary, None, scale, softcap, None, True)
+
+
+def _per_token(temperature: Tensor, target: Tensor) -> Tensor:
+    if temperature.requires_grad and torch.is_grad_enabled():
+        raise TypeError("temperature must be detached: it gets no gradient. Or divide the logits.")
+    if temperature.dim() == target.dim() + 1:  # shaped to divide the logits
+        temperature = temperature.squeeze(-1)
+    # Fewer dimensions would broadcast too, but one per sequence could pass for one per position.
+    fits = all(
+        size in (1, full) for size, full in zip(temperature.shape, target.shape, strict=False)
+    )
+    if not fits or temperature.dim() not in (0, target.dim()):
+        raise ValueError(
+            f"temperature must be a number or have the tokens' shape, {list(target.shape)}, with "
+            f"1 for a dimension that shares it; got {list(temperature.shape)}."
+        )
+    return target.new_empty(target.shape, dtype=torch.float32).copy_(temperature)

@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...kernels.loss.formula import PEAK, TOTAL
-from .checks import check_tensors, checked_formula
-from .cross_entropy import apply_formula
+from ...kernels.loss.options import PEAK, TOTAL
+from .autograd import differentiable_loss
+from .checks import check_tensors, checked_options
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -53,24 +53,14 @@ class CrossEntropyLoss(torch.nn.Module):
             raise TypeError("The third argument is precomputed_lse; pass process_group by keyword.")
         group = self.process_group if process_group is None else process_group
         check_tensors(input, target)
-        formula = checked_formula(
-            input.shape[-1],
-            group,
-            self.ignore_index,
-            self.label_smoothing,
-            self.logit_scale,
-            None,  # softcap
-            self.lse_square_scale,
-            None,  # vocab_size
-        )
-        arguments = input, target, formula, group, bool(self.inplace_backward)
+        terms = self.label_smoothing, self.logit_scale, None, self.lse_square_scale
+        options, group = checked_options(input.shape[-1], group, self.ignore_index, *terms, None)
+        arguments = input, target, None, options, group, bool(self.inplace_backward)
         if not self.return_z_loss:
-            return self._reduce(apply_formula(*arguments), target)
-        loss, normalizer = apply_formula(*arguments, with_normalizer=True)
+            return self._reduce(differentiable_loss(*arguments), target)
+        loss, normalizer = differentiable_loss(*arguments, with_normalizer=True)
         logsumexp = normalizer[..., PEAK] + normalizer[..., TOTAL].log()
-        z_loss = (self.lse_square_scale * logsumexp * logsumexp).where(
-            target != self.ignore_index, 0.0
-        )
+        z_loss = (self.lse_square_scale * logsumexp**2).where(target != self.ignore_index, 0.0)
         return self._reduce(loss, target), self._reduce(z_loss, target)
 
     def _reduce(self, per_token: Tensor, target: Tensor) -> Tensor:

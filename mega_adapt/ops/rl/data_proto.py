@@ -100,7 +100,8 @@ def _kind(entry: Any) -> str:
 
 
 def _agree(mine: _Share | str, group: dist.ProcessGroup) -> list[_Share]:
-    shares: list[Any] = [None] * group.size()
+    shares: list[Any] = [None] * dist.get_world_size(group)
+    # Every rank arrives, even one whose batch is at fault. All then raise, or all go on to gather.
     dist.all_gather_object(shares, mine, group=group)
     ranks = dist.get_process_group_ranks(group)
     for rank, share in zip(ranks, shares, strict=True):

@@ -10,6 +10,7 @@ from mega_adapt import ops
 from tests_extend.machine import DEVICE, ON_GPU
 from tests_extend.reference import (
     DTYPES,
+    assert_gradient_matches,
     assert_matches,
     check,
     differentiate,
@@ -159,6 +160,17 @@ def test_small_probabilities_keep_their_gradient_under_an_fp16_loss_scale(kernel
     target, upstream = logits.new_zeros(1, dtype=torch.long), torch.tensor([2.0**16], device=DEVICE)
     _, gradient = check(kernels, logits, target, upstream)
     assert gradient[0, 5].item() == pytest.approx(2**15 * 2.0611536e-9, rel=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_comparison_notices_faults_in_small_entries(dtype):
+    wanted = expected(*problem(4, 5000, dtype=dtype))[1]
+    assert_gradient_matches(wanted.to(dtype), wanted)
+    for factor in 0, 1.5:
+        with pytest.raises(AssertionError, match="entries are off"):
+            assert_gradient_matches(
+                wanted.where(wanted.abs() > 9e-7, wanted * factor).to(dtype), wanted
+            )
 
 
 def test_a_second_run_gives_the_same_bits(kernels):

@@ -1,6 +1,7 @@
 """Entropy and log-probabilities."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.machine import DEVICE, ON_GPU
 from tests_extend.reference import (
     DTYPES,
-    GRADIENT_TOLERANCE,
     LOSS_TOLERANCE,
+    assert_gradient_matches,
     assert_same_on_all_ranks,
+    differentiate,
     policy,
     problem,
     running,
@@ -43,8 +45,7 @@ def check(kernels, logits, target, upstream, group=None, ours=ops.log_probs_and_
         )
     assert torch.equal(mine, before)
     torch.testing.assert_close(found, [each.float() for each in wanted], **LOSS_TOLERANCE)
-    tolerance = GRADIENT_TOLERANCE[logits.dtype]
-    torch.testing.assert_close(found_gradient.double(), shard(gradient, group), **tolerance)
+    assert_gradient_matches(found_gradient, shard(gradient, group))
     return found
 
 
@@ -104,13 +105,64 @@ def test_inplace_backward_takes_the_logits_memory():
 
 def test_it_compiles_whole():
     compiled = torch.compile(ops.log_probs_and_entropy, fullgraph=True, backend="aot_eager")
-    check("triton" if ON_GPU else "torch", *problem(4, 50), ours=compiled, temperature=0.5)
+    for temperature in 0.5, torch.linspace(0.5, 2, 4, device=DEVICE):
+        kernels = "triton" if ON_GPU else "torch"
+        check(kernels, *problem(4, 50), ours=compiled, temperature=temperature)
+    compiled = torch.compile(ops.entropy, fullgraph=True, backend="aot_eager")
+    logits, _, upstream = problem(4, 50)
+    found, wanted = (differentiate(each, logits, upstream) for each in (compiled, ops.entropy))
+    assert all(map(torch.equal, found, wanted))
 
 
-@pytest.mark.parametrize("temperature", [0, -1, math.inf, math.nan, torch.tensor(1.0)])
-def test_a_bad_temperature_is_named(temperature):
-    with pytest.raises((TypeError, ValueError), match="temperature must be"):
-        ops.entropy(torch.zeros(2, 3), temperature=temperature)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_temperature_per_token_is_as_dividing_each_row_first(kernels, dtype):
+    logits, target, upstream = problem(3, 2, 90, dtype=dtype)
+    temperature = torch.linspace(0.5, 2, 6, device=DEVICE).view(2, 3).T
+    target %= 70
+    target[0, 0] = -100
+    for options in {}, OPTIONS:
+        check(kernels, logits, target, upstream, **options | {"temperature": temperature})
+
+
+def test_a_temperature_may_be_shared_along_a_dimension_or_shaped_to_divide_the_logits():
+    logits, target, _ = problem(2, 2, 50)
+    each = torch.tensor([[0.5], [2.0]], device=DEVICE)
+    for given in each, each[..., None], each.bfloat16(), each.double().cpu(), each.T, each[0, 0]:
+        full = (given[..., 0] if given.dim() == 3 else given).to(each).expand(2, 2)
+        wanted = policy(logits, target, full)
+        torch.testing.assert_close(ops.entropy(logits, temperature=given), wanted[1])
+
+
+def test_an_ignored_token_may_have_any_temperature(kernels):
+    logits, target, upstream = problem(4, 50)
+    target[1:] = -100
+    temperature = torch.tensor([0.7, 0, math.nan, -1], device=DEVICE)
+    found, wanted = (
+        both_ways(
+            partial(ops.log_probs_and_entropy, target=target, temperature=t), logits, upstream
+        )
+        for t in (temperature, 0.7)
+    )
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("value", [0, -1, math.inf, math.nan])
+def test_a_bad_temperature_is_named(kernels, value):
+    # On a GPU, a bad entry is a device-side assertion, which test_sharded.py covers.
+    for temperature in [value, torch.tensor([1, value])][: 1 if ON_GPU else 2]:
+        with pytest.raises(ValueError, match="temperature must be positive"):
+            ops.entropy(torch.zeros(2, 3), temperature=temperature)
+
+
+@pytest.mark.parametrize("shape", [(2,), (3, 2), (2, 2, 3), (1, 1, 1, 1)])
+def test_a_temperature_that_could_mean_other_tokens_is_refused(shape):
+    with pytest.raises(ValueError, match=r"tokens' shape, \[2, 2\]"):
+        ops.entropy(torch.zeros(2, 2, 3), temperature=torch.ones(shape))
+
+
+def test_a_learned_temperature_is_refused_since_it_would_not_learn():
+    with pytest.raises(TypeError, match="temperature must be detached"):
+        ops.entropy(torch.zeros(2, 3), temperature=torch.ones(2, requires_grad=True))
 
 
 class TestTwoShards(DistributedTest):
@@ -120,7 +172,7 @@ class TestTwoShards(DistributedTest):
         logits, target, upstream = problem(3, 160)
         target %= 70
         logits[0, 80:] = -torch.inf
-        for options in {}, OPTIONS:
+        for options in {}, OPTIONS, {"temperature": upstream.abs() + 0.5}:
             found = check(kernels, logits, target, upstream, dist.group.WORLD, **options)
             assert_same_on_all_ranks(torch.stack(found), dist.group.WORLD)
 

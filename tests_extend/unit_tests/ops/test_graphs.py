@@ -8,12 +8,22 @@ import torch.distributed as dist
 from mega_adapt import ops
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from tests_extend.heads import (
+    KERNELS,
+    assert_near,
+    budget,
+    check_head,
+    head_problem,
+    leaves,
+    unfused,
+)
 from tests_extend.machine import ON_GPU
 from tests_extend.reference import (
     assert_matches,
     check,
     differentiate,
     expected,
+    policy,
     problem,
     running,
     shard,
@@ -44,6 +54,19 @@ class TestGraphs(DistributedTest):
             assert all(map(torch.equal, actual, eager))
         assert counter.frame_count == 2  # the first size, then any size
 
+    def test_the_head_compiles_whole_for_one_two_and_many_chunks(self):
+        group = dist.group.WORLD
+        for reduction, split in ("none", True), ("mean", True), ("none", False):
+            torch.compiler.reset()
+            counter = CompileCounterWithBackend("aot_eager")
+            ours = torch.compile(ops.linear_cross_entropy, fullgraph=True, backend=counter)
+            for tokens in (4, 6, 8, 12, 14, 30, 32, 50) if split else (30,):
+                inputs = head_problem(tokens, seed=tokens)
+                inputs[2][::3] = -100
+                with budget(0):
+                    check_head(KERNELS, inputs, reduction, group, split, ours, **OPTIONS)
+            assert counter.frame_count <= 4  # the first size, then any size of each kind
+
     @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
     def test_a_cuda_graph_replays_on_new_inputs(self):
         group = dist.group.WORLD
@@ -69,6 +92,41 @@ class TestGraphs(DistributedTest):
                 static.copy_(new)
             graph.replay()
             assert_matches(actual, expected(*fresh), group)
+
+
+@pytest.mark.parametrize(("reduction", "mib"), [("none", 1), ("none", 0), ("sum", 0)])
+def test_a_compiled_head_adds_each_of_two_equal_calls_to_main_grad(reduction, mib):
+    def twice(*tensors):
+        return sum(ops.linear_cross_entropy(*tensors, reduction=reduction) for _ in range(2)).sum()
+
+    hidden, weight, target, upstream = head_problem(20, dtype=torch.bfloat16)
+    _, *wanted = unfused(hidden, weight, target, torch.full_like(upstream, 2))
+    hidden, weight = leaves(hidden, weight)
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    torch.compiler.reset()
+    compiled = torch.compile(twice, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
+    with budget(mib), running(KERNELS):
+        compiled(hidden, weight, target).backward()
+        assert_near(
+            torch.autograd.grad(compiled(hidden, weight, target), weight),
+            wanted[1:],
+            torch.bfloat16,
+        )
+    assert_near([hidden.grad, weight.main_grad], wanted, torch.bfloat16)
+    assert not weight.grad.any()
+
+
+@pytest.mark.parametrize("mib", [0, float("inf")])
+def test_the_heads_entropy_compiles_whole_with_a_frozen_weight(mib):
+    hidden, weight, target, upstream = head_problem(10, 2)
+    (mine, exact), temperature = leaves(hidden, hidden.double()), upstream.abs() + 0.5
+    wanted = policy(exact @ weight.double().T, target, temperature)
+    function = ops.linear_log_probs_and_entropy
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    with budget(mib), running(KERNELS):
+        found = compiled(mine, weight, target, temperature=temperature)
+        (sum(found) + sum(wanted)).backward(upstream)
+    assert_near([*found, mine.grad], [*wanted, exact.grad], torch.float32)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

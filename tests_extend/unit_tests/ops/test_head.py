@@ -1,13 +1,15 @@
 """The fused head's values and gradients."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt import ops
-from mega_adapt.kernels.loss.formula import Formula
-from mega_adapt.ops.loss import steps as _launch
+from mega_adapt.kernels.loss.options import Options
+from mega_adapt.ops.loss import rows
+from torch.utils.checkpoint import checkpoint
 
 from tests_extend.heads import (
     KERNELS,
@@ -20,7 +22,14 @@ from tests_extend.heads import (
     unfused,
 )
 from tests_extend.machine import DEVICE, ON_GPU
-from tests_extend.reference import DTYPES, assert_same_on_all_ranks, expected, policy, running
+from tests_extend.reference import (
+    DTYPES,
+    assert_same_on_all_ranks,
+    expected,
+    kernel_calls,
+    policy,
+    running,
+)
 from tests_extend.unit_tests.common import DistributedTest
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 9.0, "z_loss": 1e-2}
@@ -28,9 +37,12 @@ REDUCTIONS = ["none", "sum", "mean"]
 
 
 @pytest.fixture(autouse=True)
-def _small_chunks():
-    with budget(0):
+def _small_chunks_and_our_kernels(request):
+    """Tests on ranks, and those that choose their kernels, assert for themselves which ran."""
+    with budget(0), kernel_calls(KERNELS) as calls:
         yield
+    elsewhere = "kernels" in request.fixturenames or request.cls is TestShards
+    assert calls or elsewhere or request.function is test_bad_input_is_named
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -47,10 +59,10 @@ def test_known_weights_on_rows_wide_enough_for_one_launch(kernels, options):
     problem[2][:4] = torch.tensor([0, 32768, 100000, -100])
     check_head(kernels, problem, "sum", **options)
     # Entry by entry too, since the label's would hide the others in a norm.
-    logits, formula = problem[0] @ problem[1].T, Formula(100001, 0, -100, 0.1, 0.7, 9.0, 0.01)
+    logits, terms = problem[0] @ problem[1].T, Options(100001, 0, -100, 0.1, 0.7, 9.0, 0.01)
     if options:
         wanted = expected(logits[:4], problem[2][:4], problem[3][:4], **options)[1]
-        _launch.loss_and_gradient(logits[:4], problem[2][:4], problem[3][:4], formula)
+        rows.loss_and_gradient(logits[:4], problem[2][:4], problem[3][:4], terms, None)
         torch.testing.assert_close(logits[:4].double(), wanted, rtol=1e-2, atol=1e-11)
 
 
@@ -168,12 +180,12 @@ class TestAutograd:
         loss.backward()
         assert_near([each.grad for each in mine], wanted, torch.bfloat16)
 
-    def test_a_compiled_caller(self, mib, reduction):
+    def test_recomputation_and_a_result_that_is_masked_in_place(self, mib, reduction):
         (*tensors, target), wanted = self.case()
-        mine, compiled = leaves(*tensors), torch.compile(ops.linear_cross_entropy, backend="eager")
+        mine, function = leaves(*tensors), partial(ops.linear_cross_entropy, reduction=reduction)
         with budget(mib):
-            compiled(*mine, target, reduction=reduction).sum().backward()
-        assert_near([each.grad for each in mine], wanted, torch.float32)
+            checkpoint(function, *mine, target, use_reentrant=False).mul_(2).sum().backward()
+        assert_near([each.grad / 2 for each in mine], wanted, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -259,14 +271,15 @@ class TestShards(DistributedTest):
         target[0] = -100
         upstreams = upstream.clone(), upstream.cos()
         upstreams[0][1:5] = upstreams[1][3:7] = 0
-        exact = leaves(hidden.double(), weight.double())
-        wanted = policy(exact[0] @ exact[1].T, target, temperature=0.6)
-        torch.autograd.backward(wanted, [each.double() for each in upstreams])
-        for mib, split in (0, None), (0, group), (1, group):
+        each_own = upstream.abs() + 0.5
+        for mib, split, t in (0, None, 0.6), (0, group, each_own), (1, group, each_own):
+            exact = leaves(hidden.double(), weight.double())
+            wanted = policy(exact[0] @ exact[1].T, target, temperature=t)
+            torch.autograd.backward(wanted, [each.double() for each in upstreams])
             mine = leaves(part(hidden, split), part(weight, group))
             with budget(mib), running(KERNELS):
                 found = ops.linear_log_probs_and_entropy(
-                    *mine, target, group=group, sequence_parallel=bool(split), temperature=0.6
+                    *mine, target, group=group, sequence_parallel=bool(split), temperature=t
                 )
                 torch.autograd.backward(found, upstreams)
             gradients = part(exact[0].grad, split), part(exact[1].grad, group)
@@ -277,10 +290,20 @@ class TestShards(DistributedTest):
         group, (hidden, weight, target, _) = dist.group.WORLD, head_problem(40)
         target[: 15 * group.rank()] = -100
         mine = leaves(hidden, part(weight, group))
-        with budget(0):
+        with budget(0), running(KERNELS):
             loss = ops.linear_cross_entropy(*mine, target, group=group, reduction=reduction)
-        loss.sum().backward()
+            loss.sum().backward()
         assert_same_on_all_ranks(mine[0].grad, group)
+
+    def test_a_weight_that_one_rank_alone_trains(self):
+        group, (hidden, weight, target, upstream) = dist.group.WORLD, head_problem(40)
+        mine = part(weight, group).detach().requires_grad_(group.rank() == 0)
+        with budget(0), running(KERNELS):
+            total = ops.linear_cross_entropy(hidden, mine, target, group=group, reduction="sum")
+        loss, _, of_weight = unfused(hidden, weight, target, torch.ones_like(upstream))
+        assert_near([total], [loss.sum()], torch.float32)
+        if mine.requires_grad:
+            assert_near(torch.autograd.grad(total, mine), [part(of_weight, group)], torch.float32)
 
     @pytest.mark.skipif(ON_GPU, reason="on a GPU it is a device-side assertion")
     def test_uneven_shards_raise_on_every_rank_whatever_path_each_takes(self):

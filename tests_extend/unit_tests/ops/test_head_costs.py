@@ -6,13 +6,13 @@ from unittest import mock
 import pytest
 import torch
 from mega_adapt import ops
-from mega_adapt.ops.head import autograd as _head
+from mega_adapt.ops.head import per_token
 from mega_adapt.ops.head.chunks import even_size, rows_per_chunk
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests_extend.heads import assert_near, budget, check_head, head_problem, leaves
+from tests_extend.heads import KERNELS, assert_near, budget, check_head, head_problem, leaves
 from tests_extend.machine import ON_GPU
-from tests_extend.reference import policy
+from tests_extend.reference import policy, running
 
 aten = torch.ops.aten
 
@@ -36,7 +36,7 @@ def products(mib, reduction, ignored=slice(0), unweighted=slice(0)):
     hidden, weight, target, upstream = head_problem(1024, vocab=1008)
     target[ignored], upstream[unweighted] = -100, 0
     options = {} if reduction == "none" else {"reduction": reduction, "token_weights": upstream}
-    with budget(mib), Products() as seen:
+    with budget(mib), running(KERNELS), Products() as seen:
         loss = ops.linear_cross_entropy(*leaves(hidden, weight), target, **options)
         loss.backward(upstream if reduction == "none" else None)
     assert seen.largest <= mib * 2**20
@@ -49,7 +49,9 @@ def test_only_chunks_that_were_not_kept_are_projected_again():
 
 
 def test_two_chunks_project_only_the_excess_again_and_count_no_rows():
-    with mock.patch.object(_head, "Queue", side_effect=AssertionError("the host would wait")):
+    with mock.patch.object(
+        per_token, "wanted_first", side_effect=AssertionError("the host would wait")
+    ):
         assert products(3, "none") == products(3, "none", ignored=slice(512)) == 3 + 1 / 4
 
 

@@ -82,10 +82,12 @@ def test_a_view_has_its_base_and_shares_its_version():
 
 
 def test_seeing_a_modules_hooks():
-    module = torch.nn.Identity()
-    with module.register_forward_hook(print):
-        assert internals.has_forward_hooks(module)
-    assert not internals.has_forward_hooks(module)
+    module, everywhere = torch.nn.Identity(), torch.nn.modules.module
+    for kind in "forward_hook", "full_backward_hook", "full_backward_pre_hook":
+        for owner, name in (module, f"register_{kind}"), (everywhere, f"register_module_{kind}"):
+            with getattr(owner, name)(print):
+                assert internals.has_forward_hooks(module) == ("forward" in kind)
+                assert internals.has_backward_hooks(module) == ("backward" in kind)
 
 
 def test_asserting_without_a_wait():

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -82,6 +83,15 @@ def test_the_mean_of_no_counted_tokens_is_zero(kernels):
     loss.backward()
     assert loss == 0
     assert not logits.grad.any()
+
+
+def test_a_module_that_version_0_1_0_pickled_loads():
+    saved = pickle.dumps(ops.CrossEntropyLoss(label_smoothing=0.1), protocol=2)
+    old = saved.replace(ops.CrossEntropyLoss.__module__.encode(), b"mega_adapt.ops._loss_module")
+    assert old != saved
+    logits, target, _ = problem(3, 50)
+    wanted = torch.nn.functional.cross_entropy(logits, target, label_smoothing=0.1)
+    torch.testing.assert_close(pickle.loads(old)(logits, target), wanted)
 
 
 def test_an_unknown_reduction_lists_the_valid_ones():

@@ -7,9 +7,8 @@ import pytest
 import torch
 from mega_adapt import ops
 from mega_adapt.ops import _device
-from mega_adapt.ops.grads import buckets as _buckets
-from mega_adapt.ops.grads import products as _products
-from mega_adapt.patches.losses.calls import needs_stock_arithmetic
+from mega_adapt.ops.grads import buckets, products
+from mega_adapt.patches.losses.cross_entropy import needs_stock_arithmetic
 
 from tests_extend.machine import DEVICE
 from tests_extend.reference import problem
@@ -23,10 +22,10 @@ class OnCuda(torch.Tensor):
 
 def test_without_out_dtype_weight_gradients_are_rounded_first_and_say_so(caplog):
     inputs, gradient = torch.randn(2, 9, 16, device=DEVICE).bfloat16()
-    _products._tell_of_rounding.cache_clear()
-    with mock.patch.object(_products, "_HAS_OUT_DTYPE", False), caplog.at_level(logging.WARNING):
-        total = _products.weight_gradient(inputs.as_subclass(OnCuda), gradient)
-        _products.add_weight_gradient(inputs, gradient, total)
+    products._tell_of_rounding.cache_clear()
+    with mock.patch.object(products, "_HAS_OUT_DTYPE", False), caplog.at_level(logging.WARNING):
+        total = products.weight_gradient(inputs.as_subclass(OnCuda), gradient)
+        products.add_weight_gradient(inputs, gradient, total)
     true = 2 * gradient.double().T @ inputs.double()
     assert total.dtype == torch.float32
     assert (total - true).norm() < 2**-8 * true.norm()
@@ -35,10 +34,10 @@ def test_without_out_dtype_weight_gradients_are_rounded_first_and_say_so(caplog)
 
 def test_without_triton_a_gpus_losses_and_buckets_go_to_stock():
     tensor = torch.zeros(4).as_subclass(OnCuda)
-    assert needs_stock_arithmetic(tensor) is _buckets.unsupported(tensor) is None
+    assert needs_stock_arithmetic(tensor) is buckets.unsupported(tensor) is None
     with mock.patch.object(_device, "HAS_TRITON", False):
         assert needs_stock_arithmetic(tensor) == "Triton is not installed"
-        assert _buckets.unsupported(tensor) == "Triton is not installed"
+        assert buckets.unsupported(tensor) == "Triton is not installed"
         assert needs_stock_arithmetic(torch.zeros(4)) is None
 
 

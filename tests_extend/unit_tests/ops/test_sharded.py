@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -85,6 +86,7 @@ class TestFourShards(DistributedTest):
 FAULTS = {
     "label on all ranks": (IndexError, "a label is outside the vocabulary"),
     "label on one rank": (IndexError, "a label is outside the vocabulary"),
+    "temperature on one rank": (ValueError, "temperature must be positive"),
     "uneven shards": (ValueError, "shards of different widths"),
 }
 
@@ -121,8 +123,8 @@ class TestFaults(DistributedTest):
         if fault == "label on all ranks" or (fault == "label on one rank" and dist.get_rank()):
             target[2] = 64
         group = dist.group.WORLD
-        assert_raises_here(
-            lambda: ops.cross_entropy(shard(logits, group), target, group=group),
-            *FAULTS[fault],
-            tmp_path,
-        )
+        call = partial(ops.cross_entropy, shard(logits, group), target, group=group)
+        if fault == "temperature on one rank":
+            temperature = torch.full_like(target, dist.get_rank())
+            call = partial(ops.entropy, shard(logits, group), group=group, temperature=temperature)
+        assert_raises_here(call, *FAULTS[fault], tmp_path)

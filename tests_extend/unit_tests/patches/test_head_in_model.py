@@ -9,7 +9,8 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.ops.loss import steps as _launch
+from mega_adapt.ops.loss import rows
+from mega_adapt.patches.head.stock_cases import stock_reason
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -21,8 +22,9 @@ from tests_extend.heads import KERNELS
 from tests_extend.machine import DEVICE
 from tests_extend.models import VOCAB_SIZE, batch, loss_and_gradients, small_gpt
 from tests_extend.pipelines import Pipeline, assert_same_steps, small_config
-from tests_extend.reference import kernel_calls
+from tests_extend.reference import kernel_calls, running
 from tests_extend.unit_tests.common import DistributedTest
+from tests_extend.unit_tests.ops.test_sharded import collectives
 
 HEAD = "GPTModel._postprocess"
 FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
@@ -91,6 +93,7 @@ class TestTwoRanks(DistributedTest):
     def test_mtp_heads_and_what_they_log(self, tp):
         initialize_model_parallel(tp)
         early = dict.fromkeys(FIELDS & {"mtp_loss_early_backward"}, tp == 2)
+        mega_adapt.configure(disable="attention, layers")  # they round in their own way
         helper = multi_token_prediction.MTPLossLoggingHelper
 
         def run():
@@ -117,17 +120,72 @@ class TestTwoRanks(DistributedTest):
         model = hybrid.HybridModel(config, stack, VOCAB_SIZE, 8, "*").to(DEVICE)
         assert_same(*stock_and_ours(lambda: loss_and_gradients(model), "HybridModel.forward"))
 
+    def test_what_one_rank_alone_does_to_its_output_layer_sends_both_to_stocks_head(self):
+        def forward_hook(model):
+            model.output_layer.register_forward_hook(lambda *_: None)
+
+        def backward_hook(model):
+            model.output_layer.register_full_backward_hook(lambda *_: None)
+
+        def adapter(model):
+            model.output_layer = Adapter(model.output_layer, 1)
+
+        initialize_model_parallel(2)
+        # Between the size of a shard's logits and the whole vocabulary's.
+        between = 24 * VOCAB_SIZE * 3 / 2**20
+        cases = [(forward_hook, "losses", 0), (backward_hook, "", 0), (adapter, "", between)]
+        for change, disable, mib in [*cases, (forward_hook, "", 0), (adapter, "", 0)]:
+            mega_adapt.configure(head_memory_mib=mib, disable=disable)
+            model = small_gpt(sequence_parallel=True)
+            model.output_layer.weight.requires_grad_(False)  # stock then gathers only once
+            inputs, labels = batch()
+
+            def run():
+                loss = model(**inputs, labels=labels)  # noqa: B023
+                return loss, torch.autograd.grad(loss.sum(), next(model.parameters()))  # noqa: B023
+
+            with mega_adapt.stock():
+                stock = run()
+            if dist.get_rank() == 1:
+                change(model)
+            assert_same(run(), stock)
+        assert not status_of(HEAD).ran
+        assert ("on some tensor-parallel rank" in status_of(HEAD).reason) == (dist.get_rank() == 0)
+        with running(KERNELS):
+            loss_and_gradients(small_gpt())
+        assert status_of(HEAD).ran
+
+    def test_in_a_captured_graph_the_ranks_last_answer_holds(self):
+        def capturing():
+            """Only the answer is asked for, so no real capture is needed."""
+            return mock.patch.multiple(
+                torch.cuda, is_available=lambda: True, is_current_stream_capturing=lambda: True
+            )
+
+        initialize_model_parallel(2)
+        model = small_gpt()
+        ask = functools.partial(stock_reason, model, {}, {})
+        with capturing():
+            assert "before any ordinary call" in ask()
+        assert ask() is None
+        with capturing():
+            assert collectives(ask) == (None, [])
+            model.output_layer.register_forward_hook(print)
+            with pytest.raises(mega_adapt.PatchError, match="forward hook"):
+                ask()
+
     def test_verify_compares_it_with_stock_and_stops_at_a_fault(self):
         mega_adapt.configure(head_memory_mib=0)
         config = functools.partial(small_config, 1, tp=2, sequence_parallel=True)
-        plain = Pipeline(config()).step(0)
+        with running(KERNELS):
+            plain = Pipeline(config()).step(0)
         mega_adapt.configure(verify=100)
         torch.testing.assert_close(Pipeline(config()).step(0)[0], plain[0], rtol=0, atol=0)
         for what in "losses", "hidden gradients", "weight gradients":
             assert f"{what} within" in status_of(HEAD).verified
-        right = _launch.gradient_into
+        right = rows.gradient
         with (
-            mock.patch.object(_launch, "gradient_into", lambda *a, **k: right(*a, **k) * 1.01),
+            mock.patch.object(rows, "gradient", lambda *a, **k: right(*a, **k) * 1.01),
             pytest.raises(mega_adapt.PatchError, match="MEGA_ADAPT_DISABLE=head"),
         ):
             Pipeline(config()).step(0)
@@ -139,12 +197,12 @@ class Softcapped(GPTModel):
 
 
 class Adapter(torch.nn.Module):
-    def __init__(self, layer):
+    def __init__(self, layer, factor=2):
         super().__init__()
-        self.layer, self.gather_output = layer, False
+        self.layer, self.factor, self.gather_output = layer, factor, False
 
     def forward(self, *args, **kwargs):
-        return self.layer(*args, **kwargs)[0] * 2, None
+        return self.layer(*args, **kwargs)[0] * self.factor, None
 
 
 def hooked():
@@ -187,7 +245,8 @@ class TestOneRank(DistributedTest):
         assert not status_of(HEAD).ran
         assert "the logits fit" in status_of(HEAD).reason
         mega_adapt.configure(head_memory_mib=logits_mib * 0.99, disable="losses")
-        assert_same(loss_and_gradients(model), plain)
+        with running(KERNELS):
+            assert_same(loss_and_gradients(model), plain)
         assert status_of(HEAD).ran
 
     @pytest.mark.parametrize("reason", ASIDE)
@@ -238,7 +297,8 @@ class TestOneRank(DistributedTest):
 
         with mega_adapt.stock():
             stock = run(False)
-        assert_same_steps(run(True), stock)
+        with running(KERNELS):
+            assert_same_steps(run(True), stock)
         assert status_of(HEAD).ran
 
     def test_an_unforeseen_reader_of_the_logits_is_an_error_that_leaves_the_model_whole(self):

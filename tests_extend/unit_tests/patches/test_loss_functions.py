@@ -46,6 +46,24 @@ def on_shard(function, logits, target, upstream, **options):
     return differentiate(lambda x: function(x, target, **options), mine, upstream)
 
 
+class EditingEntropy(torch.autograd.Function):
+    """Its backward shifts the logits in place and shifts them back, as RL frameworks' do."""
+
+    @staticmethod
+    def forward(ctx, logits):
+        ctx.save_for_backward(logits)
+        return torch.distributions.Categorical(logits=logits.float()).entropy()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        (logits,) = ctx.saved_tensors
+        p = logits.float().softmax(-1)
+        mean = (p * logits).sum(-1, keepdim=True).to(logits.dtype)
+        gradient = -p * logits.sub_(mean) * upstream[..., None]
+        logits.add_(mean)  # which restores them only up to a rounding
+        return gradient.to(logits.dtype)
+
+
 class TestTwoShards(DistributedTest):
     world_size = 2
 
@@ -83,6 +101,29 @@ class TestTwoShards(DistributedTest):
         with mega_adapt.stock():
             assert not on_shard(plain, *inputs, label_smoothing=0.1)[0].isfinite().all()
 
+    def test_16_bit_logits_may_be_edited_before_backward_as_on_stock(self, kernels):
+        initialize_model_parallel(2)
+        edits = [
+            lambda x: x.div_(0.7),  # a temperature, for a second loss
+            lambda x: x.detach()[1].zero_(),
+            lambda x: x.data.zero_(),  # unseen by autograd, as a kernel's write is
+        ]
+        compiled = torch.compile(plain, fullgraph=True, backend="aot_eager")
+        for function, dtype in (
+            (plain, torch.bfloat16),
+            (fused, torch.float16),
+            (compiled, torch.bfloat16),
+        ):
+            for edit in edits:
+                logits, target, upstream = problem(3, 2, 64, dtype=dtype)
+                leaf = shard(logits, dist.group.WORLD).clone().requires_grad_()
+                with running(kernels):
+                    loss = function(mine := leaf * 1, target)
+                    edit(mine)
+                    loss.backward(upstream)
+                wanted = expected(logits, target, upstream)
+                assert_matches((loss.detach(), leaf.grad), wanted, dist.group.WORLD)
+
     def test_a_given_group_wins_over_the_global_one(self):
         skip_without("tp_group")
         initialize_model_parallel(1)
@@ -107,6 +148,32 @@ class TestOneRank(DistributedTest):
             target.zero_()
             loss.backward(upstream)
         assert_matches((loss.detach(), logits.grad), wanted)
+
+    def test_an_entropy_that_edits_the_logits_in_backward_gets_both_gradients(self, kernels):
+        initialize_model_parallel()
+        logits, target, upstream = problem(3, 2, 64, dtype=torch.bfloat16)
+        alone = differentiate(EditingEntropy.apply, logits.clone(), upstream)[1]
+        for order in 1, -1:
+            mine = logits.clone()  # two leaves on one tensor, to see each gradient alone
+            views = {name: mine.detach().requires_grad_() for name in ("loss", "entropy")}
+            terms = {
+                "loss": functools.partial(plain, target=target),
+                "entropy": EditingEntropy.apply,
+            }
+            with running(kernels):
+                results = {name: terms[name](views[name]) for name in list(terms)[::order]}
+                found = torch.autograd.grad(sum(results.values()), list(views.values()), upstream)
+            assert_matches((results["loss"].detach(), found[0]), expected(logits, target, upstream))
+            assert torch.equal(found[1], alone)
+
+    def test_backward_twice_through_a_copy_and_a_loss_that_is_masked_in_place(self, kernels):
+        initialize_model_parallel()
+        logits, target, upstream = problem(3, 2, 64, dtype=torch.bfloat16)
+        wanted = expected(logits, target, upstream)
+        loss = plain(logits.requires_grad_(), target).mul_(1)
+        for retain in True, False:
+            (gradient,) = torch.autograd.grad(loss, logits, upstream, retain_graph=retain)
+            assert_matches((loss.detach(), gradient), wanted)
 
     def test_bad_calls_raise(self):
         initialize_model_parallel()

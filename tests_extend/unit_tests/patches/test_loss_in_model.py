@@ -37,15 +37,15 @@ def assert_same_training(actual, wanted):
 
 def watch_logits(model):
     """Learns whether the gradient took the logits' memory, without holding on to them."""
-    reused, forward = [], model.output_layer.forward
+    reused, forward = [], model.output_layer._forward_impl
 
     def watched(*args, **kwargs):
-        logits, bias = forward(*args, **kwargs)
+        logits = forward(*args, **kwargs)
         address = logits.data_ptr()
         logits.register_hook(lambda gradient: reused.append(gradient.data_ptr() == address))
-        return logits, bias
+        return logits
 
-    model.output_layer.forward = watched
+    model.output_layer._forward_impl = watched
     return reused
 
 
@@ -134,6 +134,48 @@ class TestOneRank(DistributedTest):
                 original = reference.compute_language_model_loss
                 reference.compute_language_model_loss = lambda y, x: original(y, x.tanh() * 1)
             assert_same_training(ours, loss_and_gradients(reference))
+
+    def test_16_bit_logits_are_copied_exactly_when_other_code_could_edit_them(self):
+        kept = []
+
+        def keep(logits):
+            kept.append(logits)
+            return logits
+
+        class Subclass(GPTModel):
+            def compute_language_model_loss(self, labels, logits):
+                return super().compute_language_model_loss(labels, keep(logits))
+
+        def hook(model):
+            model.output_layer.register_forward_hook(lambda *call: kept.append(call[2][0]))
+
+        def wrap_the_layer(model):
+            forward = model.output_layer.forward
+            model.output_layer.forward = lambda *a, **k: (keep(forward(*a, **k)[0]), None)
+
+        def wrap_the_loss(model):
+            def loss(logits, labels, group):
+                return tensor_parallel.vocab_parallel_cross_entropy(keep(logits), labels)
+
+            model.vocab_parallel_cross_entropy = loss
+
+        def gradient(model):
+            inputs, labels = batch()
+            loss = model.bfloat16()(**inputs, labels=labels)
+            while kept:
+                kept.pop().detach().zero_()
+            return torch.autograd.grad(loss.sum(), list(model.parameters()))
+
+        initialize_model_parallel()
+        plain = small_gpt()
+        reused = watch_logits(plain)
+        wanted = gradient(plain)
+        assert (reused, status_of(MODEL_LOSS).reason) == ([True], "")
+        changes = [lambda model: setattr(model, "__class__", Subclass), hook, wrap_the_layer]
+        for change in changes + [wrap_the_loss] * hasattr(plain, "vocab_parallel_cross_entropy"):
+            change(model := small_gpt())
+            assert all(map(torch.equal, gradient(model), wanted))
+        assert "code that is not Megatron's" in status_of(MODEL_LOSS).reason
 
     def test_backward_twice_through_a_retained_graph(self):
         initialize_model_parallel()

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt.ops.grads import buckets as _buckets
-from mega_adapt.ops.loss import steps as _launch
+from mega_adapt.ops.loss import rows
 from mega_adapt.patches.losses import verifying
 from torch.utils.checkpoint import checkpoint
 
@@ -135,18 +135,18 @@ class TestLosses(DistributedTest):
         initialize_model_parallel(2)
         mega_adapt.configure(verify=100)
         faults = [
-            ("losses", "combined_loss", lambda result, *_: result[0][-1].mul_(1.001)),
-            ("losses", "combined_loss", lambda result, *_: result[0][-1].fill_(torch.nan)),
-            ("gradients", "gradient_into", lambda result, *_: result[-1, -1].mul_(1.001)),
+            ("losses", "combine", lambda result, *_: result[0][-1].mul_(1.001)),
+            ("losses", "combine", lambda result, *_: result[0][-1].fill_(torch.nan)),
+            ("gradients", "gradient", lambda result, *_: result[-1, -1].mul_(1.001)),
         ]
         for what, name, spoil in faults:
-            with spoiling(_launch, name, spoil), stops(what, "losses"):
+            with spoiling(rows, name, spoil), stops(what, "losses"):
                 on_shard(plain, *problem(3, 2, 64), label_smoothing=smoothing)
 
     def test_a_gradient_written_over_a_models_logits_is_the_one_compared(self):
         initialize_model_parallel(2)
         mega_adapt.configure(verify=1)
-        fault = spoiling(_launch, "gradient_into", lambda result, *_: result.mul_(1.001))
+        fault = spoiling(rows, "gradient", lambda result, *_: result.mul_(1.001))
         with fault, stops("gradients", "losses"):
             loss_and_gradients(small_gpt())
 
@@ -232,7 +232,7 @@ class TestBuckets(DistributedTest):
     def test_a_wrong_norm_or_sum_stops_the_run(self):
         mega_adapt.configure(verify=1)
         faults = [
-            ("sums", "sum_rows", lambda _, rows, out: out[-1].add_(0.5)),
+            ("sums", "sum_rows", lambda _, parts, out: out[-1].add_(0.5)),
             ("norms", "scale_and_square", lambda squares, *_: squares.mul_(1.01)),
         ]
         for what, name, spoil in faults:

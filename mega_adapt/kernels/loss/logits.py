@@ -1,17 +1,15 @@
-"""The pieces that the loss's forward and backward kernels share."""
+"""How the kernels find a row of logits, and scale and cap it."""
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 # Fusing x * scale - peak into one rounding leaves a residue where x is the peak, and for a huge
 # logit the exponential of that residue is inf.
 EXACT = {"enable_fp_fusion": False}
 
 
-def addressed_by_row(
-    logits: torch.Tensor,
-) -> tuple[torch.Tensor, tuple[int | None, int, int | None, int]]:
+def addressed_by_row(logits: Tensor) -> tuple[Tensor, tuple[int | None, int, int | None, int]]:
     """The logits, `row_offset`'s arguments and the width. Copies if two strides are too few."""
     width = logits.shape[-1]
     if not logits.is_contiguous():

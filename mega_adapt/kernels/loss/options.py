@@ -3,16 +3,19 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
+Results = tuple[Tensor, Tensor, Tensor | None]  # the loss, its normalizer and the entropy
 
 
-class Formula(NamedTuple):
+class Options(NamedTuple):
     """The loss to compute. A term that is None is left out of the compiled kernel."""
 
     vocab_size: int  # over all shards, without padding
     shard_start: int  # the vocabulary index of this shard's first column
     ignore_index: int | None  # None ignores every negative label
     smoothing: float | None
-    scale: float | None
+    scale: float | None  # never None beside a temperature per token
     softcap: float | None
     z_loss: float | None
     entropy: bool = False  # whether the entropy is a second result
@@ -25,7 +28,7 @@ MOMENT = 2  # sum exp(x - peak) * (peak - x), for the entropy
 PICKED = 3  # the label's x, or 0 if another shard holds it
 GAP = 4  # sum (peak - x) / vocab_size, for smoothing
 WIDTH = 5  # the shard's columns, so that every rank notices uneven shards
-BAD_LABEL = 6  # 1 if the label is outside the vocabulary, so that every rank raises
+FAULT = 6  # 1 for a bad label and 2 for a bad temperature, so that every rank raises
 STATISTICS = 7
 
 # Backward needs the first three, taken over all shards. Folding them into one logsumexp would
@@ -46,11 +49,15 @@ LABEL_OUT_OF_RANGE = (
     "mega_adapt cross-entropy: a label is outside the vocabulary. "
     "Check the tokenizer against the vocabulary size, and ignore_index."
 )
+BAD_TEMPERATURE = "mega_adapt: temperature must be positive and finite, except at ignored tokens."
 
 
-def is_ignored(target: torch.Tensor, formula: Formula) -> torch.Tensor:
-    return target < 0 if formula.ignore_index is None else target == formula.ignore_index
+def is_ignored(target: Tensor, options: Options) -> Tensor:
+    return target < 0 if options.ignore_index is None else target == options.ignore_index
 
 
-def bad_labels(target: torch.Tensor, formula: Formula) -> torch.Tensor:
-    return ((target < 0) | (target >= formula.vocab_size)) & ~is_ignored(target, formula)
+def faults(target: Tensor, temperature: Tensor | None, options: Options) -> Tensor:
+    found = ((target < 0) | (target >= options.vocab_size)).float()
+    if temperature is not None:
+        found = found.where((temperature > 0) & temperature.isfinite(), 2)
+    return found.masked_fill(is_ignored(target, options), 0)

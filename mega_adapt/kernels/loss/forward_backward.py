@@ -7,12 +7,13 @@ the L2 cache, so memory sees little more than one read and one write.
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..launch import Launcher
-from . import formula as layout
+from . import options as layout
 from .backward import gradient, gradient_of
-from .formula import Formula
 from .forward import CHECKED, scan_kernel, whole_loss
+from .options import Options
 
 # So wide that few rows are under way at a time. More would not fit the cache.
 _DEPTH, _WARPS = 4, 32
@@ -21,7 +22,7 @@ _NARROWEST = 100_000
 
 
 @triton.jit(do_not_specialize_on_alignment=["target", "upstream"])
-def _both_kernel(
+def _forward_backward_kernel(
     logits: tl.tensor,
     target: tl.tensor,
     upstream: tl.tensor,
@@ -39,7 +40,7 @@ def _both_kernel(
     LANES: tl.constexpr,
 ) -> None:
     scan_kernel(
-        logits, target, loss, normalizer, None, None, width, None, width,
+        logits, target, None, None, loss, normalizer, None, None, width, None, width,
         vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,
         False, PADDED, DEPTH, LANES,
     )  # fmt: skip
@@ -61,21 +62,19 @@ def _both_kernel(
         tl.store(logits + columns, result, columns < width, eviction_policy="evict_first")
 
 
-_launcher = Launcher(_both_kernel, num_warps=_WARPS, **CHECKED)
+_launcher = Launcher(_forward_backward_kernel, num_warps=_WARPS, **CHECKED)
 
 
-def loss_and_gradient(
-    logits: torch.Tensor, target: torch.Tensor, upstream: torch.Tensor, formula: Formula
-) -> torch.Tensor:
+def loss_and_gradient(logits: Tensor, target: Tensor, upstream: Tensor, options: Options) -> Tensor:
     """The loss of contiguous [tokens, vocabulary] logits, which then hold their gradient."""
     tokens, width = logits.shape
     if width < _NARROWEST or logits.dtype == torch.float32:
-        loss, normalizer = whole_loss(logits, target, formula)
-        gradient(logits, target, normalizer, upstream, None, formula, overwrite=True)
+        loss, normalizer, _ = whole_loss(logits, target, None, None, options)
+        gradient(logits, (target, None, normalizer, upstream, None), options, overwrite=True)
         return loss
     loss, normalizer = upstream.new_empty(tokens), upstream.new_empty(tokens, layout.NORMALIZER)
-    terms = formula.ignore_index, formula.smoothing, formula.scale, formula.softcap, formula.z_loss
-    tile = width > formula.vocab_size, _DEPTH, 256 * _WARPS
-    scalars = width, formula.vocab_size, *terms, *tile
+    terms = options.ignore_index, options.smoothing, options.scale, options.softcap, options.z_loss
+    tile = width > options.vocab_size, _DEPTH, 256 * _WARPS
+    scalars = width, options.vocab_size, *terms, *tile
     _launcher(tokens, (logits, target, upstream, loss, normalizer), scalars)
     return loss

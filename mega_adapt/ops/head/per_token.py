@@ -1,0 +1,141 @@
+"""The head's results per token, for any upstream gradient, with one chunk of logits at a time.
+
+Backward takes over forward's last chunk of logits, and makes the others again. The loss's one
+collective follows the last chunk, so ranks need not agree on the rows that they skip.
+"""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ...kernels.internals import graph_is_retained
+from ...kernels.loss.options import is_ignored
+from .._library import step
+from ..grads.main_grad import main_grad_of, stand_in_gradient
+from ..loss import rows as loss
+from ..loss.checks import refuse_second_derivative
+from .chunks import slices, wanted_first
+from .projection import Head, Projection, select, summed_over_shards
+
+
+def _fake_forward(hidden: Tensor, weight: Tensor, target: Tensor, *more: Any) -> tuple[Any, ...]:
+    head = more[1]
+    space = weight.new_empty(head.chunk, weight.size(0), dtype=head.dtype)
+    kept = space if target.numel() <= 2 * head.chunk else None
+    return *loss.empty_results(target, head.options), None, kept, None
+
+
+@step("linear_loss", fake=_fake_forward)
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    temperature: Tensor | None,
+    head: Head,
+    compiled: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """The loss's three results, the peaks, and the last chunk's logits and row numbers."""
+    projection, target = Projection(hidden, weight, head), target.contiguous()
+    labels, temperature = target.view(-1), None if temperature is None else temperature.view(-1)
+    peaks = labels.new_zeros((len(labels), 2), dtype=torch.float32) if head.with_peaks else None
+
+    def statistics_of(rows: Any) -> Tensor:
+        logits = projection.logits(projection.inputs(rows))
+        if peaks is not None:
+            peaks[rows] = torch.stack([each.float() for each in logits.max(-1)], -1)
+        return loss.statistics(
+            logits, select(labels, rows), select(temperature, rows), head.options
+        )
+
+    if chunks := slices(len(labels), head.chunk):
+        parts = [statistics_of(rows) for rows in chunks]
+        statistics, kept_rows = torch.cat(parts) if len(parts) > 1 else parts[0], None
+    else:
+        wanted, first = (
+            ~is_ignored(labels, head.options),
+            -(-head.chunk // 4),
+        )  # small: the last is kept
+        statistics = loss.blank_statistics(labels, len(weight))
+        for kept_rows in wanted_first(wanted, first, head.chunk, even=False):
+            statistics.index_copy_(0, kept_rows, statistics_of(kept_rows))
+    statistics = statistics.view(*target.shape, statistics.size(1))
+    results = loss.combine(statistics, target, head.options, head.group)
+    if compiled and not chunks:  # the compiler cannot save a varying number of rows
+        return *results, peaks, None, None
+    return *results, peaks, projection.space, kept_rows
+
+
+def _fake_backward(head: Head, compiled: bool, hidden: Tensor, weight: Tensor, *_: Any) -> Any:
+    of_hidden = hidden.new_empty(hidden.shape) if head.of_hidden else None
+    return of_hidden, weight.new_empty(weight.shape) if head.of_weight else None
+
+
+@step("linear_loss_gradients", fake=_fake_backward)
+def _backward(
+    head: Head,
+    compiled: bool,
+    hidden: Tensor,
+    weight: Tensor,
+    kept: Tensor | None,
+    kept_rows: Tensor | None,
+    per_token: list[Tensor | None],  # as `loss.gradient` takes them
+) -> tuple[Tensor | None, Tensor | None]:
+    projection, labels = Projection(hidden, weight, head), cast(Tensor, per_token[0])
+    main_grad = main_grad_of(weight, head.accumulation_fusion) if head.of_weight else None
+    if main_grad is not None and main_grad.dtype == torch.float32:
+        projection.of_weight = main_grad
+    if reusable := kept is not None and not compiled and not graph_is_retained():
+        projection.space = kept
+
+    chunks: Any = slices(len(labels), head.chunk)[::-1]
+    if not chunks:
+        upstreams = torch.stack([each for each in per_token[3:] if each is not None])
+        wanted = upstreams.ne(0).any(0) & ~is_ignored(labels, head.options)
+        chunks = wanted_first(wanted, head.chunk if kept_rows is None else kept_rows, head.chunk)
+    for rows in chunks:
+        inputs = projection.inputs(rows)
+        logits = projection.logits(inputs) if kept is None else kept[: len(inputs)]
+        arguments: Any = [select(each, rows) for each in per_token]
+        arguments += head.options, reusable or kept is None
+        projection.add_gradients(rows, inputs, loss.gradient(logits, *arguments))
+        kept = None
+
+    of_hidden, of_weight = projection.of_hidden, projection.of_weight
+    if of_hidden is not None:
+        of_hidden = summed_over_shards(of_hidden, head).view(hidden.shape).to(hidden.dtype)
+    if of_weight is None or main_grad is None:
+        return of_hidden, None if of_weight is None else of_weight.to(weight.dtype)
+    if of_weight is not main_grad:
+        main_grad.add_(of_weight)
+    return of_hidden, stand_in_gradient(weight, compiled)
+
+
+class PerToken(torch.autograd.Function):
+    """Gives the loss, alone or with the entropy or the peaks."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, target: Tensor, temperature: Any, head: Head
+    ) -> Any:
+        results = _forward(hidden, weight, target, temperature, head, is_compiling())
+        losses, normalizer, entropy, peaks, kept, kept_rows = results
+        ctx.save_for_backward(hidden, weight, kept, kept_rows, target, temperature, normalizer)
+        ctx.head, ctx.weight = head, weight  # saving may drop its attributes
+        if peaks is not None:
+            ctx.mark_non_differentiable(peaks)
+        second = entropy if peaks is None else peaks
+        return losses if second is None else (losses, second)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, *second: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        hidden, _, kept, kept_rows, target, temperature, normalizer = ctx.saved_tensors
+        given = target, temperature, upstream, second[0] if ctx.head.options.entropy else None
+        per_token = [None if each is None else each.reshape(-1) for each in given]
+        per_token.insert(2, normalizer.view(-1, normalizer.size(-1)))
+        gradients = _backward(
+            ctx.head, is_compiling(), hidden, ctx.weight, kept, kept_rows, per_token
+        )
+        return *gradients, None, None, None

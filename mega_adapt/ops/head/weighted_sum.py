@@ -1,0 +1,86 @@
+"""The head's sum of weighted losses. Forward makes the gradients too, and backward scales them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._collectives import shard_of
+from .._library import step
+from ..grads.main_grad import main_grad_of, stand_in_gradient
+from ..loss import rows as loss
+from ..loss.checks import refuse_second_derivative
+from .chunks import even_size, wanted_first
+from .projection import Head, Projection, select, summed_over_shards
+
+
+def _fake_forward(hidden: Tensor, weight: Tensor, _: Tensor, shares: Tensor, head: Head) -> Any:
+    of_hidden = hidden.new_empty(shares.size(0), weight.size(1), dtype=head.dtype)
+    of_weight = shares.new_empty(weight.shape) if head.of_weight else None
+    return shares.new_empty(()), of_hidden if head.of_hidden else None, of_weight
+
+
+@step("linear_weighted_loss", fake=_fake_forward)
+def _forward(
+    hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor, head: Head
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    projection, losses = Projection(hidden, weight, head), torch.zeros_like(shares)
+    # Each chunk makes a collective, so all ranks take the rows that any of them wants.
+    wanted = loss.wanted_by_any_rank(labels.contiguous(), len(weight), head.options, head.group)
+    for rows in wanted_first(wanted, even_size(len(labels), head.chunk), head.chunk):
+        logits = projection.logits(inputs := projection.inputs(rows))
+        per_token = select(labels, rows), select(shares, rows)
+        found = loss.loss_and_gradient(logits, *per_token, head.options, head.group)
+        losses.index_copy_(0, rows, found)
+        projection.add_gradients(rows, inputs, logits)
+    return (losses * shares).sum(), projection.of_hidden, projection.of_weight
+
+
+def _fake_backward(of_hidden: Any, of_weight: Any, _: Any, weight: Tensor, *more: Any) -> Any:
+    if of_hidden is not None:
+        shards = shard_of(more[1].group)[1] if more[1].sequence_parallel else 1
+        of_hidden = weight.new_empty(of_hidden.size(0) // shards, weight.size(1), dtype=more[0])
+    return of_hidden, None if of_weight is None else weight.new_empty(weight.shape)
+
+
+@step("linear_weighted_loss_gradients", fake=_fake_backward)
+def _backward(
+    of_hidden: Tensor | None,
+    of_weight: Tensor | None,
+    scale: Tensor,
+    weight: Tensor,
+    hidden_dtype: torch.dtype,
+    head: Head,
+    compiled: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    if of_hidden is not None:
+        scaled = torch.mul(of_hidden, scale, out=torch.empty_like(of_hidden, dtype=hidden_dtype))
+        of_hidden = summed_over_shards(scaled, head)
+    if of_weight is None:
+        return of_hidden, None
+    if (main_grad := main_grad_of(weight, head.accumulation_fusion)) is None:
+        return of_hidden, torch.mul(of_weight, scale, out=weight.new_empty(weight.shape))
+    main_grad.addcmul_(of_weight, scale)
+    return of_hidden, stand_in_gradient(weight, compiled)
+
+
+class WeightedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor, head: Head
+    ) -> Tensor:
+        total, of_hidden, of_weight = _forward(hidden, weight, labels, shares, head)
+        ctx.save_for_backward(of_hidden, of_weight)
+        ctx.head, ctx.weight, ctx.shape, ctx.dtype = head, weight, hidden.shape, hidden.dtype
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        of_hidden, of_weight = ctx.saved_tensors
+        scale = upstream.view(1)  # without a dimension, it would be rounded to the other's type
+        of_hidden, of_weight = _backward(
+            of_hidden, of_weight, scale, ctx.weight, ctx.dtype, ctx.head, is_compiling()
+        )
+        return None if of_hidden is None else of_hidden.view(ctx.shape), of_weight, None, None, None
