@@ -1,5 +1,7 @@
 """Megatron's own training loop, with checkpoints passed between stock and us."""
 
+import importlib.util
+import os
 import re
 import sys
 
@@ -7,7 +9,7 @@ import pytest
 from megatron.core import package_info
 
 from tests_extend.machine import ROOT
-from tests_extend.processes import under_torchrun
+from tests_extend.processes import HERE, python, under_torchrun
 
 RELEASE = package_info.MAJOR, package_info.MINOR
 # A constant rate, so that a run that stops early takes the same steps.
@@ -16,17 +18,47 @@ FLAGS = """
 --lr-decay-style constant --override-opt-param-scheduler
 """
 UNEVEN = "--pipeline-model-parallel-size 2 --pipeline-num-transformer-layers [3,1]"
+NO_KERNELS = """
+--transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion
+--no-gradient-accumulation-fusion
+"""
+# Megatron-LM's example, at small sizes, with a schedule in steps and without fp8 or a profiler.
+LLAMA_3 = """
+--use-mcore-models --num-layers 2 --ffn-hidden-size 224 --group-query-attention
+--num-query-groups 2 --kv-channels 16 --rotary-base 1000000 --rotary-percent 1.0 --swiglu
+--normalization RMSNorm --init-method-std 0.0134 --attention-backend fused --apply-layernorm-1p
+--untie-embeddings-and-output-weights --min-lr 0.00001 --decoupled-lr 5e-3
+--decoupled-min-lr 4.5e-5 --clip-grad 1.0 --weight-decay 0.1 --adam-beta1 0.9 --adam-beta2 0.95
+--bf16 --grad-reduce-in-bf16 --cross-entropy-loss-fusion --calculate-per-token-loss --manual-gc
+--empty-unused-memory-level 1 --exit-duration-in-mins 235 --tensor-model-parallel-size 2
+--context-parallel-size 1 --sequence-parallel --use-distributed-optimizer --overlap-grad-reduce
+--overlap-param-gather --no-create-attention-mask-in-dataloader --log-throughput
+--ckpt-format torch_dist --distributed-timeout-minutes 60 --global-batch-size 4
+"""
 
 
-@pytest.mark.skipif(RELEASE < (0, 21), reason="the example needs megatron-core 0.21")
+pytestmark = pytest.mark.skipif(RELEASE < (0, 21), reason="the example needs megatron-core 0.21")
+
+
+def train(folder, steps, *flags, **settings):
+    """The loss and gradient norm at each step, what ran, and the job's log."""
+    flags = *FLAGS.split(), *flags, "--train-iters", steps
+    job, ran = under_torchrun(folder, 2, ROOT / "examples" / "pretrain.py", *flags, **settings)
+    lines = re.findall(r"iteration +(\d+)/.* lm loss: (\S+) .* grad norm: (\S+)", job.stdout)
+    return {int(i): (float(loss), float(norm)) for i, loss, norm in lines}, ran, job.stdout
+
+
+def train_on_stock(folder, steps, *flags):
+    """Stock needs its flags, and runs `make` where the wheel has no Makefile."""
+    (folder / "make").write_text("#!/bin/sh\n")
+    (folder / "make").chmod(0o700)
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    return train(folder, steps, *NO_KERNELS.split(), *flags, MEGA_ADAPT_DISABLE="all", PATH=path)
+
+
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="stock loads no checkpoint here")
 def test_a_run_handed_from_stock_to_us_and_back_follows_an_unbroken_one(tmp_path):
-    def train(steps, *flags, **settings):
-        """The loss and gradient norm at each step, what ran, and the job's log."""
-        script, flags = ROOT / "examples" / "pretrain.py", [*FLAGS.split(), *flags]
-        job, ran = under_torchrun(tmp_path, 2, script, *flags, "--train-iters", steps, **settings)
-        lines = re.findall(r"iteration +(\d+)/.* lm loss: (\S+) .* grad norm: (\S+)", job.stdout)
-        return {int(i): (float(loss), float(norm)) for i, loss, norm in lines}, ran, job.stdout
+    """Ours has Megatron's default kernels, and so Transformer Engine's layer spec."""
 
     def assert_follows(steps, found):
         assert list(found) == steps
@@ -35,19 +67,37 @@ def test_a_run_handed_from_stock_to_us_and_back_follows_an_unbroken_one(tmp_path
             assert norm == pytest.approx(unbroken[step][1], abs=1.5e-3)  # it has three decimals
 
     stocks, ours = tmp_path / "stock", tmp_path / "ours"
-    unbroken, ran, _ = train(8, "--save", stocks, MEGA_ADAPT_DISABLE="all")
+    unbroken, ran, _ = train_on_stock(tmp_path, 8, "--save", stocks)
     assert ran == ["", ""]
     assert unbroken[8][0] < unbroken[1][0] - 0.5
 
-    found, ran, _ = train(4, "--load", stocks, "--ckpt-step", 2, "--save", ours, *UNEVEN.split())
+    found, ran, _ = train(
+        tmp_path, 4, "--load", stocks, "--ckpt-step", 2, "--save", ours, *UNEVEN.split()
+    )
     assert_follows([3, 4], found)
-    assert {"losses", "grad_buckets", "pipeline_layers"} <= set(ran[1].split())
+    assert {"losses", "layers", "grad_buckets", "pipeline_layers"} <= set(ran[1].split())
 
-    found, _, log = train(6, "--load", ours, MEGA_ADAPT_VERIFY="1")
+    found, _, log = train(tmp_path, 6, "--load", ours, MEGA_ADAPT_VERIFY="1")
     assert_follows([5, 6], found)
     assert "verified vocab_parallel_cross_entropy" in log
     assert "verified _ParamAndGradBucketGroup.start_grad_sync" in log
 
-    found, ran, _ = train(6, "--load", ours, MEGA_ADAPT_DISABLE="all")
+    found, ran, _ = train_on_stock(tmp_path, 6, "--load", ours)
     assert_follows([5, 6], found)
     assert ran == ["", ""]
+
+
+def test_the_flags_of_the_llama_3_example_train(tmp_path):
+    flags = *LLAMA_3.split(), "--save-interval", 4, "--save", tmp_path / "saved"
+    unbroken, ran, _ = train(tmp_path, 6, *flags)
+    assert unbroken[6][0] < unbroken[1][0] - 0.5
+    assert {"attention", "layers", "losses"} <= set(ran[0].split())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(importlib.util.find_spec("transformer_engine")), reason="it is installed")
+def test_one_error_names_every_flag_that_needs_transformer_engine():
+    flags = "--fp8-format", "hybrid", "--fp8-param-gather", "--use-precision-aware-optimizer"
+    job = python(ROOT / "examples" / "pretrain.py", *LLAMA_3.split(), *flags, fails=True, **HERE)
+    error = job.stderr.splitlines()[-1]
+    assert all(flag in error for flag in flags), error
