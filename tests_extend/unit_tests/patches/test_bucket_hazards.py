@@ -58,6 +58,7 @@ def step(ddp, *seed):
 class TestUnusedParameters(DistributedTest):
     timeout = 120
 
+    @pytest.mark.skipif(ON_GPU, reason="NCCL can hang here: a limit that docs/buckets.md states")
     def test_a_collective_inside_backward_is_not_held_up(self):
         for options in FP32_SUMS, TWO_INSTANCES, {}:
             instances = options.get("num_distributed_optimizer_instances", 1)
