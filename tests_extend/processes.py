@@ -20,15 +20,8 @@ TORCHRUN = (
     *("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"),
     "--nproc-per-node",
 )
-
-
-def _read_by_torch(environment):
-    """The variables that a fork would miss, since torch and Triton read them at import."""
-    prefixes = "TORCH", "PYTORCH", "TRITON", "CUDA_VISIBLE", "OMP"
-    return {name: value for name, value in environment.items() if name.startswith(prefixes)}
-
-
-_AT_START = dict(os.environ)
+# torch and Triton read such variables at import, so a fork would miss them.
+_READ_AT_IMPORT = "TORCH", "PYTORCH", "TRITON", "CUDA_VISIBLE", "OMP"
 
 
 @functools.cache
@@ -36,10 +29,11 @@ def _warm_python():
     """The path of a command that acts as `python` does, and saves five seconds of imports."""
     folder = Path(tempfile.mkdtemp())
     address, command = str(folder / "socket"), folder / "python"
+    one_thread = dict.fromkeys(["OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], "1")
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         server = subprocess.Popen(
             [sys.executable, warm_python.__file__, str(listener.fileno())],
-            env={**_AT_START, "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"},
+            env={**os.environ, **one_thread, "TRITON_INTERPRET": "0"},
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
         )
@@ -65,7 +59,8 @@ def python(*arguments, path=(), cwd=None, fails=False, cold=False, **variables):
     folders = [*map(str, path), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**inherited, "PYTHONPATH": os.pathsep.join(folders), **variables}
     has_options = arguments[0].startswith("-") and arguments[0] not in ("-c", "-m")
-    cold = cold or has_options or _read_by_torch(environment) != _read_by_torch(_AT_START)
+    sets_torch = any(name.startswith(_READ_AT_IMPORT) for name in variables)
+    cold = cold or has_options or sets_torch or environment.get("TRITON_INTERPRET") == "1"
     command = sys.executable if cold else _warm_python()
     result = subprocess.run(
         [command, *arguments],
