@@ -119,12 +119,17 @@ def _recomputation(pick):
 
 
 def _experts(pick, tp, dp, dtype):
+    dispatcher = pick("dispatcher", "alltoall", "allgather")
+    # With sharded experts, the first gathers parts of unequal size, which gloo cannot.
+    shards = 1 if dispatcher == "alltoall" else pick("expert shards", 1, tp)
+    replicas = tp * dp // shards
     return {
         "num_moe_experts": 4,
-        "expert_model_parallel_size": pick("ep", *(n for n in (1, 2, 2, 4) if dp % n == 0)),
+        "expert_model_parallel_size": pick("ep", *(n for n in (1, 2, 2, 4) if replicas % n == 0)),
+        "expert_tensor_parallel_size": shards,
         # In 16 bits, a rounding would send some tokens to other experts.
         "moe_router_topk": 2 if dtype == "float32" else 4,
-        "moe_token_dispatcher_type": pick("dispatcher", "alltoall", "allgather"),
+        "moe_token_dispatcher_type": dispatcher,
         "moe_aux_loss_coeff": 0.01,
         "moe_router_dtype": "fp32",
         "add_bias_linear": False,

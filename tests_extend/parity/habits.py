@@ -14,8 +14,10 @@ import torch
 import torch.distributed as dist
 from megatron.core import distributed, tensor_parallel
 from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import optimizer
+from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.module import Float16Module
@@ -94,31 +96,33 @@ def _parameters(function):
 class WrappedMethods(Plain):
     """Another library times some of Megatron's methods."""
 
-    may_displace = ("head",)
+    # Each with the features that have it as a target, or would skip it.
     methods = (
-        (_ParamAndGradBucketGroup, "start_grad_sync"),
-        (_ParamAndGradBucketGroup, "finish_grad_sync"),
-        (distributed.DistributedDataParallel, "finish_grad_sync"),
-        (distributed.DistributedDataParallel, "zero_grad_buffer"),
-        (GPTModel, "_postprocess"),
-        (GPTModel, "compute_language_model_loss"),
-        (tensor_parallel.ColumnParallelLinear, "forward"),
-        (DotProductAttention, "forward"),
-        (MLP, "forward"),
-        (optimizer.MixedPrecisionOptimizer, "step_with_ready_grads"),
-        (optimizer.MixedPrecisionOptimizer, "prepare_grads"),
+        (_ParamAndGradBucketGroup, "start_grad_sync", "grad_buckets"),
+        (_ParamAndGradBucketGroup, "finish_grad_sync", "grad_buckets"),
+        (distributed.DistributedDataParallel, "finish_grad_sync", "grad_buckets"),
+        (distributed.DistributedDataParallel, "zero_grad_buffer", "grad_buckets"),
+        (GPTModel, "_postprocess", "head"),
+        (LanguageModule, "compute_language_model_loss", "head losses"),
+        (tensor_parallel.ColumnParallelLinear, "forward", "head"),
+        (DotProductAttention, "forward", "attention"),
+        (Attention, "forward", "layers"),
+        (MLP, "forward", "layers"),
+        (optimizer.ChainedOptimizer, "step", "optimizer"),
+        (optimizer.MixedPrecisionOptimizer, "step_with_ready_grads", "optimizer"),
+        (optimizer.MixedPrecisionOptimizer, "prepare_grads", "optimizer"),
     )
 
     def before_initialising(self):
         def timed(method):
             return functools.wraps(method)(lambda *args, **options: method(*args, **options))
 
-        for owner, name in random.Random(self.job.case.seed).sample(self.methods, 4):
+        for owner, name, features in random.Random(self.job.case.seed).sample(self.methods, 3):
             setattr(owner, name, timed(getattr(owner, name)))
+            self.may_displace += tuple(features.split())
 
 
 class WrappedBeforeOurImport(WrappedMethods):
-    may_displace = "head", "grad_buckets", "attention", "layers", "optimizer"
     imports_us_late = True
 
     def before_initialising(self):

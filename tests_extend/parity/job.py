@@ -1,7 +1,9 @@
 """What one rank does with a case: three steps through Megatron's schedules, DDP and optimizer."""
 
+import contextlib
 import re
 import zlib
+from typing import NamedTuple
 
 import mega_adapt
 import torch
@@ -15,7 +17,6 @@ from megatron.core.utils import unwrap_model
 
 from tests_extend.commons import initialize_model_parallel
 from tests_extend.machine import DEVICE
-from tests_extend.models import mtp_allowed
 from tests_extend.parity.habits import HABITS
 from tests_extend.parity.stock_repairs import stock_repairs
 
@@ -30,9 +31,14 @@ _FROZEN = {
 }
 
 
+class Result(NamedTuple):
+    figures: dict  # arrays, by (step, kind, name)
+    status: tuple
+    may_displace: tuple
+
+
 def train(case, ours):
-    """This rank's figures, as arrays by name, and its status."""
-    with mtp_allowed() if ours else stock_repairs():
+    with contextlib.nullcontext() if ours else stock_repairs():
         job = Job(case, ours)
         start = job.weights()
         figures = {}
@@ -40,7 +46,7 @@ def train(case, ours):
             figures |= {(step, *key): value for key, value in job.step().items()}
         for name, weight in job.weights().items():
             figures[STEPS - 1, "change of weight", name] = weight - start[name]
-    return figures, list(mega_adapt.status())
+    return Result(figures, tuple(mega_adapt.status()), job.habit.may_displace)
 
 
 def _array(value):
@@ -59,6 +65,7 @@ class Job:
             case.pp,
             config.virtual_pipeline_model_parallel_size,
             expert_model_parallel_size=config.expert_model_parallel_size,
+            expert_tensor_parallel_size=config.expert_tensor_parallel_size,
             num_distributed_optimizer_instances=case.buckets["num_distributed_optimizer_instances"],
         )
         stages = range(case.chunks) if case.chunks > 1 else [None]
@@ -152,10 +159,10 @@ class Job:
     def _set_weights(self):
         for name, weight in self.named_weights():
             shard = [name.removesuffix(" of the last stage"), self.case.seed]
-            if getattr(weight, "tensor_model_parallel", False):
-                shard.append(parallel_state.get_tensor_model_parallel_rank())
             if "experts" in name:
-                shard.append(parallel_state.get_expert_model_parallel_rank())
+                shard.append(parallel_state.get_expert_tensor_and_model_parallel_rank())
+            elif getattr(weight, "tensor_model_parallel", False):
+                shard.append(parallel_state.get_tensor_model_parallel_rank())
             draw = torch.Generator().manual_seed(zlib.crc32(repr(shard).encode()))
             values = 0.1 * torch.randn(weight.shape, generator=draw)
             weight.data.copy_(values + name.endswith("norm.weight"))

@@ -50,7 +50,7 @@ def test_every_feature_takes_part():
 def differences(ours, stock):
     """For each figure, the norm of its difference over all ranks, relative to its own."""
     gaps, sizes = collections.Counter(), collections.Counter()
-    for mine, true in zip(ours, stock, strict=True):
+    for (mine, *_), (true, *_) in zip(ours, stock, strict=True):
         assert mine.keys() == true.keys()
         for key in true:
             assert mine[key].shape == true[key].shape, key
@@ -64,16 +64,16 @@ def train_on_ranks(case, ours):
     settings = {} if ours and not late else {"MEGA_ADAPT_DISABLE": "all"}
     print("Training", "with mega_adapt" if ours else "on stock")
     job = functools.partial(train, case, ours)
-    return zip(*run_on_ranks(job, case.world_size, fresh=late, **settings), strict=True)
+    return run_on_ranks(job, case.world_size, fresh=late, **settings)
 
 
 def test_three_steps_give_stocks_losses_gradients_and_weights(case):
     print(f"To repeat this case, pass --seeds {case.seed}.\n{pprint.pformat(case, width=100)}")
-    stock, statuses = train_on_ranks(case, ours=False)
-    patched = [row for status in statuses for row in status if row.ran or row.state != "disabled"]
+    stock = train_on_ranks(case, ours=False)
+    patched = [row for rank in stock for row in rank.status if row.ran or row.state != "disabled"]
     assert {row.feature for row in patched} <= {"cpu"}
 
-    ours, statuses = train_on_ranks(case, ours=True)
+    ours = train_on_ranks(case, ours=True)
     found, tolerances = differences(ours, stock), TOLERANCES[case.dtype]
     for kind in tolerances:
         print(case.dtype, kind, f"within {max(found[key] for key in found if key[1] == kind):.1e}")
@@ -85,5 +85,5 @@ def test_three_steps_give_stocks_losses_gradients_and_weights(case):
     assert not wrong, "\n".join(["These differ from stock's:", *wrong[:20]])
 
     due = {feature for feature, is_due in DUE.items() if is_due(case)}
-    ran = {row.feature for row in statuses[-1] if row.ran}
-    assert due - set(HABITS[case.habit].may_displace) <= ran, statuses[-1]
+    ran = {row.feature for row in ours[-1].status if row.ran}
+    assert due - set(ours[-1].may_displace) <= ran, ours[-1].status
