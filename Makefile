@@ -53,6 +53,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.head
 	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.attention
+	$(BIN)/python -m benchmarks.layer_kernels
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.aux_losses

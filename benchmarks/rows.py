@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 STACKS = ("te", "pip")
 # The features that a step's time can depend on.
-FEATURES = ("losses", "head", "grad_buckets", "layers", "aux_losses")
+FEATURES = ("losses", "head", "grad_buckets", "attention", "layers", "aux_losses")
 HELP = (
     f"a stack ({' or '.join(STACKS)}), then any of: +us; +FEATURE, for that feature of ours "
     f"alone ({', '.join(FEATURES)}); +head=MIB, with +us; +no-check, without the NaN check; "
@@ -21,13 +21,18 @@ class Row(NamedTuple):
     graphs: bool
 
     @property
-    def rival(self) -> tuple[str, bool, bool]:
+    def rival(self) -> tuple[str, bool, bool, bool]:
         """Rows that agree in this differ only in settings, and share a process."""
-        return self.stack, bool(self.features), self.graphs
+        return self.stack, bool(self.features), self.graphs, self.has_te_flags
+
+    @property
+    def has_te_flags(self) -> bool:
+        """Whether it runs the TE stack's script, which stock refuses on the pip stack."""
+        return self.stack == "te" or {"layers", "attention"}.issubset(self.features)
 
     @property
     def set_up(self) -> tuple[str, bool, bool]:
-        """Megatron's flags, which are the same with us and without."""
+        """What a row shares with its stock."""
         return self.stack, self.nan_check, self.graphs
 
 

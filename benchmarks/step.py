@@ -8,6 +8,8 @@ import argparse
 import importlib.util
 import math
 import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -24,14 +26,16 @@ PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.4, "NVIDIA H200": 989.4}
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-4, 2e-2
 
 
+def is_installed(row: Row) -> bool:
+    if missing := row.stack == "te" and importlib.util.find_spec("transformer_engine") is None:
+        print(f"{row.name} is left out: Transformer Engine is not installed")
+    return not missing
+
+
 def can_run(model: Model, row: Row) -> bool:
-    if row.stack == "te" and importlib.util.find_spec("transformer_engine") is None:
-        print(f"  {row.name} is left out: Transformer Engine is not installed")
-    elif row.graphs and (model.experts or row.stack == "pip"):
-        print(f"  {row.name} is left out: a layer's graph needs Transformer Engine, and no MoE")
-    else:
-        return True
-    return False
+    if refused := row.graphs and (model.experts or not row.has_te_flags):
+        print(f"  {row.name} is left out: a layer's graph needs TE's layer spec, and no MoE")
+    return not refused
 
 
 def require_same_training(name: str, turn: Turn, reference: Turn) -> None:
@@ -43,7 +47,8 @@ def require_same_training(name: str, turn: Turn, reference: Turn) -> None:
 
 def require_ran(row: Row, turn: Turn) -> None:
     ran = {"losses" if name == "head" else name for name in turn.ran}  # the head has the loss too
-    if idle := {"losses", "grad_buckets", "layers"}.intersection(row.features) - ran:
+    expected = {"losses", "grad_buckets", "layers", *["attention"] * (row.stack == "pip")}
+    if idle := expected.intersection(row.features) - ran:
         sys.exit(
             f"In {row.name}, our {' and '.join(sorted(idle))} did not run: nothing to compare."
         )
@@ -62,45 +67,57 @@ def schedule(field: list[Row], rounds: int, other_rounds: int) -> list[tuple[int
     return order
 
 
-def compare(model: Model, field: list[Row], options: argparse.Namespace) -> dict[str, Figures]:
-    taken: dict[Row, dict[int, Turn]] = {row: {} for row in field}
-    sizes = {row: model.microbatch if row.stack == "te" else model.pip_microbatch for row in field}
-    order = schedule(field, options.rounds, options.other_rounds)
-    profiles = {}
-    with Processes() as processes:
+class Comparison:
+    """The rows' turns on one model, then their profiles."""
 
-        def take(row: Row, seconds: float, profiled: bool) -> Turn:
-            try:
-                turn = processes.call(
-                    turns.take, model, row, sizes[row], seconds, profiled
-                ).result()
-            except torch.OutOfMemoryError:
-                if taken[row] or sizes[row] == model.sequence:
-                    raise
-                sizes[row] //= 2
-                print(f"  {row.name} ran out of memory; trying {sizes[row]} tokens", flush=True)
-                processes.replace(row)
-                return take(row, seconds, profiled)
-            if row.graphs:  # Megatron keeps a graphed model on the GPU for good
-                processes.replace(row)
-            if profiled:
-                profiles[row] = turn.profile
-            return turn
+    def __init__(self, model: Model, field: list[Row], processes: Processes) -> None:
+        self.model, self.field, self.processes = model, field, processes
+        self.taken: dict[Row, dict[int, Turn]] = {row: {} for row in field}
+        self.sizes = {
+            row: model.microbatch if row.has_te_flags else model.pip_microbatch for row in field
+        }
 
-        rivals = {row.rival: row for row in field if not row.graphs}
-        for rehearsal in [processes.call(turns.rehearse, model, row) for row in rivals.values()]:
-            rehearsal.result()
-        # The profiler slows later launches, so it waits until a process has been timed.
-        last_turns = {row.rival: (index, row) for index, row in order}.values()
-        for index, row in order:
-            turn = taken[row][index] = take(row, options.seconds, (index, row) in last_turns)
+    def time(self, options: argparse.Namespace) -> None:
+        for index, row in schedule(self.field, options.rounds, options.other_rounds):
+            turn = self.taken[row][index] = self._call(turns.take, row, options.seconds)
             print(f"  {row.name}: {', '.join(f'{ms:.0f}' for ms in turn.ms)} ms", flush=True)
-            require_same_training(row.name, turn, taken[field[0]][0])
+            require_same_training(row.name, turn, self.taken[self.field[0]][0])
             require_ran(row, turn)
-        for row in field:
-            if row not in profiles:
-                take(row, 0, profiled=True)
-    return step_report.figures(model, taken, sizes, profiles, options.peak_tflops)
+
+    def figures(self, peak_tflops: float | None) -> dict[str, Figures]:
+        profiles = {row: self._call(turns.profile, row) for row in self.field}
+        return step_report.figures(self.model, self.taken, self.sizes, profiles, peak_tflops)
+
+    def _call(self, function: Callable[..., Any], row: Row, *more: Any) -> Any:
+        try:
+            result = self.processes.call(function, self.model, row, self.sizes[row], *more).result()
+        except torch.OutOfMemoryError:
+            if self.taken[row] or self.sizes[row] == self.model.sequence:
+                raise
+            self.sizes[row] //= 2
+            print(f"  {row.name} ran out of memory; trying {self.sizes[row]} tokens", flush=True)
+            self.processes.replace(row)
+            return self._call(function, row, *more)
+        if row.graphs:  # Megatron keeps a graphed model on the GPU for good
+            self.processes.replace(row)
+        return result
+
+
+def compare(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Figures]]]:
+    with Processes() as processes:
+        first = MODELS[options.models[0]]
+        rivals = {row.rival: row for row in options.rows if not row.graphs}
+        for rehearsal in [processes.call(turns.rehearse, first, row) for row in rivals.values()]:
+            rehearsal.result()
+        comparisons = {}
+        for name in options.models:
+            print(f"{name} model", flush=True)
+            if field := [row for row in options.rows if can_run(MODELS[name], row)]:
+                comparisons[name] = Comparison(MODELS[name], field, processes)
+                comparisons[name].time(options)
+        # The profiler slows later launches, so it waits until every model has been timed.
+        for name, comparison in reversed(comparisons.items()):
+            yield name, comparison.figures(options.peak_tflops)
 
 
 def parse_options() -> argparse.Namespace:
@@ -134,12 +151,9 @@ def main() -> None:
     measure.require_gpu()
     options.peak_tflops = options.peak_tflops or PEAK_TFLOPS.get(torch.cuda.get_device_name())
     method = {name: vars(options)[name] for name in ("rounds", "other_rounds", "seconds")}
-    for name in options.models:
-        print(f"{name} model", flush=True)
-        if not (field := [row for row in options.rows if can_run(MODELS[name], row)]):
-            continue
-        figures = compare(MODELS[name], field, options)
-        print(step_report.table(figures), flush=True)
+    options.rows = list(filter(is_installed, options.rows))
+    for name, figures in compare(options):
+        print(f"{name} model\n{step_report.table(figures)}", flush=True)
         measure.save(options.out / f"step-{name}.json", model=name, **method, rows=figures)
 
 

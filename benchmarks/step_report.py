@@ -19,6 +19,8 @@ _COLUMNS = {
     "share_of_peak": ("of peak", "{:.1%}"),
     "idle_share": ("GPU idle", "{:.1%}"),
     "peak_mib": ("peak MiB", "{:,}"),
+    "activation_mib": ("activations", "{:,}"),
+    "activation_share": ("of first", "{:.3f}"),
     "microbatch": ("microbatch", "{}"),
 }
 
@@ -54,6 +56,8 @@ def figures(
             "idle_share": round(max(1 - profiles[row]["busy_ms"] / ms, 0), 4),
             "peak_mib": round(turns[0].peak_mib),
             "resting_mib": round(turns[0].resting_mib),
+            "activation_mib": round(turns[0].activation_mib),
+            "activation_share": round(turns[0].activation_mib / first[0].activation_mib, 3),
             "microbatch": microbatches[row],
             "features_that_ran": turns[0].ran,
             "first_steps": turns[0].first_steps,

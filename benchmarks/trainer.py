@@ -26,8 +26,8 @@ from benchmarks.rows import Row
 
 
 def config_of(model: Model, row: Row) -> TransformerConfig:
-    """Every fusion that the stack has is on."""
-    te = row.stack == "te"
+    """Every fusion that the row can run is on."""
+    te = row.has_te_flags
     options: dict[str, Any] = {}
     if te:  # or Transformer Engine may fall back to unfused attention, without a word
         options.update(attention_backend=AttnBackend.fused)
@@ -101,7 +101,7 @@ class Trainer:
         self.config = config = config_of(model, row)
         gpt = GPTModel(
             config,
-            get_gpt_decoder_block_spec(config, row.stack == "te"),
+            get_gpt_decoder_block_spec(config, row.has_te_flags),
             model.vocabulary,
             model.sequence,
             share_embeddings_and_output_weights=model.tied,

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import importlib
 import logging
@@ -28,7 +29,11 @@ class Turn(NamedTuple):
     peak_mib: float
     resting_mib: float  # the weights, their gradients and the optimizer's state
     ran: list[str]  # our features that have run in this process
-    profile: dict[str, Any] | None
+
+    @property
+    def activation_mib(self) -> float:
+        """All that a step adds at its peak, the logits and backward's temporaries included."""
+        return self.peak_mib - self.resting_mib
 
 
 def start(row: Row) -> None:
@@ -55,10 +60,9 @@ def rehearse(model: Model, row: Row) -> None:
     small = small._replace(experts=model.experts and 16, microbatch=512, microbatches=1)
     with _trainer(small, row, small.microbatch) as trainer:
         trainer.step()
-    torch.compiler.reset()  # or the real shapes would get kernels that suit any shape
 
 
-def take(model: Model, row: Row, microbatch: int, seconds: float, profiled: bool) -> Turn:
+def take(model: Model, row: Row, microbatch: int, seconds: float) -> Turn:
     """Builds the model, times steps for that long, and leaves the GPU to the next rival."""
     with _trainer(model, row, microbatch) as trainer:
         # The optimizer makes its state in the first, and the allocator settles in the second.
@@ -71,14 +75,27 @@ def take(model: Model, row: Row, microbatch: int, seconds: float, profiled: bool
             torch.cuda.synchronize()
             ms.append((time.perf_counter() - started) * 1000)
         peak = torch.cuda.max_memory_allocated() + _held_by_graphs()
-        profile = kernel_kinds.profile(trainer.step) if profiled else None
-    return Turn(first_steps, ms, peak / 2**20, resting / 2**20, _features_that_ran(), profile)
+    return Turn(first_steps, ms, peak / 2**20, resting / 2**20, _features_that_ran())
+
+
+def profile(model: Model, row: Row, microbatch: int) -> dict[str, Any]:
+    with _trainer(model, row, microbatch) as trainer:
+        for _ in range(2):
+            trainer.step(1)
+        return kernel_kinds.profile(trainer.step)
+
+
+@functools.lru_cache(1)
+def _forget_other_shapes(model: Model) -> None:
+    """Or torch.compile would give this model kernels that suit any shape."""
+    torch.compiler.reset()
 
 
 @contextlib.contextmanager
 def _trainer(model: Model, row: Row, microbatch: int) -> Iterator[Any]:
     from benchmarks.trainer import Trainer
 
+    _forget_other_shapes(model)
     if row.features:
         off = set(FEATURES) - set(row.features)
         sys.modules["mega_adapt"].configure(disable=off, head_memory_mib=row.head_memory_mib)

@@ -15,7 +15,7 @@ TINY = Model(2, 32, 48, 4, 2, 16, 128, 16, microbatch=32, microbatches=2)
 
 
 def turn(*ms, loss=10.0, norm=1.0, ran=()):
-    return Turn([(loss, norm)], list(ms), 2.0, 1.0, list(ran), None)
+    return Turn([(loss, norm)], list(ms), 2.0, 1.0, list(ran))
 
 
 class TestTrainer(DistributedTest):
