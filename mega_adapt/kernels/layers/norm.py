@@ -8,6 +8,7 @@ Backward finds the deviation again from the row that it holds, so forward stores
 """
 
 import functools
+import math
 
 import torch
 import triton
@@ -18,7 +19,14 @@ from ..launch import Launcher
 from .options import Norm
 from .strides import contiguous
 
-_SUMMED_ROWS, _SUMMED_COLUMNS = 256, 16
+_SUMMED_ROWS, _SUMMED_COLUMNS = 512, 8
+
+
+@triton.jit
+def _tile(
+    matrix: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return tl.load(matrix + row * WIDTH + column, mask=(row < rows) & (column < WIDTH), other=0.0)
 
 
 @triton.jit
@@ -47,7 +55,7 @@ def _norm_kernel(
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
     row, column = tile * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    values = tl.load(x + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+    values = _tile(x, row, column, rows, WIDTH).to(tl.float32)
     gain = tl.load(weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     if ZERO_CENTERED:
         gain += 1.0
@@ -81,14 +89,21 @@ def _norm_backward_kernel(
         gain += 1.0
     weight_sum = tl.zeros([ROWS, COLUMNS], tl.float32)
     bias_sum = tl.zeros([ROWS, COLUMNS], tl.float32)
-    first = program * ROWS
+    first, step = program * ROWS, tl.num_programs(0) * ROWS
+    row = first + tl.arange(0, ROWS)[:, None]
+    next_values, next_upstream = (
+        _tile(x, row, column, rows, WIDTH),
+        _tile(dy, row, column, rows, WIDTH),
+    )
     while first < rows:
         row = first + tl.arange(0, ROWS)[:, None]
-        place, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
-        values = tl.load(x + place, mask=inside, other=0.0).to(tl.float32)
-        upstream = tl.load(dy + place, mask=inside, other=0.0).to(tl.float32)
-        if residual_gradient is not None:  # asked for now, so that it arrives during the sums
-            passing = tl.load(residual_gradient + place, mask=inside, other=0.0)
+        inside = (row < rows) & (column < WIDTH)
+        values, upstream = next_values.to(tl.float32), next_upstream.to(tl.float32)
+        # Asked for now, these arrive during the sums.
+        if residual_gradient is not None:
+            passing = _tile(residual_gradient, row, column, rows, WIDTH)
+        next_values = _tile(x, row + step, column, rows, WIDTH)
+        next_upstream = _tile(dy, row + step, column, rows, WIDTH)
         # A row past the end is zeros, and with an eps of 0 would put NaN in the weight's sum.
         unit, inverse_deviation = _unit(values, inside, tl.where(row < rows, eps, 1.0), WIDTH, RMS)
         weight_sum += upstream * unit
@@ -100,8 +115,8 @@ def _norm_backward_kernel(
         result *= inverse_deviation
         if residual_gradient is not None:
             result += passing.to(tl.float32)
-        tl.store(dx + place, result, mask=inside)
-        first += tl.num_programs(0) * ROWS
+        tl.store(dx + row * WIDTH + column, result, mask=inside)
+        first += step
     own = program * WIDTH + column
     tl.store(weight_sums + own, tl.sum(weight_sum, 0, keep_dims=True), mask=column < WIDTH)
     if bias_sums is not None:
@@ -171,7 +186,8 @@ def norm_backward(
     x, width = x.contiguous(), x.size(-1)
     dx, rows = torch.empty_like(x), x.numel() // width
     launch, tile_rows, columns, programs = _backward_plan(width, x.get_device())
-    programs = min(programs, rows // tile_rows + 1)
+    tiles = max(math.ceil(rows / tile_rows), 1)
+    programs = math.ceil(tiles / math.ceil(tiles / programs))  # the fewest that need no more rounds
     weight_sums = x.new_empty((programs, width), dtype=torch.float32)
     bias_sums = None if bias is None else torch.empty_like(weight_sums)
     inputs = x, weight.contiguous(), dy.contiguous(), contiguous(residual_gradient)

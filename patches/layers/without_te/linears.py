@@ -17,8 +17,9 @@ from megatron.core.transformer.utils import (
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
+from ..norm import normalize
 from .module import StandIn
-from .norms import normalize, te_norm
+from .norms import te_norm
 
 OutputAndBias = tuple[Tensor, Tensor | None]
 

@@ -5,24 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...._engine import Record
+from ..norm import normalize
 from .module import StandIn
-
-
-def normalize(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered_gamma: bool
-) -> Tensor:
-    """LayerNorm, or RMSNorm where there is no bias."""
-    dtype = x.dtype
-    if zero_centered_gamma:  # in bf16, adding 1 would round a small gamma away
-        wide = torch.promote_types(dtype, torch.float32)
-        x, weight, bias = x.to(wide), weight.to(wide) + 1, None if bias is None else bias.to(wide)
-    if bias is None:
-        return F.rms_norm(x, weight.shape, weight, eps).to(dtype)
-    return F.layer_norm(x, weight.shape, weight, bias, eps).to(dtype)
 
 
 class _Norm(torch.nn.Module):

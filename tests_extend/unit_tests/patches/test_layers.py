@@ -1,58 +1,336 @@
-"""Residual connections that skip torch.compile."""
+"""The layers' kernels inside a real model: stock's results, in less memory."""
+
+import contextlib
+import types
+from unittest import mock
 
 import mega_adapt
 import pytest
 import torch
+import torch.nn.functional as F
+from mega_adapt.kernels.layers import in_torch, in_triton
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+from megatron.core.transformer import attention
+from torch.utils.checkpoint import checkpoint
 
 from tests_extend.commons import initialize_model_parallel, status_of
-from tests_extend.machine import DEVICE
-from tests_extend.models import loss_and_gradients, small_gpt
+from tests_extend.layers import (
+    BATCH,
+    FFN,
+    HIDDEN,
+    LENGTH,
+    assert_same,
+    check,
+    kernel_calls,
+    logits_of,
+    model_of,
+    results_of,
+)
+from tests_extend.machine import DEVICE, ON_GPU
 from tests_extend.processes import run_code
 from tests_extend.unit_tests.common import DistributedTest
 
-TARGET = "bias_dropout_add_fused_train"
+ADD = "bias_dropout_add_fused_train"
+# Five norms, each made again for its linear layer. The activations' backward makes their results.
+A_LLAMAS_CALLS = {
+    "norm": 10,
+    "norm_backward": 5,
+    "activate": 2,
+    "activate_backward": 2,
+    "split_qkv": 2,
+    "join_qkv": 2,
+}
+UNFUSED = {"bias_activation_fusion": False, "bias_dropout_fusion": False}
+GPT = {"normalization": "LayerNorm", "gated_linear_unit": False, "activation_func": F.gelu}
+FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+SELECTIVE = {"recompute_granularity": "selective"}
+
+# name: (the model's options, the calls that differ from a Llama's)
+MODELS = {
+    "llama": ({}, {}),
+    "unfused": (UNFUSED, {}),
+    "biases": ({"add_bias_linear": True, **UNFUSED}, {}),
+    "gpt": ({**GPT, "add_bias_linear": True, **UNFUSED}, {}),
+    "geglu": ({"activation_func": F.gelu, **UNFUSED}, {}),
+    "partial and interleaved": ({"rotary_percent": 0.5, "rotary_interleaved": True}, {}),
+    "zero-centred": ({"layernorm_zero_centered_gamma": True}, {}),
+    "a layer without positions": ({"no_rope_freq": [1, 0]}, {}),
+    "qk norm": ({"qk_layernorm": True}, {"norm": 14, "norm_backward": 9, "rotate": 8}),
+    "gated attention": (
+        {"attention_output_gate": True},
+        {"split_qkv": 0, "join_qkv": 0, "rotate": 8},
+    ),
+    "clamped": (
+        {"activation_func_clamp_value": 0.5, "activation_func": F.gelu, **UNFUSED},
+        {"activate": 0, "activate_backward": 0},
+    ),
+    "shifted": ({"glu_linear_offset": 1.0, **UNFUSED}, {"activate": 0, "activate_backward": 0}),
+    "relu": ({"activation_func": F.relu, **UNFUSED}, {"activate": 0, "activate_backward": 0}),
+    "full recompute": (
+        {**FULL_RECOMPUTE, "recompute_num_layers": 1},
+        {"norm": 14, "activate": 4, "split_qkv": 4},
+    ),
+    "selective recompute": (
+        {**SELECTIVE, "recompute_modules": ["core_attn", "mlp", "layernorm"]},
+        {"norm": None, "activate": 4},
+    ),
+}
+# On a GPU, torch.compile takes seconds for each of stock's.
+COMPILED = {
+    "gpt, fused": ({**GPT, "add_bias_linear": True}, {}),
+    "geglu, fused": ({"activation_func": F.gelu}, {}),
+    "swiglu with biases, fused": ({"add_bias_linear": True}, {}),
+}
 
 
-class TestResiduals(DistributedTest):
+def assert_calls(calls, case, **changes):
+    wanted = {name: count for name, count in (A_LLAMAS_CALLS | changes).items() if count != 0}
+    found = {name: count if wanted.get(name) else None for name, count in (+calls).items()}
+    assert found == wanted, case
+
+
+def kept_for_backward(output):
+    """The bytes that the graph holds, apart from the weights."""
+    sizes, seen, nodes = {}, set(), [output.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += [earlier for earlier, _ in node.next_functions]
+        saved = [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+        for tensor in *saved, *getattr(node, "saved_tensors", ()):
+            if type(tensor) is torch.Tensor:
+                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    return sum(sizes.values())
+
+
+class TestOneRank(DistributedTest):
     world_size = 1
 
-    def test_a_model_gets_stocks_bits(self):
+    @pytest.mark.parametrize("te_spec", [False, True])
+    def test_each_kind_of_model_gets_stocks_results(self, te_spec):
         initialize_model_parallel()
-        model = small_gpt(add_bias_linear=False, bias_dropout_fusion=True)
-        mega_adapt.configure(disable="layers")
-        stock = loss_and_gradients(model)
-        assert not status_of(TARGET).ran
-        mega_adapt.configure(disable="")
-        torch.testing.assert_close(loss_and_gradients(model), stock, rtol=0, atol=0)
-        assert status_of(TARGET).ran
+        for case, (options, changes) in (MODELS | ({} if ON_GPU else COMPILED)).items():
+            assert_calls(check(model_of(te_spec, **options), case), case, **changes)
+        assert "activation_func_clamp_value is set" in status_of("MLP.forward").reason
 
-    @pytest.mark.parametrize("work", ["bias", "dropout", "cast"])
-    def test_what_there_is_to_fuse_stays_megatrons(self, work):
+    def test_backward_holds_neither_a_norms_result_nor_an_activations(self):
+        initialize_model_parallel()
+        mega_adapt.configure(disable="attention")
+        model = model_of()
+        ours = kept_for_backward(logits_of(model))
+        with mock.patch("mega_adapt.patches.layers.linear.origin_of", return_value=None):
+            keeping = kept_for_backward(logits_of(model))
+        assert keeping - ours == 4 * BATCH * LENGTH * (5 * HIDDEN + 2 * FFN)
+
+    def test_the_residuals_gradient_is_added_inside_the_norms_kernel(self):
+        initialize_model_parallel()
+        for options in {}, UNFUSED:
+            layer = model_of(**options).decoder.layers[0]
+            x = torch.randn(LENGTH, BATCH, HIDDEN, device=DEVICE, requires_grad=True)
+            output, _ = layer(x, attention_mask=None)
+            assert "NormFunction" in output.grad_fn.next_functions[0][0].name()
+
+    def test_hooks_and_adapters_see_and_change_what_they_do_in_stock(self):
+        initialize_model_parallel()
+        seen = []
+
+        def scale_in_place(module, inputs):
+            inputs[0].mul_(2)
+
+        def scale_unseen(module, inputs):
+            with torch.no_grad():
+                inputs[0].mul_(2)
+
+        def flip_gradient(module, inputs, output):
+            inputs[0].register_hook(lambda gradient: gradient.flip(-1))
+
+        def scale_gradient_in_place(module, inputs, output):
+            inputs[0].register_hook(lambda gradient: gradient.mul_(3))
+
+        def adapt(module, inputs, output):
+            return output[0] + inputs[0].square().mean(-1, keepdim=True), output[1]
+
+        def half_of_it(module, inputs):
+            return inputs[0][:1].expand_as(inputs[0])
+
+        def record(module, input_gradients, output_gradients):
+            seen.append(input_gradients[0].clone())
+
+        hooks = [
+            *(("register_forward_pre_hook", f) for f in (scale_in_place, scale_unseen, half_of_it)),
+            *(
+                ("register_forward_hook", f)
+                for f in (flip_gradient, scale_gradient_in_place, adapt)
+            ),
+            ("register_full_backward_hook", record),
+        ]
+        for kind, hook in hooks:
+            model = model_of(**UNFUSED)
+            mlp = model.decoder.layers[1].mlp
+            for module in mlp.linear_fc1, mlp.linear_fc2:
+                getattr(module, kind)(hook)
+            assert check(model, hook.__name__)["activate_backward"] >= 2
+        assert_same(dict(enumerate(seen[2:])), dict(enumerate(seen[:2])))
+
+    def test_whoever_looks_between_the_split_and_the_rotation_sees_stocks_queries(self):
+        initialize_model_parallel()
+
+        def doubled(x, angles, **options):
+            return apply_rotary_pos_emb(x, 2 * angles, **options)
+
+        def shifted(layer, *args, **options):
+            query, key, value = type(layer).get_query_key_value_tensors(layer, *args, **options)
+            return query + 1, key, value
+
+        with mock.patch.object(attention, "apply_rotary_pos_emb", doubled):
+            assert_calls(check(model_of()), "another rotation", rotate=8)
+        model = model_of()
+        layer = model.decoder.layers[0].self_attention
+        layer.get_query_key_value_tensors = types.MethodType(shifted, layer)
+        assert_calls(check(model), "another split", rotate=4)
+
+    def test_frozen_weights_and_other_ways_to_differentiate(self):
+        initialize_model_parallel()
+        for frozen in "linear_fc2", "linear_qkv", "norm", "embedding", "embedding|layers.0":
+            model = model_of()
+            for name, weight in model.named_parameters():
+                weight.requires_grad = not any(part in name for part in frozen.split("|"))
+            assert check(model, frozen)["norm_backward"] >= 3
+
+        def twice(model):
+            logits = logits_of(model)
+            torch.autograd.grad(
+                logits.square().sum(),
+                model.decoder.layers[1].mlp.linear_fc2.weight,
+                retain_graph=True,
+            )
+            logits.cos().sum().backward(retain_graph=True)
+            return logits
+
+        def offloaded(model):
+            with torch.autograd.graph.save_on_cpu():
+                return logits_of(model)
+
+        def checkpointed(model):
+            return checkpoint(logits_of, model, use_reentrant=False)
+
+        assert check(model_of(), "twice", twice)["norm_backward"] >= 10
+        assert_calls(check(model_of(), "offloaded", offloaded), "offloaded", norm=5)
+        model = model_of()
+        assert_same(results_of(model, checkpointed), results_of(model), "checkpointed")
+        with torch.inference_mode():
+            found = logits_of(model.eval())
+            with mega_adapt.stock():
+                assert_same({"logits": found}, {"logits": logits_of(model)})
+
+    def test_what_the_kernels_do_not_take_goes_to_stock_with_a_reason(self):
+        initialize_model_parallel()
+        mega_adapt.configure(disable="attention")
+        assert not check(model_of(**UNFUSED).double()).total()
+        assert "torch.float64" in status_of("MLP.forward").reason
+        with torch.autocast(DEVICE, torch.bfloat16), kernel_calls() as calls:
+            logits_of(model_of(**UNFUSED))
+        assert not calls.total()
+        norms = (row for row in mega_adapt.status() if "WrappedTorchNorm" in row.target)
+        assert any("autocast" in row.reason for row in norms)
+
+    def test_verify_changes_no_bit_and_stops_at_a_wrong_kernel(self):
+        initialize_model_parallel()
+        mega_adapt.configure(disable="attention")
+        model = model_of(qk_layernorm=True)
+        wanted = results_of(model)
+        mega_adapt.configure(verify=1)
+        assert_same(results_of(model), wanted, tolerance=0)
+        assert sum("gradients within" in row.verified for row in mega_adapt.status()) == 4
+        mega_adapt.configure(verify=2)
+        kernels = in_triton if ON_GPU else in_torch
+        with (
+            mock.patch.object(kernels, "activate_backward", lambda x, *_: (x, None)),
+            pytest.raises(mega_adapt.PatchError, match=r"gradients of MLP\.forward differ"),
+        ):
+            logits_of(model)
+
+    def test_packed_rows_are_rotated_as_stock_rotates_them(self):
+        initialize_model_parallel()
+        offsets = torch.tensor([0, 8, 12, 24], dtype=torch.int32, device=DEVICE)
+        for interleaved, ranks, rows in (False, 1, 12), (True, 2, 12), (False, 2, 24):
+            group = types.SimpleNamespace(size=lambda r=ranks: r, rank=lambda r=ranks: r - 1)
+            config = model_of(rotary_interleaved=interleaved).config
+            x = torch.randn(24 // ranks, 3, 8, device=DEVICE)
+            options = {"config": config, "cu_seqlens": offsets, "mscale": 1.5, "cp_group": group}
+            angles = torch.randn(rows, 1, 1, 6, device=DEVICE)
+            with mega_adapt.stock():
+                wanted = apply_rotary_pos_emb(x, angles, **options)
+            with kernel_calls() as calls:
+                torch.testing.assert_close(apply_rotary_pos_emb(x, angles, **options), wanted)
+            assert calls == {"packed_positions": 1, "rotate": 1}
+
+    def test_what_there_is_to_fuse_into_a_residual_connection_stays_megatrons(self):
         x, residual = torch.randn(2, 64, 1, 8, device=DEVICE)
-        bias = torch.randn(8, device=DEVICE) if work == "bias" else None
-        residual = residual.bfloat16() if work == "cast" else residual
+        bias = torch.randn(8, device=DEVICE)
+        for work in (
+            ((x, bias), residual, 0.0),
+            ((x, None), residual, 0.5),
+            ((x, None), x.half(), 0.0),
+        ):
+            results = []
+            for block in mega_adapt.stock(), contextlib.nullcontext():
+                torch.manual_seed(0)
+                with block:
+                    results.append(get_bias_dropout_add(True, True)(*work))
+            torch.testing.assert_close(*results, rtol=0, atol=0)
+        assert not status_of(ADD).ran
+        assert "not needed" in status_of(ADD).reason
 
-        def added():
-            torch.manual_seed(0)
-            return get_bias_dropout_add(True, True)((x, bias), residual, 0.5 * (work == "dropout"))
 
-        with mega_adapt.stock():
-            stock = added()
-        torch.testing.assert_close(added(), stock, rtol=0, atol=0)
-        assert not status_of(TARGET).ran
-        assert "not needed" in status_of(TARGET).reason
+def bucket_gradients(model):
+    buckets = DistributedDataParallelConfig(overlap_grad_reduce=True, bucket_size=2000)
+    ddp = DistributedDataParallel(model.config, buckets, model)
+    ddp.zero_grad_buffer()
+    for scale, block in enumerate([ddp.no_sync(), contextlib.nullcontext()], 1):
+        with block:
+            (logits_of(ddp) * scale).sin().sum().backward()
+    ddp.finish_grad_sync()
+    return {name: weight.main_grad for name, weight in model.named_parameters()}
+
+
+class TestTensorParallel(DistributedTest):
+    world_size = 2
+
+    def test_with_sequence_parallelism_and_accumulation_fusion(self):
+        initialize_model_parallel(2)
+        assert parallel_state.get_data_parallel_world_size() == 1
+        for te_spec, sequence_parallel, fusion, groups in (
+            (False, False, False, 2),
+            (False, True, True, 1),
+            (True, True, False, 2),
+            (True, False, True, 2),
+        ):
+            options = {"sequence_parallel": sequence_parallel, "num_query_groups": groups}
+            case = f"{te_spec=}, {fusion=}, {options}"
+            model = model_of(te_spec, **options)
+            with mega_adapt.stock():
+                wanted = bucket_gradients(model)
+            model = model_of(te_spec, gradient_accumulation_fusion=fusion, **options)
+            with kernel_calls() as calls:
+                found = bucket_gradients(model)
+            assert_same(found, wanted, case)
+            assert (calls["norm"], calls["activate"], calls["activate_backward"]) == (20, 4, 4)
 
 
 def test_megatrons_compiled_function_is_not_taken_for_another_librarys():
     run_code(
-        """
+        f"""
         from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
         import mega_adapt, torch
 
         x = torch.arange(3.0)
         assert get_bias_dropout_add(True, True)((x, None), x, 0.0).tolist() == [0, 2, 4]
-        (row,) = (row for row in mega_adapt.status() if "bias_dropout_add" in row.target)
+        (row,) = (row for row in mega_adapt.status() if row.target.endswith("{ADD}"))
         assert row.state == "active" and row.ran, row
         """
     )

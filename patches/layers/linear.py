@@ -1,0 +1,86 @@
+"""Megatron's linear layers keep no input that a norm or an activation of ours can make again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import layers
+from torch import Tensor
+
+from ..._engine import Record
+from ...ops.grads.products import add_weight_gradient
+from ...ops.layers.recompute import origin_of
+from .serving import is_traced, serves
+
+
+class _WithInput:
+    """The context as Megatron's forward left it."""
+
+    def __init__(self, ctx: Any, saved_tensors: tuple[Tensor, Tensor]) -> None:
+        self.__dict__.update(vars(ctx), saved_tensors=saved_tensors, _ctx=ctx)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
+def _why_keep(ctx: Any, x: Tensor, saved: tuple[Any, ...]) -> str | None:
+    if ctx._forward_cls is not layers.LinearWithGradAccumulationAndAsyncCommunication:
+        return "a subclass has its own backward"
+    if len(saved) != 2 or saved[0] is not x:
+        return "this release saves other tensors"
+    if hasattr(saved[1], "__fsdp_param__") or getattr(ctx, "gtp_remat_size", 1) > 1:
+        return "the weights are sharded, so the norm's may be gone by then"
+    return None
+
+
+def dropping_its_input(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def forward(ctx: Any, x: Tensor, *rest: Any) -> Any:
+        output = original(ctx, x, *rest)
+        origin = None if is_traced(record) else origin_of(x)
+        if origin is not None and serves(record, _why_keep(ctx, x, ctx.to_save)):
+            ctx.save_for_backward(ctx.to_save[1])
+            ctx.origin, ctx.has_input_type = origin, output.dtype == x.dtype
+        return output
+
+    return forward
+
+
+def recomputing_its_input(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if is_traced(record) or (origin := getattr(ctx, "origin", None)) is None:
+            return original(ctx, gradient)
+        record.note()
+        (weight,) = ctx.saved_tensors
+        if not (hasattr(origin, "recompute_in_backward") and _is_two_products(ctx)):
+            return original(_WithInput(ctx, (origin.recompute(origin), weight)), gradient)
+        # The activation's backward kernel goes between the two, and writes the second's input.
+        input_gradient = gradient.matmul(weight)
+        x = origin.recompute_in_backward(origin, input_gradient)
+        rest = [None] * (len(ctx.needs_input_grad) - 2)
+        return input_gradient, _weight_gradient(ctx, x, gradient, weight), *rest
+
+    return backward
+
+
+def _is_two_products(ctx: Any) -> bool:
+    """Whether Megatron's backward would do nothing else, as in a row-parallel layer."""
+    more = ctx.use_bias or ctx.allreduce_dgrad or ctx.sequence_parallel
+    return ctx.has_input_type and not more and ctx.grad_output_buffer is None
+
+
+def _weight_gradient(ctx: Any, x: Tensor, gradient: Tensor, weight: Any) -> Tensor | None:
+    """With Megatron's accumulation fusion, a dummy for DDP's hook to fire on."""
+    if not ctx.gradient_accumulation_fusion:
+        return gradient.flatten(0, -2).t() @ x.flatten(0, -2)
+    if ctx.main_grad is None:
+        raise RuntimeError(
+            "gradient_accumulation_fusion needs each weight's main_grad. Wrap the model in "
+            "Megatron's DistributedDataParallel, or turn the fusion off."
+        )
+    add_weight_gradient(x, gradient, ctx.main_grad)
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    weight.grad_added_to_main_grad = True
+    return (torch.zeros_like if getattr(weight, "zero_out_wgrad", False) else torch.empty_like)(
+        weight
+    )

@@ -1,0 +1,77 @@
+"""An MLP's activation, as a kernel whose result the second linear layer need not keep."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core.tensor_parallel.layers import RowParallelLinear
+from torch import Tensor
+
+from ..._engine import Record
+from ...kernels.layers import in_torch
+from ...kernels.layers.options import Activation
+from ...ops.layers.activation import activate, why_no_activation
+from ...ops.layers.support import why_unsupported
+from . import verifying
+from .serving import ON_TE, is_traced, serves
+
+# By the function, `gated_linear_unit` and `bias_activation_fusion`, whose GELU is the tanh formula.
+_ACTIVATIONS = {
+    (F.silu, True, True): Activation("silu", gated=True),
+    (F.silu, True, False): Activation("silu", gated=True),
+    (F.silu, False, False): Activation("silu", gated=False),
+    (F.gelu, True, True): Activation("gelu_tanh", gated=True),
+    (F.gelu, False, True): Activation("gelu_tanh", gated=False),
+    (F.gelu, True, False): Activation("gelu", gated=True),
+    (F.gelu, False, False): Activation("gelu", gated=False),
+}
+_IGNORED = {"padding_mask"}  # by a dense MLP
+
+
+@functools.cache
+def _variations(config_class: Any) -> tuple[str, ...]:
+    """The fields that clamp, shift or store an activation. Releases keep adding to them."""
+    names = (field.name for field in dataclasses.fields(config_class))
+    return tuple(n for n in names if n.startswith(("activation_func_", "glu_", "use_te_activ")))
+
+
+def _activation_of(mlp: Any) -> Activation | None:
+    config = mlp.config
+    key = config.activation_func, config.gated_linear_unit, config.bias_activation_fusion
+    return _ACTIVATIONS.get(key) if mlp.activation_func is config.activation_func else None
+
+
+def _why_stock(mlp: Any, x: Tensor, per_token_scale: Any, options: dict[str, Any]) -> str | None:
+    if not isinstance(mlp.linear_fc2, RowParallelLinear):
+        return ON_TE
+    if per_token_scale is not None:
+        return "not needed: Megatron fuses an expert's activation with its weights"
+    for name in options.keys() - _IGNORED:
+        return f"the call sets {name}, which we do not implement"
+    for name in _variations(type(mlp.config)):  # type: ignore[arg-type]
+        if getattr(mlp.config, name):
+            return f"{name} is set"
+    if _activation_of(mlp) is None:
+        return "the activation is neither torch's silu nor its gelu"
+    return why_unsupported(x)
+
+
+def with_our_activation(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def forward(
+        self: Any, hidden_states: Tensor, per_token_scale: Any = None, **options: Any
+    ) -> Any:
+        if is_traced(record) or not serves(
+            record, _why_stock(self, hidden_states, per_token_scale, options)
+        ):
+            return original(self, hidden_states, per_token_scale, **options)
+        activation: Any = _activation_of(self)
+        x, bias = self.linear_fc1(hidden_states)
+        if reason := why_no_activation(x, bias, activation):  # a hook or an adapter changed it
+            record.note(f"torch used: {reason}")
+            return self.linear_fc2(in_torch.activate(x, bias, activation))
+        verifying.check(record, activate, in_torch.activate, (x, bias), activation)
+        return self.linear_fc2(activate(x, bias, activation))
+
+    return forward

@@ -1,0 +1,149 @@
+"""Takes queries, keys and values out of their projection, and rotates them, in one pass.
+
+Megatron splits first and rotates later. So the angles are handed to the split, and kept from the
+rest of the layer's forward, wherever nothing could tell the difference.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron.core.transformer import attention
+from megatron.core.transformer.identity_op import IdentityOp
+from torch import Tensor
+
+from ..._engine import Record, owner
+from ...kernels.layers import in_torch
+from ...kernels.layers.options import Rotation
+from ...ops.layers.rotary import split_qkv as split
+from ...ops.layers.rotary import why_no_rotation
+from ...ops.layers.support import why_unsupported
+from . import verifying
+from .serving import ON_TE, is_traced, serves
+
+_ANGLES = "_mega_adapt_angles"
+_SPLIT = "get_query_key_value_tensors"
+# Whoever has replaced one of these expects to see the angles, or queries not yet rotated.
+_METHODS = (_SPLIT, "_adjust_key_value_for_inference", "forward_pre_attn_and_core_attn")
+_UNRELATED = ("attention_mask", "attention_bias", "rotary_pos_emb")
+_APART = "not needed: this layer has no rotary positions, or applies them after the split"
+
+_is_megatrons = functools.lru_cache(32)(owner.is_megatrons)
+
+
+def _why_no_split(layer: Any, x: Tensor) -> str | None:
+    config = layer.config
+    if config.attention_output_gate or config.test_mode:
+        return "attention_output_gate or test_mode is set"
+    if config.num_query_groups < layer.world_size:
+        return "there are fewer query groups than tensor-parallel ranks"
+    return why_unsupported(x)
+
+
+def _nothing_between(layer: Any) -> bool:
+    """Whether Megatron would rotate the split's results as they are, by its own formula."""
+    config = layer.config
+    if config.no_rope_freq and config.no_rope_freq[layer.layer_number - 1]:
+        return False
+    if config.fused_single_qkv_rope or config.flash_decode or config.multi_latent_attention:
+        return False
+    if getattr(config, "attention_cp_layout", None) == "contiguous":
+        return False
+    for norm in layer.q_layernorm, layer.k_layernorm:
+        if norm is not None and (type(norm) is not IdentityOp or norm._forward_hooks):
+            return False
+    functions = (
+        attention.apply_rotary_pos_emb,
+        rope_utils._apply_rotary_pos_emb_bshd,
+        rope_utils.fused_apply_rotary_pos_emb,
+        *(getattr(attention.SelfAttention, name, None) for name in _METHODS),
+    )
+    stock = all(function is None or _is_megatrons(function) for function in functions)
+    return stock and vars(layer).keys().isdisjoint(_METHODS)
+
+
+def _can_rotate_ahead(layer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    if type(layer) is not attention.SelfAttention or len(args) != 1:
+        return False
+    if not isinstance(options.get("rotary_pos_emb"), Tensor):
+        return False
+    # Packed rows and inference have positions of their own.
+    if any(value is not None and name not in _UNRELATED for name, value in options.items()):
+        return False
+    return _nothing_between(layer) and _why_no_split(layer, args[0]) is None
+
+
+def handing_angles_ahead(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **options: Any) -> Any:
+        if is_traced(record):
+            return original(self, *args, **options)
+        if not serves(record, None if _can_rotate_ahead(self, args, options) else _APART):
+            return original(self, *args, **options)
+        vars(self)[_ANGLES], options["rotary_pos_emb"] = options["rotary_pos_emb"], None
+        try:
+            output = original(self, *args, **options)
+        finally:
+            unused = vars(self).pop(_ANGLES, None)
+        if unused is not None:
+            raise RuntimeError(
+                f"Attention.forward did not call {_SPLIT}, so no rotary positions were applied. "
+                "Set MEGA_ADAPT_DISABLE=layers."
+            )
+        return output
+
+    return forward
+
+
+def splitting_in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def serves_call(layer: Any, x: Tensor, options: dict[str, Any]) -> bool:
+        if options.get("output_gate") or not options.get("split_qkv", True):
+            return serves(record, "not needed: the caller takes the projection in another form")
+        if not isinstance(layer.linear_qkv, ColumnParallelLinear):
+            return serves(record, ON_TE)
+        return serves(record, _why_no_split(layer, x))
+
+    def get_query_key_value_tensors(
+        self: Any, hidden_states: Tensor, key_value_states: Any = None, *args: Any, **options: Any
+    ) -> Any:
+        project = functools.partial(original, self, hidden_states, key_value_states)
+        if is_traced(record):
+            return project(*args, **options)
+        if (angles := vars(self).pop(_ANGLES, None)) is not None:
+            record.note()
+        elif args or not serves_call(self, hidden_states, options):
+            return project(*args, **options)
+        joined, (queries_width, width, _) = project(**options | {"split_qkv": False})
+        query, key, value = _split(self, joined, queries_width // width, width, angles, record)
+        if self.q_layernorm is not None:
+            query = self.q_layernorm(query)
+        if self.k_layernorm is not None:
+            key = self.k_layernorm(key)
+        return query, key, value
+
+    return get_query_key_value_tensors
+
+
+def _split(
+    layer: Any, joined: Tensor, queries: int, width: int, angles: Tensor | None, record: Record
+) -> tuple[Tensor, ...]:
+    config, (length, batch) = layer.config, joined.shape[:2]
+    scale = getattr(layer, "_yarn_concentration_factor", None)
+    if scale is None:  # before 0.19
+        scale = attention._yarn_get_concentration_factor_from_config(config)
+    if angles is None:
+        reason = why_unsupported(joined)
+    else:
+        reason = why_no_rotation(joined, angles, (length, batch, width))
+    if reason is None:
+        options = queries, angles, Rotation(config.rotary_interleaved, float(scale))
+        verifying.check(record, split, in_torch.split_qkv, [joined], *options)
+        return split(joined, *options)
+    record.note(f"stock used: {reason}")
+    query, key, value = joined.split([queries * width, width, width], 3)
+    query = query.reshape(length, batch, -1, width)
+    if angles is None:
+        return query, key, value
+    more = {"config": config, "mscale": scale, "cp_group": layer.pg_collection.cp}
+    return *(attention.apply_rotary_pos_emb(x, angles, **more) for x in (query, key)), value

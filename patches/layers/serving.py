@@ -1,0 +1,20 @@
+"""Whether a kernel of ours serves a call."""
+
+from torch.compiler import is_compiling
+
+from ..._engine import Record
+
+ON_TE = "not needed: the layer is not one of Megatron's own"
+
+
+def is_traced(record: Record) -> bool:
+    """Ask this first: what follows it need not be traceable."""
+    return is_compiling() and record.note("not needed: torch.compile fuses this", warn=False)
+
+
+def serves(record: Record, reason: str | None) -> bool:
+    """Records the answer. A reason that starts with "not needed" is no cause for a warning."""
+    if reason is not None and reason.startswith("not needed"):
+        record.note(reason, warn=False)
+        return False
+    return record.takes(reason)
