@@ -1,5 +1,7 @@
 """The step benchmark's arithmetic and its model. Nothing here is timed."""
 
+import os
+
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,13 +26,18 @@ class TestTrainer(DistributedTest):
     @pytest.mark.parametrize("experts", [None, 4])
     def test_its_flops_are_torchs_count_and_its_microbatch_changes_no_result(self, experts):
         initialize_model_parallel()
-        model, row = TINY._replace(experts=experts, top_k=2 if experts else 1), read_row("pip+us")
+        model, row = TINY._replace(experts=experts, top_k=2 if experts else 1), read_row("pip")
         with FlopCounterMode(display=False) as counter:
             whole = Trainer(model, row, 32).step()
         # Megatron's own attention also computes the half that the mask hides.
         hidden_half = 6 * model.tokens * model.layers * model.heads * 16 * model.sequence
         assert counter.get_total_flops() == model.flops + hidden_half
         assert Trainer(model, row, 16).step() == pytest.approx(whole, rel=2e-3)
+        for name in [name for name in os.environ if name.startswith("NVTE_")]:
+            del os.environ[name]  # or Megatron refuses a second attention backend
+        with_te_flags = Trainer(model, read_row("pip+us"), 32)
+        assert with_te_flags.config.transformer_impl == "transformer_engine"
+        assert with_te_flags.step() == pytest.approx(whole, rel=2e-3)
 
 
 def test_rows_are_read_as_typed_and_refused_by_name():
