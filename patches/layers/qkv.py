@@ -15,6 +15,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from ..._engine import Record, owner
+from ...kernels.internals import has_forward_hooks
 from ...kernels.layers import in_torch
 from ...kernels.layers.options import Rotation
 from ...ops.layers.rotary import split_qkv as split
@@ -52,7 +53,7 @@ def _nothing_between(layer: Any) -> bool:
     if getattr(config, "attention_cp_layout", None) == "contiguous":
         return False
     for norm in layer.q_layernorm, layer.k_layernorm:
-        if norm is not None and (type(norm) is not IdentityOp or norm._forward_hooks):
+        if norm is not None and (type(norm) is not IdentityOp or has_forward_hooks(norm)):
             return False
     functions = (
         attention.apply_rotary_pos_emb,

@@ -2,6 +2,7 @@
 
 import os
 
+import mega_adapt
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -27,7 +28,7 @@ class TestTrainer(DistributedTest):
     def test_its_flops_are_torchs_count_and_its_microbatch_changes_no_result(self, experts):
         initialize_model_parallel()
         model, row = TINY._replace(experts=experts, top_k=2 if experts else 1), read_row("pip")
-        with FlopCounterMode(display=False) as counter:
+        with mega_adapt.stock(), FlopCounterMode(display=False) as counter:
             whole = Trainer(model, row, 32).step()
         # Megatron's own attention also computes the half that the mask hides.
         hidden_half = 6 * model.tokens * model.layers * model.heads * 16 * model.sequence
