@@ -5,9 +5,8 @@ import random
 
 import pytest
 import torch
-from mega_adapt.kernels.grads import in_triton as bucket_triton
-from mega_adapt.ops.grads import buckets as _buckets
-from mega_adapt.ops.grads import products as _products
+from mega_adapt.kernels.grads import in_triton
+from mega_adapt.ops.grads import buckets, products
 
 from tests_extend.buckets import assert_sum, bucket_kernel_calls, random_gradient
 from tests_extend.machine import DEVICE, ON_GPU
@@ -15,7 +14,7 @@ from tests_extend.reference import DTYPES
 
 
 def norm_and_scale(gradient, scale):
-    return _buckets.norms([_buckets.scale_and_square(gradient, scale)]).item()
+    return buckets.norms([buckets.scale_and_square(gradient, scale)]).item()
 
 
 def truncates(kernels, dtype):
@@ -25,7 +24,7 @@ def truncates(kernels, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_pass_gives_the_unscaled_norm_and_the_bits_of_a_product(kernels, dtype, monkeypatch):
     if not ON_GPU:  # so that a program gets several tiles at a size that the interpreter can take
-        monkeypatch.setattr(bucket_triton, "_PARTIAL_SUMS", 4)
+        monkeypatch.setattr(in_triton, "_PARTIAL_SUMS", 4)
     pick = random.Random(0)
     lengths = [
         0,
@@ -75,7 +74,7 @@ def test_rows_are_summed_in_fp32_and_rounded_once(kernels, dtype):
         rows = random_gradient((count, width), dtype, count)
         out = torch.full([width + 1], math.nan, dtype=dtype, device=DEVICE)
         with bucket_kernel_calls(kernels) as calls:
-            _buckets.sum_rows(rows, out[:-1])
+            buckets.sum_rows(rows, out[:-1])
         assert calls == {"sum_rows": 1}
         assert out[-1].isnan()
         rounding = torch.finfo(dtype).eps / (1 if truncates(kernels, dtype) else 2)
@@ -90,7 +89,7 @@ def test_a_bucket_past_two_billion_elements():
     gradient[-4000], gradient[-1] = 6, 8
     assert norm_and_scale(gradient, 0.5) == 10
     out = gradient.new_empty(len(gradient) // 4)
-    _buckets.sum_rows(gradient.view(4, -1), out)
+    buckets.sum_rows(gradient.view(4, -1), out)
     assert (out[-4000], out[-1], out.count_nonzero()) == (3, 4, 2)
 
 
@@ -103,7 +102,7 @@ def test_weight_gradients_add_up_in_fp32(dtype, tokens):
     for microbatch in range(3):
         inputs = random_gradient((*tokens, 17), dtype, "in", microbatch)
         gradient = random_gradient((*tokens, 24), dtype, "out", microbatch)
-        _products.add_weight_gradient(inputs, gradient, total)
+        products.add_weight_gradient(inputs, gradient, total)
         pairs = zip(gradient.flatten(0, -2).double(), inputs.flatten(0, -2).double(), strict=True)
         terms += [torch.outer(*pair) for pair in pairs]
     assert_sum(total, terms, 1)

@@ -2,12 +2,15 @@
 
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt import ops
 from mega_adapt.kernels.loss.options import Options
+from mega_adapt.ops._collectives import ALL_GATHER, REDUCE_SCATTER
+from mega_adapt.ops._packed import gather_texts
 from mega_adapt.ops.loss import rows
 from torch.utils.checkpoint import checkpoint
 
@@ -294,6 +297,35 @@ class TestShards(DistributedTest):
             loss = ops.linear_cross_entropy(*mine, target, group=group, reduction=reduction)
             loss.sum().backward()
         assert_same_on_all_ranks(mine[0].grad, group)
+
+    def test_a_group_that_only_torchs_functions_can_look_into(self):
+        group, problem, handle = dist.group.WORLD, head_problem(12, 3), object()
+
+        def unwrapping(function):
+            def call(*args, **kwargs):
+                args = [group if each is handle else each for each in args]
+                return function(*args, **kwargs | ({"group": group} if "group" in kwargs else {}))
+
+            return call
+
+        def ours(*tensors, **options):
+            return ops.linear_cross_entropy(*tensors, **options | {"group": handle})
+
+        names = (
+            "get_rank",
+            "get_world_size",
+            "get_backend",
+            "all_reduce",
+            ALL_GATHER,
+            REDUCE_SCATTER,
+        )
+        with (
+            budget(0),
+            mock.patch.multiple(dist, **{n: unwrapping(getattr(dist, n)) for n in names}),
+        ):
+            for reduction, split in ("none", True), ("mean", False):
+                check_head(KERNELS, problem, reduction, group, split, ours)
+            assert gather_texts("same", handle) == ["same"]
 
     def test_a_weight_that_one_rank_alone_trains(self):
         group, (hidden, weight, target, upstream) = dist.group.WORLD, head_problem(40)

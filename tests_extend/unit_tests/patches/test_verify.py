@@ -9,7 +9,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.ops.grads import buckets as _buckets
+from mega_adapt.ops.grads import buckets
 from mega_adapt.ops.loss import rows
 from mega_adapt.patches.losses import verifying
 from torch.utils.checkpoint import checkpoint
@@ -224,7 +224,7 @@ class TestBuckets(DistributedTest):
             late, early = (wrap(Known(), overlap_grad_reduce=overlap, **options) for _ in range(2))
             train(late, steps=2)
             train(early, steps=1)
-            with spoiling(_buckets, "scale_and_square", scaling):
+            with spoiling(buckets, "scale_and_square", scaling):
                 step(late)
                 with stops("gradients", "grad_buckets"):
                     step(early)
@@ -238,7 +238,7 @@ class TestBuckets(DistributedTest):
         for what, name, spoil in faults:
             gradient = torch.ones(64, device=DEVICE)
             group = bare_group(gradient, check_for_nan_in_grad=True, **FP32_SUMS)
-            with spoiling(_buckets, name, spoil, dist.get_rank()), stops(what, "grad_buckets"):
+            with spoiling(buckets, name, spoil, dist.get_rank()), stops(what, "grad_buckets"):
                 group.start_grad_sync()
 
     def test_a_nan_is_still_reported_as_a_nan(self):
