@@ -34,7 +34,8 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def storage_holders(tensor: Tensor) -> int:
     """How many tensors share this one's memory, itself included."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
+    storage = tensor.untyped_storage()  # while it is held, it counts once in every release
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
