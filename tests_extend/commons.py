@@ -5,6 +5,7 @@ from tests_extend import machine
 # isort: split
 import mega_adapt
 import torch
+from mega_adapt._engine.process import PROCESS
 from megatron.core import parallel_state, tensor_parallel
 
 
@@ -27,3 +28,9 @@ def status_of(name, feature=None):
         and (row.feature == feature if feature else row.feature != "user")
     )
     return row
+
+
+def forget_what_ran():
+    """Clears the status, for a process that runs several cases. Between tests, ranks do so."""
+    for record in PROCESS.records:
+        record.ran, record.reasons = False, []

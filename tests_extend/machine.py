@@ -1,6 +1,6 @@
 """What the tests run on. Importing this prepares the process, and must precede Triton."""
 
-import importlib
+import importlib.util
 import os
 import pkgutil
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
+HAS_TE = ON_GPU and importlib.util.find_spec("transformer_engine") is not None
 
 if not ON_GPU:
     mega_adapt.configure(cpu=True)

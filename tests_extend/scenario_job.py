@@ -21,6 +21,8 @@ SIDE, STACK, FOLDER, *NAMES = sys.argv[1:]
 TE = STACK == "te"
 if SIDE == "ours":
     import mega_adapt
+
+    from tests_extend.commons import forget_what_ran
 elif not TE and "MEGA_ADAPT_CPU" in os.environ:
     import mega_adapt  # for the cpu feature; every other is disabled
 else:
@@ -165,8 +167,7 @@ def train(scenario):
 
 def train_ours(scenario, settings):
     mega_adapt.configure(**{"disable": "", "head_memory_mib": None, "verify": 0} | settings)
-    for record in mega_adapt._engine.process.PROCESS.records:
-        record.ran = False
+    forget_what_ran()
     steps = train(scenario)
     return steps, [row.target.partition(":")[2] for row in mega_adapt.status() if row.ran]
 

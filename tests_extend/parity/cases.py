@@ -20,8 +20,10 @@ class Case:
     buckets: dict  # keywords of DistributedDataParallelConfig
     optimizer: dict  # keywords of OptimizerConfig
     settings: dict  # mega_adapt's
-    fusions: list[str]  # flags that stock needs Apex for, and so trains without
+    fusions: list[str]  # flags that stock needs Apex or Transformer Engine for, and trains without
+    te_spec: bool  # whether we build Transformer Engine's layer spec; stock builds the local one
     positions: str
+    rotary_percent: float
     tied: bool
     frozen: str
     loss_mask: str
@@ -41,6 +43,7 @@ def draw(seed):
         """Each aspect has its own generator, so that adding one leaves the others as they were."""
         return random.Random(f"{seed} {aspect}").choice(values)
 
+    habit = list(HABITS)[seed % len(HABITS)]
     tp, pp, dp = pick("layout", *_LAYOUTS)
     dtype = pick("dtype", "float32", "float32", "float32", "bfloat16", "bfloat16", "float16")
     chunks = pick("chunks", 1, 2) if pp > 1 else 1
@@ -55,7 +58,7 @@ def draw(seed):
     buckets = _buckets(pick, dp, dtype, model)
     return Case(
         seed=seed,
-        habit=list(HABITS)[seed % len(HABITS)],
+        habit=habit,
         tp=tp,
         pp=pp,
         dp=dp,
@@ -72,6 +75,8 @@ def draw(seed):
         # At 0.001 MiB, the logits make several chunks.
         settings=pick("head", {}, {"head_memory_mib": 0.001}) | {"verify": pick("verify", 0, 0, 2)},
         fusions=[flag for flag in _FUSIONS if pick(flag, True, False)],
+        te_spec=HABITS[habit].allows_te_spec and pick("spec", True, False),
+        rotary_percent=pick("rotary part", 1.0, 1.0, 0.5),
         positions=pick("positions", "rope", "rope", "learned_absolute"),
         tied=pick("tied", True, False),
         frozen=pick("frozen", "nothing", "nothing", "the head", "norms", "attention", "a third"),
@@ -86,7 +91,12 @@ _LAYOUTS = [
     *[(2, 2, 1), (2, 1, 2), (1, 2, 2)] * 2,
     (2, 2, 2),
 ]
-_FUSIONS = ["gradient_accumulation_fusion"]
+_FUSIONS = [
+    "gradient_accumulation_fusion",
+    "apply_rope_fusion",
+    "persist_layer_norm",
+    "masked_softmax_fusion",
+]
 
 
 def _layers(pick):
@@ -98,6 +108,7 @@ def _layers(pick):
         "num_query_groups": pick("query groups", 2, 4),
         # A bias on the keys has a true gradient of zero, so only rounding would be compared.
         "qk_layernorm": norm == "RMSNorm" and pick("qk norm", True, False),
+        "rotary_interleaved": pick("interleaved", False, False, True),
         "mtp_num_layers": pick("mtp", None, None, None, 1),
         "bias_dropout_fusion": pick("residual fusion", True, False),
         "bias_activation_fusion": pick("activation fusion", True, False),

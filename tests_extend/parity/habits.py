@@ -29,6 +29,7 @@ class Plain:
     model_class = GPTModel
     may_displace = ()  # the features that may leave this habit to stock
     imports_us_late = False
+    allows_te_spec = True
 
     def __init__(self, job):
         self.job = job
@@ -204,6 +205,7 @@ class ModuleHooks(Plain):
     """Hooks that change what norms, attention and the output layer return."""
 
     may_displace = ("head",)
+    allows_te_spec = False  # there, most norms are no modules of their own
 
     def after_building(self, model):
         def scaled(module, inputs, output):

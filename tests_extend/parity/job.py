@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import mega_adapt
 import torch
+import torch.distributed as dist
 from megatron.core import distributed, optimizer, parallel_state
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -16,9 +17,10 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import unwrap_model
 
 from tests_extend.commons import initialize_model_parallel
-from tests_extend.machine import DEVICE
+from tests_extend.machine import DEVICE, HAS_TE
 from tests_extend.parity.habits import HABITS
 from tests_extend.parity.stock_repairs import stock_repairs
+from tests_extend.spec_models import local_name
 
 VOCAB_SIZE, LENGTH, ROWS, STEPS = 96, 16, 2, 3
 _FROZEN = {
@@ -56,6 +58,8 @@ def _array(value):
 class Job:
     def __init__(self, case, ours):
         self.case, self.ours, self.habit = case, ours, HABITS[case.habit](self)
+        # The real Transformer Engine rounds otherwise. test_stacks.py compares us with that.
+        self.te_spec = ours and case.te_spec and not HAS_TE
         self.habit.before_initialising()
         if ours:
             mega_adapt.configure(**case.settings)
@@ -93,6 +97,7 @@ class Job:
             "pipeline_dtype": dtype,
             "bf16": dtype == torch.bfloat16,
             "fp16": dtype == torch.float16,
+            "transformer_impl": "transformer_engine" if self.te_spec else "local",
             "deallocate_pipeline_outputs": True,
             **case.model,
             **self._layer_options(),
@@ -101,8 +106,9 @@ class Job:
             options["activation_func"] = torch.nn.functional.silu
         elif not options["add_bias_linear"]:
             options["bias_activation_fusion"] = False  # Megatron fuses a plain GELU with its bias
-        if self.ours:
+        if self.ours and not HAS_TE:
             options |= dict.fromkeys(case.fusions, True)
+            options["moe_grouped_gemm"] = self.te_spec and "num_moe_experts" in options
         return TransformerConfig(**options)
 
     def _layer_options(self):
@@ -127,10 +133,10 @@ class Job:
 
     def _chunk(self, stage):
         config, where = self.config, {"ignore_virtual": False, "vp_stage": stage}
-        spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, vp_stage=stage)
+        spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, self.te_spec, vp_stage=stage)
         mtp = None
         if config.mtp_num_layers:
-            mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False, vp_stage=stage)
+            mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, self.te_spec, vp_stage=stage)
         model = self.habit.model_class(
             config,
             spec,
@@ -140,6 +146,7 @@ class Job:
             post_process=parallel_state.is_pipeline_last_stage(**where),
             share_embeddings_and_output_weights=self.case.tied,
             position_embedding_type=self.case.positions,
+            rotary_percent=self.case.rotary_percent,
             mtp_block_spec=mtp,
             vp_stage=stage,
         )
@@ -149,6 +156,7 @@ class Job:
         """By names that are the same on both sides: no-op layers are left out of the count."""
         for model in self.models:
             for name, weight in model.named_parameters():
+                name = local_name(name)
                 if found := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
                     index = model.decoder.layers[int(found[1])].layer_number - 1
                     name = f"layer {index - sum(n < index for n in self.noop_layers)} {found[2]}"
@@ -261,16 +269,17 @@ class Job:
         return [b for chunk in self.wrapped for b in chunk.buffers + chunk.expert_parallel_buffers]
 
     def _reduced_gradients(self):
-        """Under the distributed optimizer, only a rank's own part of each bucket is defined."""
         names = {weight: name for name, weight in self.named_weights()}
         for buffer in self.buffers():
-            group, sharded = buffer.data_parallel_group, buffer.ddp_config.use_distributed_optimizer
-            parts, part = (group.size(), group.rank()) if sharded else (1, 0)
-            for weight, (start, end, index) in buffer.param_index_map.items():
-                bucket = buffer.buckets[index]
-                width = bucket.grad_data.numel() // parts
-                first = bucket.offset + part * width
-                yield names[weight], buffer.grad_data[max(start, first) : min(end, first + width)]
+            whole, group = buffer.grad_data.to(torch.float32, copy=True), buffer.data_parallel_group
+            if buffer.ddp_config.use_distributed_optimizer:  # a rank has its part of each bucket
+                for bucket in buffer.buckets:
+                    parts = whole.narrow(0, bucket.offset, len(bucket.grad_data)).chunk(
+                        group.size()
+                    )
+                    dist.all_gather(list(parts), parts[group.rank()].clone(), group=group)
+            for weight, (start, end, _) in buffer.param_index_map.items():
+                yield names[weight], whole[start:end]
 
     def _aux_losses(self):
         config, logged = self.config, {}

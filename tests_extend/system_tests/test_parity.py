@@ -22,15 +22,17 @@ TOLERANCES = {
     "bfloat16": {"loss": 1e-2, "norm": 2e-2, "gradient": 6e-2, "change of weight": 0.3},
 }
 
-# When each feature must have run, on the last rank at least. A new feature adds its line.
+# When a feature, or one patch of it, must have run on the last rank. A new feature adds its lines.
 DUE = {
     "losses": lambda case: "head_memory_mib" not in case.settings,
     "head": lambda case: "head_memory_mib" in case.settings,
     "grad_buckets": lambda case: True,
     "attention": lambda case: True,
-    "layers": lambda case: case.model["bias_dropout_fusion"] and not case.model["add_bias_linear"],
+    "layers bias_dropout_add_fused_train": lambda case: (
+        case.model["bias_dropout_fusion"] and not case.model["add_bias_linear"]
+    ),
     "pipeline_layers": lambda case: case.pp > 1 or case.noop_chunks,
-    "sequence_parallel": lambda case: case.model["sequence_parallel"],
+    "sequence_parallel": lambda case: case.model["sequence_parallel"] and not case.te_spec,
     "aux_losses": lambda case: "num_moe_experts" in case.model,
     "parallel_state": lambda case: False,  # it serves arguments that stock no longer has
 }
@@ -44,7 +46,8 @@ def pytest_generate_tests(metafunc):
 
 
 def test_every_feature_takes_part():
-    assert {row.feature for row in mega_adapt.status()} - {"cpu", "user"} == DUE.keys()
+    features = {row.feature for row in mega_adapt.status()} - {"cpu", "user"}
+    assert features == {name.split()[0] for name in DUE}
 
 
 def differences(ours, stock):
@@ -84,6 +87,8 @@ def test_three_steps_give_stocks_losses_gradients_and_weights(case):
     ]
     assert not wrong, "\n".join(["These differ from stock's:", *wrong[:20]])
 
-    due = {feature for feature, is_due in DUE.items() if is_due(case)}
-    ran = {row.feature for row in ours[-1].status if row.ran}
-    assert due - set(ours[-1].may_displace) <= ran, ours[-1].status
+    _, status, may_displace = ours[-1]
+    ran = [(row.feature, row.target.partition(":")[2]) for row in status if row.ran]
+    due = {name for name in DUE if DUE[name](case) and name.split()[0] not in may_displace}
+    idle = due - {feature for feature, _ in ran} - set(map(" ".join, ran))
+    assert not idle, f"These never ran: {idle}. Reasons: {[r.reason for r in status if r.reason]}"

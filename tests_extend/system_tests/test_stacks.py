@@ -3,17 +3,15 @@
 With Transformer Engine and a GPU, the model has its layers, its fusions and its loss.
 """
 
-import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests_extend.machine import ON_GPU, ROOT
+from tests_extend.machine import HAS_TE, ROOT
 from tests_extend.processes import HERE, TORCHRUN, python
 from tests_extend.scenarios import SCENARIOS, settings_of
 
-HAS_TE = ON_GPU and importlib.util.find_spec("transformer_engine") is not None
 # What stock can train without it.
 ON_PIP = ["data-parallel", "uneven-pipeline-with-noop-layers", "expert-parallel", "recomputation"]
 MARKS = {
