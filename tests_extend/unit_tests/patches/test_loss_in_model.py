@@ -190,7 +190,8 @@ class TestOneRank(DistributedTest):
         def their_loss(logits, labels, *args, **kwargs):
             return torch.full_like(logits[..., 0], 42)
 
-        mega_adapt.configure(head_memory_mib=head_memory_mib)
+        # Without Transformer Engine, `layers` would turn the config's choice into "native".
+        mega_adapt.configure(head_memory_mib=head_memory_mib, disable="layers")
         for module, name in (
             ("models.common.language_module.language_module", "te_parallel_cross_entropy"),
             ("models.backends", "te_cross_entropy"),
