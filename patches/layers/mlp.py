@@ -1,12 +1,12 @@
 """An MLP's activation, as a kernel whose result the second linear layer need not keep."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from megatron.core.tensor_parallel.layers import RowParallelLinear
+from megatron.core.tensor_parallel import layers  # which may be half imported by now
+from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
 from ..._engine import Record
@@ -28,29 +28,29 @@ _ACTIVATIONS = {
     (F.gelu, False, False): Activation("gelu", gated=False),
 }
 _IGNORED = {"padding_mask"}  # by a dense MLP
-
-
-@functools.cache
-def _variations(config_class: Any) -> tuple[str, ...]:
-    """The fields that clamp, shift or store an activation. Releases keep adding to them."""
-    names = (field.name for field in dataclasses.fields(config_class))
-    return tuple(n for n in names if n.startswith(("activation_func_", "glu_", "use_te_activ")))
+# The fields that clamp, shift or store an activation. Releases keep adding to them.
+_VARIATIONS = tuple(
+    field.name
+    for field in dataclasses.fields(TransformerConfig)
+    if field.name.startswith(("activation_func_", "glu_", "use_te_activation_func"))
+)
 
 
 def _activation_of(mlp: Any) -> Activation | None:
-    config = mlp.config
-    key = config.activation_func, config.gated_linear_unit, config.bias_activation_fusion
-    return _ACTIVATIONS.get(key) if mlp.activation_func is config.activation_func else None
+    config, function = mlp.config, mlp.activation_func
+    if function is not config.activation_func or function not in (F.silu, F.gelu):
+        return None
+    return _ACTIVATIONS.get((function, config.gated_linear_unit, config.bias_activation_fusion))
 
 
 def _why_stock(mlp: Any, x: Tensor, per_token_scale: Any, options: dict[str, Any]) -> str | None:
-    if not isinstance(mlp.linear_fc2, RowParallelLinear):
+    if not isinstance(mlp.linear_fc2, layers.RowParallelLinear):
         return ON_TE
     if per_token_scale is not None:
         return "not needed: Megatron fuses an expert's activation with its weights"
     for name in options.keys() - _IGNORED:
         return f"the call sets {name}, which we do not implement"
-    for name in _variations(type(mlp.config)):  # type: ignore[arg-type]
+    for name in _VARIATIONS:
         if getattr(mlp.config, name):
             return f"{name} is set"
     if _activation_of(mlp) is None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron.core.models.common.embeddings import rope_utils
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron.core.tensor_parallel import layers  # which may be half imported by now
 from megatron.core.transformer import attention
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
@@ -101,7 +101,7 @@ def splitting_in_one_pass(original: Callable[..., Any], record: Record) -> Calla
     def serves_call(layer: Any, x: Tensor, options: dict[str, Any]) -> bool:
         if options.get("output_gate") or not options.get("split_qkv", True):
             return serves(record, "not needed: the caller takes the projection in another form")
-        if not isinstance(layer.linear_qkv, ColumnParallelLinear):
+        if not isinstance(layer.linear_qkv, layers.ColumnParallelLinear):
             return serves(record, ON_TE)
         return serves(record, _why_no_split(layer, x))
 
