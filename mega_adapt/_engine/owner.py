@@ -1,5 +1,7 @@
 """Who owns a target: Megatron, we, or another library."""
 
+import functools
+import gc
 import sys
 from collections.abc import Iterable
 from types import FunctionType, MethodType
@@ -59,10 +61,29 @@ def displacements(records: Iterable["Record"]) -> dict["Record", str]:
                     found[module] = namespace[name]
         for module, value in found.items():
             # A package's attribute may be the module that is named after the function.
-            if id(value) not in ours and type(value) is not type(sys):
+            if id(value) in ours or type(value) is type(sys):
+                continue
+            if record.installed is None or not _calls(value, record.installed):
                 where = "" if module == home else f" in {module}"
                 lost.setdefault(record, f"{name}{where} was replaced by {author(value)}")
     return lost
+
+
+def _calls(value: Any, ours: Any, depth: int = 4) -> bool:
+    """Whether this is a wrapper whose code refers to our patch, as a profiler's does.
+
+    Such a wrapper may be on one rank alone, which must not step aside without the others.
+    """
+    if value is ours or not depth:
+        return value is ours
+    if type(value) is FunctionType:  # its `__wrapped__` would not say whether it calls that
+        held = gc.get_referents(*value.__closure__ or (), value.__defaults__, value.__kwdefaults__)
+        held += map(value.__globals__.get, value.__code__.co_names)
+    elif type(value) in (functools.partial, functools.partialmethod):
+        held = [value.func, *value.args]
+    else:
+        held = [getattr(value, "__wrapped__", None)] if callable(value) else []
+    return any(_calls(each, ours, depth - 1) for each in held)
 
 
 def _is_our_patch(value: Any) -> bool:

@@ -232,6 +232,27 @@ def test_a_feature_steps_aside_whole_when_a_target_is_replaced_after_our_import(
     assert max(map(len, result.stdout.splitlines())) <= 100
 
 
+def test_a_wrapper_that_calls_our_patch_keeps_the_feature_on(on_release):
+    code = """
+        import functools, mega_adapt, torch, wrapt
+        from megatron.core import parallel_state, tensor_parallel
+
+        ours = tensor_parallel.vocab_parallel_cross_entropy
+        def timed(function): return functools.wraps(function)(lambda *args: function(*args))
+        for wrapper in (
+            timed(timed(ours)),
+            lambda *args: ours(*args),
+            functools.partial(ours),
+            wrapt.FunctionWrapper(ours, lambda function, _, args, kwargs: function(*args)),
+        ):
+            tensor_parallel.vocab_parallel_cross_entropy = wrapper
+            parallel_state.initialize_model_parallel()
+            assert wrapper(torch.zeros(1, 1), torch.tensor([0])) == 0
+            assert mega_adapt.status()[0].state == "active"
+    """
+    on_release({}, code)
+
+
 def test_a_late_import_knows_megatrons_own_classes_and_decorators(on_release):
     files = {
         PLAIN: "import torch\n@torch.no_grad()\n" + SKELETON[PLAIN],
