@@ -67,12 +67,12 @@ def described(model):
 
 
 def go_on(model, stepper):
-    """The next loss and gradients and, with an optimizer, the loss after two more steps."""
+    """The next loss and gradients and, with an optimizer, the losses after two more steps."""
     result = spec_models.loss_and_gradients(model)
-    later = None
+    later = []
     for _ in range(2 * bool(stepper)):
         stepper.step()
-        later = spec_models.loss_and_gradients(model)[0]
+        later.append(spec_models.loss_and_gradients(model)[0])
     return {"next": result, "later": later}
 
 
