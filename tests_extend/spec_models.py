@@ -19,6 +19,7 @@ LLAMA = {
 }
 TP2 = {"tensor_model_parallel_size": 2}
 MOE = {"num_moe_experts": 4, "moe_ffn_hidden_size": 32, "moe_token_dispatcher_type": "alltoall"}
+SHARED = {"moe_grouped_gemm": True, "moe_shared_expert_intermediate_size": 32}
 EP2 = MOE | {"expert_model_parallel_size": 2}
 MLA = {
     "multi_latent_attention": True,
@@ -31,13 +32,13 @@ MLA = {
 ON_STOCK = {
     "gpt": TP2,
     "llama": LLAMA | TP2 | {"num_query_groups": 2, "qk_layernorm": True},
-    "moe": LLAMA | EP2 | {"moe_grouped_gemm": True, "moe_shared_expert_intermediate_size": 32},
+    "moe": LLAMA | EP2 | SHARED,
     "moe-with-biases": EP2 | {"moe_grouped_gemm": True, "moe_layer_freq": [0, 1]},
 }
 # The local spec builds these too, with us.
 ON_LOCAL = ON_STOCK | {
     "zero-centred": TP2 | {"layernorm_zero_centered_gamma": True},
-    "split-experts": LLAMA | TP2 | MOE | {"moe_grouped_gemm": True},
+    "split-experts": LLAMA | TP2 | MOE | SHARED | {"moe_shared_expert_overlap": True},
     "mtp": LLAMA | TP2 | {"mtp_num_layers": 1},
     "mla": LLAMA | MLA | EP2 | {"moe_grouped_gemm": False, "moe_layer_freq": [0, 1]},
 }

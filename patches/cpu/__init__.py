@@ -43,6 +43,7 @@ def _redirecting_too(original: Callable[..., Any], record: Record) -> Callable[.
 
 # Megatron checks its flags against the GPU's generation, so a rehearsal has to name one.
 _HOPPER = SimpleNamespace(name="CPU", major=9, minor=0, total_memory=0, multi_processor_count=1)
+_NO_PROFILER = SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0)
 
 _TORCH = {
     "autograd._engine_run_backward": _redirecting_too,
@@ -62,6 +63,9 @@ _TORCH = {
     "cuda.stream": _returning(contextlib.nullcontext()),
     "cuda.nvtx.range_push": _returning(0),
     "cuda.nvtx.range_pop": _returning(0),
+    "cuda.cudart": _returning(_NO_PROFILER),
+    "cuda.check_error": _returning(None),
+    "autograd.profiler.emit_nvtx": _returning(contextlib.nullcontext()),
     "cuda.manual_seed": _with(stand_ins.manual_seed),
     "cuda.initial_seed": _with(stand_ins.initial_seed),
     "cuda.get_rng_state": _with(stand_ins.get_rng_state),

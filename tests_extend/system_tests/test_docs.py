@@ -128,6 +128,11 @@ def rl(scoring, gathering):
     assert data.batch["rank"].tolist() == list(range(8))
 
 
+def without_te(sample):
+    layer = run(sample).spec.layer_specs[0].submodules.self_attention.submodules
+    assert layer.linear_qkv.__name__ == "TELayerNormColumnParallelLinear"
+
+
 PAGES = {
     "README.md": readme,
     "docs/attention.md": attention,
@@ -139,6 +144,7 @@ PAGES = {
     "docs/parallel_state.md": older_parallel_state,
     "docs/patching.md": patching,
     "docs/rl.md": rl,
+    "docs/without_te.md": without_te,
 }
 
 

@@ -22,7 +22,7 @@ NO_KERNELS = """
 --transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion
 --no-gradient-accumulation-fusion
 """
-# Megatron-LM's example, at small sizes, with a schedule in steps and without fp8 or a profiler.
+# Megatron-LM's example, at small sizes, with a schedule in steps and without fp8.
 LLAMA_3 = """
 --use-mcore-models --num-layers 2 --ffn-hidden-size 224 --group-query-attention
 --num-query-groups 2 --kv-channels 16 --rotary-base 1000000 --rotary-percent 1.0 --swiglu
@@ -34,6 +34,7 @@ LLAMA_3 = """
 --context-parallel-size 1 --sequence-parallel --use-distributed-optimizer --overlap-grad-reduce
 --overlap-param-gather --no-create-attention-mask-in-dataloader --log-throughput
 --ckpt-format torch_dist --distributed-timeout-minutes 60 --global-batch-size 4
+--profile --profile-step-start 4 --profile-step-end 6
 """
 
 

@@ -60,21 +60,20 @@ class TEColumnParallelLinear(_Linear, layers.ColumnParallelLinear):
         super().__init__(*args, **options)
         if self.gather_output:
             raise ValueError("Transformer Engine's linear layers do not take gather_output=True.")
-        if self.explicit_expert_comm:  # the token dispatcher does the collectives
-            self.allreduce_dgrad = self.sequence_parallel = False
         self._finish()
 
     def forward(self, x: Tensor) -> OutputAndBias:
         # Megatron's forward would take `defer_embedding_wgrad_compute` to be about this layer.
         added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        communicates = not self.explicit_expert_comm  # else the token dispatcher does
         output = product(
             x,
             self.weight,
             added,
             self.gradient_accumulation_fusion,
             self.tp_group,
-            self.allreduce_dgrad,
-            self.sequence_parallel,
+            self.allreduce_dgrad and communicates,
+            self.sequence_parallel and communicates,
         )
         return output, returned
 
@@ -113,6 +112,8 @@ class TERowParallelLinear(_Linear, layers.RowParallelLinear):
 
 class TELinear(_Linear):
     """A layer that every tensor-parallel rank holds whole."""
+
+    parallel_mode = None
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from megatron.core import safe_globals
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.extensions import transformer_engine
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
@@ -141,11 +142,30 @@ class TestModules(DistributedTest):
         logits = model(tokens, tokens, nothing_hidden)
         torch.testing.assert_close(logits[:, :4], model(tokens[:, :4], tokens[:, :4], None))
 
-    def test_latent_experts_and_flags_that_choose_a_kernel_train_alike(self):
+    def test_the_hybrid_models_attention_mlp_and_moe_layers_train(self):
+        hybrid = "megatron.core.models.hybrid"
+        spec = pytest.importorskip(f"{hybrid}.hybrid_layer_specs").hybrid_stack_spec
+        model_class = importlib.import_module(f"{hybrid}.hybrid_model").HybridModel
+        gpt = build(dataclasses.replace(config_of("moe-with-biases", True), **ONE_RANK))
+        config = dataclasses.replace(gpt.config, num_layers=4, moe_layer_freq=1)
+        options = {"hybrid_layer_pattern": "*-*E", "position_embedding_type": "rope"}
+        model = model_class(config, spec, spec_models.VOCAB_SIZE, 32, **options)
+        model = DistributedDataParallel(config, gpt.ddp_config, model)
+        spec_models.vary_norms_and_biases(gpt)
+        # The same weights in the same order: each of GPT's layers is two of the hybrid's.
+        for source, target in zip(gpt.parameters(), model.parameters(), strict=True):
+            target.data.copy_(source)
+        (loss, found), expected = loss_and_gradients(model), loss_and_gradients(gpt)
+        found = dict(zip(expected[1], found.values(), strict=True))
+        assert_alike((loss, found), expected, 1e-5, "hybrid")
+
+    def test_latent_experts_train_alike_with_recomputation_and_other_kernels(self):
         plain = dataclasses.replace(config_of("latent-moe", True), **ONE_RANK)
         flags = {"use_te_activation_func", "fused_residual_rmsnorm", "fused_single_qkv_rope"}
         flags |= {"use_transformer_engine_op_fuser", "moe_use_grouped_tensor"}
-        fused = dataclasses.replace(plain, **dict.fromkeys(flags & FIELDS, True))
+        recomputed = {"recompute_modules": ["layernorm", "moe_act", "core_attn"]}
+        options = dict.fromkeys(flags & FIELDS, True) | recomputed
+        fused = dataclasses.replace(plain, recompute_granularity="selective", **options)
         found, expected = (loss_and_gradients(build(config)) for config in (fused, plain))
         assert any("fc1_latent_proj" in name for name in found[1])
         assert_alike(found, expected, 1e-6, "latent-moe")
