@@ -93,26 +93,25 @@ def resume(name):
     return go_on(model, stepper)
 
 
-def for_each_model(work):
-    results = {}
-    for name in NAMES:
-        try:
-            results[name] = work(name)
-        except Exception:  # it fails that model's test, and the others still get a result
-            results[name] = traceback.format_exc()
-    torch.save(results, FOLDER / f"{SIDE}.{work.__name__}.{dist.get_rank()}")
+def attempt(work, name):
+    try:
+        result = work(name)
+    except Exception:  # it fails that model's test, and the others still get a result
+        result = traceback.format_exc()
+    torch.save(result, FOLDER / f"{SIDE}.{work.__name__}.{name}.{dist.get_rank()}")
 
 
 def main():
     share_a_gpu()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl")
-    for_each_model(save)
-    deadline = time.monotonic() + 400
-    while not (FOLDER / f"{PEER}.save.0").exists():
-        assert time.monotonic() < deadline, f"{PEER} saved nothing"
-        time.sleep(0.1)
-    for_each_model(resume)
+    for name in NAMES:
+        attempt(save, name)
+        deadline = time.monotonic() + 200
+        while not (FOLDER / f"{PEER}.save.{name}.0").exists():
+            assert time.monotonic() < deadline, f"{PEER} did not save {name}"
+            time.sleep(0.1)
+        attempt(resume, name)
     dist.destroy_process_group()
 
 

@@ -77,14 +77,19 @@ def config_of(name, te_spec, sequence_parallel=True):
     )
 
 
+def _start_groups(tp, ep):
+    if parallel_state.is_initialized():
+        tp_now = parallel_state.get_tensor_model_parallel_world_size()
+        if (tp, ep) == (tp_now, parallel_state.get_expert_model_parallel_world_size()):
+            return  # connecting anew takes longer than a model does
+        dist.barrier()
+        parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(tp, expert_model_parallel_size=ep)
+
+
 def build(config, seed=0):
-    """Starts Megatron's groups afresh, and returns the model inside its DDP."""
-    dist.barrier()
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        config.tensor_model_parallel_size,
-        expert_model_parallel_size=config.expert_model_parallel_size,
-    )
+    """The model inside its DDP."""
+    _start_groups(config.tensor_model_parallel_size, config.expert_model_parallel_size)
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
     te_spec = config.transformer_impl == "transformer_engine"

@@ -39,7 +39,7 @@ def results(tmp_path_factory):
 
     def load(peer, side, work, name):
         """The result on each rank."""
-        found = [torch.load(run_beside(peer) / f"{side}.{work}.{rank}")[name] for rank in range(2)]
+        found = [torch.load(run_beside(peer) / f"{side}.{work}.{name}.{rank}") for rank in range(2)]
         for result in found:
             assert not isinstance(result, str), f"{side}: {result}"
         return found

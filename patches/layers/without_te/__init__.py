@@ -4,6 +4,9 @@ Megatron then holds mocks, or nothing, in place of Transformer Engine's modules.
 Megatron's own specs build them. `HAVE_TE` stays false, and no other library finds a package.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from ...._engine import Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
@@ -39,7 +42,9 @@ _MODULES = (
     "TEDotProductAttention",
 )
 
-_ADDED = (
+_Row = tuple[str, tuple[str, ...], Callable[..., Any]]  # a name, its homes and its wrapper
+
+_ADDED: tuple[_Row, ...] = (
     *((name, _EXTENSION, _specs.our_module) for name in _MODULES),
     # These modules import the names only if they find Transformer Engine.
     *((name, _MLA, _specs.from_extension) for name in _MODULES[:3]),
@@ -51,7 +56,7 @@ _ADDED = (
     ("te_general_gemm", _MOE_UTILS, _specs.nothing),
 )
 
-_WRAPPED = (
+_WRAPPED: tuple[_Row, ...] = (
     ("TENorm.__new__", _EXTENSION, _specs.our_norm),
     ("TESpecProvider.layer_norm", _PROVIDER, _specs.as_with_a_recent_te),
     ("TESpecProvider.grouped_mlp_modules", _PROVIDER, _specs.as_with_a_recent_te),
@@ -70,7 +75,7 @@ _WRAPPED = (
 )
 
 PATCHES = (
-    *(Patch(*row, mode="add", optional=True, apart=True) for row in _ADDED),
-    *(Patch(*row, mode="watch", optional=True, apart=True) for row in _WRAPPED),
+    *(Patch(*row, "add", optional=True, apart=True) for row in _ADDED),
+    *(Patch(*row, "watch", optional=True, apart=True) for row in _WRAPPED),
     Patch("WrappedTorchNorm.__new__", _TORCH_NORM, _norms.for_local_spec, apart=True),
 )

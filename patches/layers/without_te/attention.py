@@ -12,6 +12,7 @@ from .module import StandIn
 
 class TEDotProductAttention(StandIn, DotProductAttention):
     follows_mask_type = True  # the `attention` feature then reads masks as Transformer Engine does
+    num_attention_heads_per_partition: int
 
     def __init__(
         self,

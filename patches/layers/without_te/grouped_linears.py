@@ -65,7 +65,7 @@ class TEGroupedLinear(StandIn):
             self.config.gradient_accumulation_fusion,
             self._pg_collection.expt_tp,
         )
-        outputs, returned = [], []
+        outputs, returned = [], list[Tensor]()
         for index, rows in enumerate(x.reshape(-1, x.size(-1)).split(m_splits)):
             bias = self._parameters.get(f"bias{index}")
             if bias is not None and self.skip_bias_add:
@@ -88,7 +88,7 @@ class TEGroupedLinear(StandIn):
             get_pg_size(groups.ep) * self.num_gemms,
         )
         kinds = ("weight", "bias") if self.use_bias else ("weight",)
-        sharded = {}
+        sharded: dict[str, Any] = {}
         for index in range(self.num_gemms):
             if metadata.get("singleton_local_shards"):
                 key, offsets = f"{first + index}.{prefix}", sharded_offsets

@@ -56,6 +56,10 @@ class _Linear(StandIn):
 
 
 class TEColumnParallelLinear(_Linear, layers.ColumnParallelLinear):
+    gradient_accumulation_fusion: bool
+    allreduce_dgrad: bool
+    sequence_parallel: bool
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if self.gather_output:
@@ -79,6 +83,9 @@ class TEColumnParallelLinear(_Linear, layers.ColumnParallelLinear):
 
 
 class TELayerNormColumnParallelLinear(TEColumnParallelLinear):
+    layer_norm_weight: Tensor
+    layer_norm_bias: Tensor | None
+
     def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
         norm = te_norm(config, input_size, config.layernorm_epsilon)
