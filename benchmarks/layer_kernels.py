@@ -83,7 +83,7 @@ def swiglu_job(model: Model) -> Job:
 
     def liger() -> Rival:
         function = _find("liger_kernel.ops.swiglu", "LigerFusedGateUpSiLUMulFunction")
-        return lambda x: [function.apply(x)]
+        return lambda x: [function.apply(x.flatten(0, 1)).unflatten(0, x.shape[:2])]
 
     def megatron() -> Rival:
         function = _find("megatron.core.fusions.fused_bias_swiglu", "bias_swiglu_impl")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import random
 
 from ..._engine import Record
+from .serving import megatron
 
 
 def with_a_graphable_tracker(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -17,7 +17,7 @@ def with_a_graphable_tracker(original: Callable[..., Any], record: Record) -> Ca
 
     def model_parallel_cuda_manual_seed(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        lacking = given.get("te_rng_tracker") and not random.HAVE_TE
+        lacking = given.get("te_rng_tracker") and not megatron("tensor_parallel.random").HAVE_TE
         if lacking and torch.empty(0, device="cuda").is_cuda and record.takes():
             given["use_cudagraphable_rng"] = True
         return original(**given)

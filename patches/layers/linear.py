@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from ..._engine import Record
 from ...ops.grads.products import add_weight_gradient
 from ...ops.layers.recompute import origin_of
-from .serving import is_traced, serves
+from .serving import is_traced, megatron, serves
 
 
 class _WithInput:
@@ -24,6 +23,7 @@ class _WithInput:
 
 
 def _why_keep(ctx: Any, x: Tensor, saved: tuple[Any, ...]) -> str | None:
+    layers = megatron("tensor_parallel.layers")
     if ctx._forward_cls is not layers.LinearWithGradAccumulationAndAsyncCommunication:
         return "a subclass has its own backward"
     if len(saved) != 2 or saved[0] is not x:

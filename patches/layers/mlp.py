@@ -1,12 +1,11 @@
 """An MLP's activation, as a kernel whose result the second linear layer need not keep."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from megatron.core.tensor_parallel import layers  # which may be half imported by now
-from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
 from ..._engine import Record
@@ -15,7 +14,7 @@ from ...kernels.layers.options import Activation
 from ...ops.layers.activation import activate, why_no_activation
 from ...ops.layers.support import why_unsupported
 from . import verifying
-from .serving import ON_TE, is_traced, serves
+from .serving import ON_TE, is_traced, megatron, serves
 
 # By the function, `gated_linear_unit` and `bias_activation_fusion`, whose GELU is the tanh formula.
 _ACTIVATIONS = {
@@ -28,12 +27,14 @@ _ACTIVATIONS = {
     (F.gelu, False, False): Activation("gelu", gated=False),
 }
 _IGNORED = {"padding_mask"}  # by a dense MLP
-# The fields that clamp, shift or store an activation. Releases keep adding to them.
-_VARIATIONS = tuple(
-    field.name
-    for field in dataclasses.fields(TransformerConfig)
-    if field.name.startswith(("activation_func_", "glu_", "use_te_activation_func"))
-)
+
+
+@functools.cache
+def _variations() -> tuple[str, ...]:
+    """The fields that clamp, shift or store an activation. Releases keep adding to them."""
+    fields = dataclasses.fields(megatron("transformer.transformer_config").TransformerConfig)
+    starts = "activation_func_", "glu_", "use_te_activation_func"
+    return tuple(field.name for field in fields if field.name.startswith(starts))
 
 
 def _activation_of(mlp: Any) -> Activation | None:
@@ -44,13 +45,13 @@ def _activation_of(mlp: Any) -> Activation | None:
 
 
 def _why_stock(mlp: Any, x: Tensor, per_token_scale: Any, options: dict[str, Any]) -> str | None:
-    if not isinstance(mlp.linear_fc2, layers.RowParallelLinear):
+    if not isinstance(mlp.linear_fc2, megatron("tensor_parallel.layers").RowParallelLinear):
         return ON_TE
     if per_token_scale is not None:
         return "not needed: Megatron fuses an expert's activation with its weights"
     for name in options.keys() - _IGNORED:
         return f"the call sets {name}, which we do not implement"
-    for name in _VARIATIONS:
+    for name in _variations():
         if getattr(mlp.config, name):
             return f"{name} is set"
     if _activation_of(mlp) is None:

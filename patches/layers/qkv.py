@@ -8,10 +8,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from megatron.core.models.common.embeddings import rope_utils
-from megatron.core.tensor_parallel import layers  # which may be half imported by now
-from megatron.core.transformer import attention
-from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from ..._engine import Record, owner
@@ -22,7 +18,7 @@ from ...ops.layers.rotary import split_qkv as split
 from ...ops.layers.rotary import why_no_rotation
 from ...ops.layers.support import why_unsupported
 from . import verifying
-from .serving import ON_TE, is_traced, serves
+from .serving import ON_TE, is_traced, megatron, serves
 
 _ANGLES = "_mega_adapt_angles"
 _SPLIT = "get_query_key_value_tensors"
@@ -45,7 +41,8 @@ def _why_no_split(layer: Any, x: Tensor) -> str | None:
 
 def _nothing_between(layer: Any) -> bool:
     """Whether Megatron would rotate the split's results as they are, by its own formula."""
-    config = layer.config
+    config, attention = layer.config, megatron("transformer.attention")
+    rope_utils = megatron("models.common.embeddings.rope_utils")
     if config.no_rope_freq and config.no_rope_freq[layer.layer_number - 1]:
         return False
     if config.fused_single_qkv_rope or config.flash_decode or config.multi_latent_attention:
@@ -53,7 +50,7 @@ def _nothing_between(layer: Any) -> bool:
     if getattr(config, "attention_cp_layout", None) == "contiguous":
         return False
     for norm in layer.q_layernorm, layer.k_layernorm:
-        if norm is not None and (type(norm) is not IdentityOp or has_forward_hooks(norm)):
+        if norm is not None and (type(norm) is not attention.IdentityOp or has_forward_hooks(norm)):
             return False
     functions = (
         attention.apply_rotary_pos_emb,
@@ -66,7 +63,7 @@ def _nothing_between(layer: Any) -> bool:
 
 
 def _can_rotate_ahead(layer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    if type(layer) is not attention.SelfAttention or len(args) != 1:
+    if type(layer) is not megatron("transformer.attention").SelfAttention or len(args) != 1:
         return False
     if not isinstance(options.get("rotary_pos_emb"), Tensor):
         return False
@@ -101,7 +98,9 @@ def splitting_in_one_pass(original: Callable[..., Any], record: Record) -> Calla
     def serves_call(layer: Any, x: Tensor, options: dict[str, Any]) -> bool:
         if options.get("output_gate") or not options.get("split_qkv", True):
             return serves(record, "not needed: the caller takes the projection in another form")
-        if not isinstance(layer.linear_qkv, layers.ColumnParallelLinear):
+        if not isinstance(
+            layer.linear_qkv, megatron("tensor_parallel.layers").ColumnParallelLinear
+        ):
             return serves(record, ON_TE)
         return serves(record, _why_no_split(layer, x))
 
@@ -130,6 +129,7 @@ def _split(
     layer: Any, joined: Tensor, queries: int, width: int, angles: Tensor | None, record: Record
 ) -> tuple[Tensor, ...]:
     config, (length, batch) = layer.config, joined.shape[:2]
+    attention = megatron("transformer.attention")
     scale = getattr(layer, "_yarn_concentration_factor", None)
     if scale is None:  # before 0.19
         scale = attention._yarn_get_concentration_factor_from_config(config)

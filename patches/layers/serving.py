@@ -1,10 +1,18 @@
 """Whether a kernel of ours serves a call."""
 
+import sys
+from typing import Any
+
 from torch.compiler import is_compiling
 
 from ..._engine import Record
 
 ON_TE = "not needed: the layer is not one of Megatron's own"
+
+
+def megatron(name: str) -> Any:
+    """A module that a layer's own has imported. When we patch, it may still be half imported."""
+    return sys.modules[f"megatron.core.{name}"]
 
 
 def is_traced(record: Record) -> bool:

@@ -19,7 +19,7 @@ from ..launch import Launcher
 from .options import Norm
 from .strides import contiguous
 
-_SUMMED_ROWS, _SUMMED_COLUMNS = 512, 8
+_SUMMED_ROWS, _SUMMED_COLUMNS = 1024, 8
 
 
 @triton.jit
@@ -155,13 +155,13 @@ def _forward_plan(width: int) -> tuple[Launcher, int, int]:
 
 
 @functools.cache
-def _backward_plan(width: int, device: int) -> tuple[Launcher, int, int, int]:
-    """The same, and how many programs fill the GPU."""
+def _backward_plan(width: int, rms: bool, device: int) -> tuple[Launcher, int, int, int]:
+    """The same, and how many programs the GPU's registers hold at once."""
     columns = triton.next_power_of_2(width)
     rows = max(2048 // columns, 1)
     warps = min(rows * columns // 512, 16)
     processors = 1 if device < 0 else torch.cuda.get_device_properties(device).multi_processor_count
-    programs = processors * 16 // warps
+    programs = processors * max((16 if rms or rows > 1 else 12) // warps, 1)
     return Launcher(_norm_backward_kernel, num_warps=warps), rows, columns, programs
 
 
@@ -185,7 +185,7 @@ def norm_backward(
     """The gradients of x, the weight and the bias."""
     x, width = x.contiguous(), x.size(-1)
     dx, rows = torch.empty_like(x), x.numel() // width
-    launch, tile_rows, columns, programs = _backward_plan(width, x.get_device())
+    launch, tile_rows, columns, programs = _backward_plan(width, options.rms, x.get_device())
     tiles = max(math.ceil(rows / tile_rows), 1)
     programs = math.ceil(tiles / math.ceil(tiles / programs))  # the fewest that need no more rounds
     weight_sums = x.new_empty((programs, width), dtype=torch.float32)

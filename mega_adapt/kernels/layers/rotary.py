@@ -19,7 +19,7 @@ from ..launch import Launcher
 from .options import Rotation
 from .strides import dense_rows
 
-_TILE = 1024
+_TILE = 256
 _HEADS_OF_A_PROGRAM = (8, 7, 6, 5, 4, 3, 2, 1)
 _UNUSED = (0, 0, 0)
 
@@ -161,7 +161,7 @@ def _positions_kernel(
     tl.store(positions + token, tl.minimum(tl.maximum(position, 0), rows - 1), mask=token < tokens)
 
 
-_rotary = Launcher(_rotary_kernel, num_warps=4)
+_rotary = Launcher(_rotary_kernel, num_warps=1)
 _positions = Launcher(_positions_kernel, num_warps=4)
 
 
