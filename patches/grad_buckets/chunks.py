@@ -124,7 +124,7 @@ def _excuse_unused(reduction: Reduction, ready: Record) -> None:
     ready.note(
         f"{name} got no gradient, so its bucket was reduced after backward. If other ranks use it "
         "and backward talks to them, as expert parallelism does, NCCL may now hang: in that case, "
-        "turn overlap_grad_reduce off"
+        "raise CUDA_DEVICE_MAX_CONNECTIONS or turn overlap_grad_reduce off"
     )
     if group.is_first_batch:  # Megatron learns from these what to wait for in later batches
         counts.update(dict.fromkeys(unused, 1))

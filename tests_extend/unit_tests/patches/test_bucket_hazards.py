@@ -57,10 +57,15 @@ def step(ddp, *seed):
 
 class TestUnusedParameters(DistributedTest):
     timeout = 120
+    fresh = ON_GPU  # CUDA reads the variable below once
 
-    @pytest.mark.skipif(ON_GPU, reason="NCCL can hang here: a limit that docs/buckets.md states")
+    @pytest.fixture(autouse=True)
+    def _streams_run_side_by_side(self, monkeypatch):
+        """With one connection, NCCL hangs in the first test: a limit that the manual states."""
+        monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
     def test_a_collective_inside_backward_is_not_held_up(self):
-        for options in FP32_SUMS, TWO_INSTANCES, {}:
+        for options in FP32_SUMS, {}, *([] if ON_GPU else [TWO_INSTANCES]):
             instances = options.get("num_distributed_optimizer_instances", 1)
             initialize_model_parallel(num_distributed_optimizer_instances=instances)
             ddp, others = wrap(Known(), overlap_grad_reduce=True, **options), dist.new_group()
