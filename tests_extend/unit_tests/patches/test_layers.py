@@ -13,9 +13,13 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+from megatron.core.tensor_parallel.random import CheckpointWithoutOutput
 from megatron.core.transformer import attention
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.models import Model
+from benchmarks.rows import read_row
+from benchmarks.trainer import Trainer
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.layers import (
     BATCH,
@@ -74,10 +78,12 @@ MODELS = {
         {"norm": 14, "activate": 4, "split_qkv": 4},
     ),
     "selective recompute": (
-        {**SELECTIVE, "recompute_modules": ["core_attn", "mlp", "layernorm"]},
+        {**SELECTIVE, "recompute_modules": ["core_attn", "mlp"]},
         {"norm": None, "activate": 4},
     ),
 }
+if not getattr(CheckpointWithoutOutput(), "fp8", False):  # before 0.20, stock's needs TE
+    MODELS["recomputed norms"] = {**SELECTIVE, "recompute_modules": ["layernorm"]}, {"norm": None}
 # On a GPU, torch.compile takes seconds for each of stock's.
 COMPILED = {
     "gpt, fused": ({**GPT, "add_bias_linear": True}, {}),
@@ -296,6 +302,23 @@ def bucket_gradients(model):
             (logits_of(ddp) * scale).sin().sum().backward()
     ddp.finish_grad_sync()
     return {name: weight.main_grad for name, weight in model.named_parameters()}
+
+
+@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
+class TestGraphs(DistributedTest):
+    world_size = 1
+    fresh = True  # Megatron keeps its graphs for good
+
+    def test_megatrons_graphs_train_as_eager_layers_do(self):
+        parallel_state.initialize_model_parallel()
+        model = Model(3, 64, 96, 4, 2, 16, 128, 32, microbatch=64, microbatches=2)
+        graphed = Trainer(model, read_row("pip+us+graphs"), 64)
+        found = [graphed.step() for _ in range(2)]
+        with kernel_calls() as calls:
+            found.append(graphed.step())
+        assert calls["norm_backward"] == 2  # the last norm's, which is in no layer's graph
+        eager = Trainer(model, read_row("pip+us"), 64)
+        assert found == [pytest.approx(eager.step(), rel=1e-3) for _ in range(3)]
 
 
 class TestTensorParallel(DistributedTest):
