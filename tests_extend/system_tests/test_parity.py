@@ -10,6 +10,7 @@ import pprint
 import mega_adapt
 import numpy as np
 
+from tests_extend.machine import HAS_TE
 from tests_extend.parity.cases import draw
 from tests_extend.parity.habits import HABITS
 from tests_extend.parity.job import train
@@ -28,6 +29,10 @@ DUE = {
     "head": lambda case: "head_memory_mib" in case.settings,
     "grad_buckets": lambda case: True,
     "attention": lambda case: True,
+    "layers WrappedTorchNorm.__new__": lambda case: not case.te_spec,
+    "layers TENorm.__new__": lambda case: case.te_spec and not HAS_TE,
+    "layers SelfAttention.get_query_key_value_tensors": lambda case: True,
+    "layers MLP.forward": lambda case: "num_moe_experts" not in case.model,
     "layers bias_dropout_add_fused_train": lambda case: (
         case.model["bias_dropout_fusion"] and not case.model["add_bias_linear"]
     ),
