@@ -52,7 +52,7 @@ def displacements(records: Iterable["Record"]) -> dict["Record", str]:
             continue
         name = record.patch.name
         found = {home: lookup.attribute(sys.modules.get(home), name)}
-        if record.patch.mode == "add" and (found[home] is None or is_own(found[home], home)):
+        if record.patch.mode == "add" and record.patch.optional and record.installed is None:
             continue  # this install needs no addition
         # A library may replace only the copy that a caller imported. Lesser names have namesakes.
         if record.is_needed and "." not in name:

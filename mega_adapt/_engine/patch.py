@@ -32,7 +32,7 @@ class Patch:
     # Gets the same keywords. A reason that it returns sends the call to the original.
     stock_when: Callable[..., str | None] | None = None
     reads: tuple[str, ...] = ()  # names in the original's code that we rely on
-    optional: bool = False  # the target may be missing from an install
+    optional: bool = False  # an install may lack the target, or have the name that we would add
     apart: bool = False  # it leans on no other patch of its feature, and none on it
 
 
