@@ -13,6 +13,7 @@ with deferred_imports(__name__):  # they import torch
     from . import checkpoints as _checkpoints
     from . import flags as _flags
     from . import norms as _norms
+    from . import repairs as _repairs
     from . import specs as _specs
     from . import training_loop as _training_loop
 
@@ -27,6 +28,7 @@ _CONFIG = ("megatron.core.transformer.transformer_config",)
 _MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
 _MOE_UTILS = ("megatron.core.transformer.moe.moe_utils",)
 _TORCH_NORM = ("megatron.core.ops.norm.torch_norm", "megatron.core.transformer.torch_norm")
+_RANDOM = ("megatron.core.tensor_parallel.random",)
 _INFERENCE = ("megatron.core.tensor_parallel.inference_layers",)
 _OPTIMIZER_CONFIG = ("megatron.core.optimizer.optimizer_config",)
 _CHECKPOINTS = ("megatron.core.dist_checkpointing.serialization",)
@@ -52,8 +54,8 @@ _ADDED: tuple[_Row, ...] = (
     ("TENorm", _GPT_SPECS, _specs.from_extension),
     ("TESpecProvider", _GPT_SPECS, _specs.provider),
     ("TESpecProvider", _MTP, _specs.provider),
-    ("QuantizedTensor", _MLA, _specs.class_of_no_tensor),
-    ("te_general_gemm", _MOE_UTILS, _specs.nothing),
+    ("QuantizedTensor", _MLA, _repairs.class_of_no_tensor),
+    ("te_general_gemm", _MOE_UTILS, _repairs.nothing),
 )
 
 _WRAPPED: tuple[_Row, ...] = (
@@ -62,8 +64,9 @@ _WRAPPED: tuple[_Row, ...] = (
     ("TESpecProvider.grouped_mlp_modules", _PROVIDER, _specs.as_with_a_recent_te),
     ("_get_block_submodules", _BLOCK, _specs.with_our_final_norm),
     ("MoELayer.__init__", _MOE_LAYER, _specs.with_latent_projections),
-    ("is_inference_column_parallel_linear", _INFERENCE, _specs.never_an_inference_layer),
-    ("get_te_version", ("megatron.core.utils",), _specs.comparable_version),
+    ("is_inference_column_parallel_linear", _INFERENCE, _repairs.never_an_inference_layer),
+    ("CheckpointWithoutOutput.__init__", _RANDOM, _repairs.without_fp8),
+    ("get_te_version", ("megatron.core.utils",), _repairs.comparable_version),
     ("TransformerConfig.__post_init__", _CONFIG, _flags.serving),
     ("OptimizerConfig.__post_init__", _OPTIMIZER_CONFIG, _flags.refusing),
     ("OptimizerConfig.validate", _OPTIMIZER_CONFIG, _flags.refusing),

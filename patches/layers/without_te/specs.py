@@ -5,8 +5,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from packaging.version import Version
-
 from ...._engine import Record
 from ..._megatron.overrides import overriding
 from .norms import te_norm
@@ -34,15 +32,6 @@ def provider(module: ModuleType, record: Record) -> Callable[..., Any]:
         return TESpecProvider(*args, **kwargs)
 
     return build_provider
-
-
-def class_of_no_tensor(module: ModuleType, record: Record) -> type:
-    """Latent attention asks whether a tensor is an instance of it."""
-    return type(record.patch.name, (), {"__module__": module.__name__})
-
-
-def nothing(module: ModuleType, record: Record) -> None:
-    """0.16's router compares the name with None, and never defines it."""
 
 
 def our_norm(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -104,13 +93,3 @@ def with_latent_projections(original: Callable[..., None], record: Record) -> Ca
             original(self, config, *args, **kwargs)
 
     return __init__
-
-
-def never_an_inference_layer(original: Callable[..., bool], record: Record) -> Callable[..., bool]:
-    """MTP asks. If Megatron was imported before us, the classes that it asks about are mocks."""
-    return lambda module: not stands_in(record) and original(module)
-
-
-def comparable_version(original: Callable[[], Any], record: Record) -> Callable[[], Any]:
-    """Up to 0.17, a missing Transformer Engine has the version None, and comparing that raises."""
-    return lambda: original() or (Version("0.0.0") if record.enabled else None)
