@@ -11,33 +11,23 @@ from ...ops.layers.rotary import rotate, rotate_packed, why_no_rotation
 from . import verifying
 from .serving import is_traced, serves
 
-
-def _why_stock(t: Tensor, dimensions: int, surplus: tuple[Any, ...], others: Any) -> str | None:
-    if surplus:
-        return "the call gives its options by position"
-    for name, value in others.items():  # latent attention's orders, and inverse rotation
-        if value not in (None, False):
-            return f"the call sets {name}, which we do not implement"
-    return None if t.dim() == dimensions else f"the tensor has {t.dim()} dimensions"
+_LATENT = ("mla_rotary_interleaved", "multi_latent_attention")  # the second is its older name
+_SERVED = ("rotary_interleaved", "mscale", "cp_group", "max_seqlen", *_LATENT)
 
 
 def in_rows(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def ours(t: Tensor, freqs: Tensor, **options: Any) -> Tensor:
+        return rotate(_in_order(t, options), freqs, _rotation(options))
+
     def _apply_rotary_pos_emb_bshd(t: Tensor, freqs: Tensor, *surplus: Any, **options: Any) -> Any:
-        if not is_traced(record):
-            others = dict(options)
-            rotation = _take_rotation(others)
-            reason = _why_stock(t, 4, surplus, others)
-            if serves(record, reason or why_no_rotation(t, freqs, (*t.shape[:2], t.size(3)))):
-                verifying.check(
-                    record,
-                    rotate,
-                    lambda x, *_: original(x, freqs, **options),
-                    [t],
-                    freqs,
-                    rotation,
-                )
-                return rotate(t, freqs, rotation)
-        return original(t, freqs, *surplus, **options)
+        if is_traced(record) or not serves(
+            record,
+            _why_stock(t, 4, freqs, surplus, options)
+            or why_no_rotation(t, freqs, (*t.shape[:2], t.size(3))),
+        ):
+            return original(t, freqs, *surplus, **options)
+        verifying.check(record, ours, original, [t], freqs, **options)
+        return ours(t, freqs, **options)
 
     return _apply_rotary_pos_emb_bshd
 
@@ -46,25 +36,43 @@ def packed(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def _apply_rotary_pos_emb_thd(
         t: Tensor, cu_seqlens: Tensor, freqs: Tensor, *surplus: Any, **options: Any
     ) -> Any:
-        if not is_traced(record):
-            others, rows = dict(options), freqs.size(0)
-            rotation, group = _take_rotation(others), others.pop("cp_group", None)
-            longest = others.pop("max_seqlen", None)
-            reason = _why_stock(t, 3, surplus, others) or _why_not_packed(t, cu_seqlens, group)
-            if serves(record, reason or why_no_rotation(t, freqs, (rows, 1, t.size(2)))):
-                # Megatron's rule: a longer table has a row for each token, as in multimodal rope.
-                running = None if longest is None else bool(rows > longest)
-                return rotate_packed(
-                    t, freqs, rotation, cu_seqlens, group.size(), group.rank(), running
-                )
-        return original(t, cu_seqlens, freqs, *surplus, **options)
+        group: Any = options.get("cp_group")
+        if is_traced(record) or not serves(
+            record,
+            _why_stock(t, 3, freqs, surplus, options)
+            or _why_not_packed(t, cu_seqlens, group)
+            or why_no_rotation(t, freqs, (freqs.size(0), 1, t.size(2))),
+        ):
+            return original(t, cu_seqlens, freqs, *surplus, **options)
+        # Megatron's rule: a longer table has a row for each token, as in multimodal rope.
+        longest = options.get("max_seqlen")
+        running = None if longest is None else bool(freqs.size(0) > longest)
+        documents = cu_seqlens, group.size(), group.rank(), running
+        return rotate_packed(_in_order(t, options), freqs, _rotation(options), *documents)
 
     return _apply_rotary_pos_emb_thd
 
 
-def _take_rotation(options: dict[str, Any]) -> Rotation:
-    interleaved, scale = options.pop("rotary_interleaved", False), options.pop("mscale", 1.0)
-    return Rotation(bool(interleaved), float(scale))
+def _rotation(options: dict[str, Any]) -> Rotation:
+    return Rotation(bool(options.get("rotary_interleaved")), float(options.get("mscale", 1.0)))
+
+
+def _in_order(t: Tensor, options: dict[str, Any]) -> Tensor:
+    """Latent attention moves the even columns in front of the odd ones."""
+    return t.unflatten(-1, (-1, 2)).mT.flatten(-2) if any(map(options.get, _LATENT)) else t
+
+
+def _why_stock(
+    t: Tensor, dimensions: int, freqs: Tensor, surplus: tuple[Any, ...], options: dict[str, Any]
+) -> str | None:
+    if surplus:
+        return "the call gives its options by position"
+    for name, value in options.items():
+        if name not in _SERVED and value is not None and value is not False:
+            return f"the call sets {name}, which we do not implement"
+    if any(map(options.get, _LATENT)) and freqs.size(-1) != t.size(-1):
+        return "latent attention rotates a part of a head"
+    return None if t.dim() == dimensions else f"the tensor has {t.dim()} dimensions"
 
 
 def _why_not_packed(t: Tensor, cu_seqlens: Tensor, group: Any) -> str | None:

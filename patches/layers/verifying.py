@@ -1,5 +1,6 @@
 """The `verify` setting: a kernel runs once more on a copy of its inputs, and so does torch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ def check(
     in_torch: Callable[..., Any],
     tensors: Sequence[Tensor | None],
     *options: Any,
+    **keywords: Any,
 ) -> None:
     """Both take the tensors, then the options. torch's gradients are autograd's own."""
     if not (settings.current.verify and verification.is_due(record, record)):
@@ -23,7 +25,10 @@ def check(
     # Saved tensors must reach no hook: a checkpoint counts them, and its second pass is not due.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), unhooked:
-        found, wanted = (_differentiate(each, tensors, options) for each in (ours, in_torch))
+        found, wanted = (
+            _differentiate(functools.partial(function, **keywords), tensors, options)
+            for function in (ours, in_torch)
+        )
     limit = max(tolerance(tensor.dtype) for tensor in tensors if tensor is not None)
     for what, results, references in zip(("results", "gradients"), found, wanted, strict=True):
         for result, reference in zip(results, references, strict=True):

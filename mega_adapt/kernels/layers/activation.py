@@ -6,6 +6,8 @@
 Backward holds all that y is made of, and can write it again for one unit more.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -85,4 +87,4 @@ def activate_backward(
 
 def _launch(tensors: tuple[Tensor | None, ...], like_y: Tensor, options: Activation) -> None:
     count = like_y.numel()
-    _activation(-(count // -_BLOCK), tensors, (count, like_y.size(-1), *options, _BLOCK))
+    _activation(math.ceil(count / _BLOCK), tensors, (count, like_y.size(-1), *options, _BLOCK))

@@ -19,7 +19,7 @@ from ..launch import Launcher
 from .options import Norm
 from .strides import contiguous
 
-_SUMMED_ROWS, _SUMMED_COLUMNS = 1024, 8
+_SUMMED_AT_ONCE = 8192
 
 
 @triton.jit
@@ -133,14 +133,10 @@ def _norm_weight_sum_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    running = tl.zeros([ROWS, COLUMNS], tl.float32)
-    first = tl.full([], 0, tl.int32)
-    while first < rows:
-        row = first + tl.arange(0, ROWS)[:, None]
-        inside = (row < rows) & (column[None, :] < width)
-        running += tl.load(sums + row * width + column[None, :], mask=inside, other=0.0)
-        first += ROWS
-    tl.store(total + column, tl.sum(running, 0), mask=column < width)
+    row = tl.arange(0, ROWS)[:, None]
+    inside = (row < rows) & (column[None, :] < width)
+    tile = tl.load(sums + row * width + column[None, :], mask=inside, other=0.0)
+    tl.store(total + column, tl.sum(tile, 0), mask=column < width)
 
 
 _add_up = Launcher(_norm_weight_sum_kernel, num_warps=4)
@@ -170,7 +166,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, options: Norm) -> Tenso
     y, rows = torch.empty_like(x), x.numel() // width
     launch, tile_rows, columns = _forward_plan(width)
     scalars = rows, options.eps, width, options.rms, options.zero_centered, tile_rows, columns
-    launch(-(rows // -tile_rows), (x, weight.contiguous(), contiguous(bias), y), scalars)
+    launch(math.ceil(rows / tile_rows), (x, weight.contiguous(), contiguous(bias), y), scalars)
     return y
 
 
@@ -185,20 +181,21 @@ def norm_backward(
     """The gradients of x, the weight and the bias."""
     x, width = x.contiguous(), x.size(-1)
     dx, rows = torch.empty_like(x), x.numel() // width
-    launch, tile_rows, columns, programs = _backward_plan(width, options.rms, x.get_device())
+    launch, tile_rows, columns, most = _backward_plan(width, options.rms, x.get_device())
     tiles = max(math.ceil(rows / tile_rows), 1)
-    programs = math.ceil(tiles / math.ceil(tiles / programs))  # the fewest that need no more rounds
+    programs = math.ceil(tiles / math.ceil(tiles / most))  # the fewest that need no more rounds
     weight_sums = x.new_empty((programs, width), dtype=torch.float32)
     bias_sums = None if bias is None else torch.empty_like(weight_sums)
     inputs = x, weight.contiguous(), dy.contiguous(), contiguous(residual_gradient)
     scalars = rows, options.eps, width, options.rms, options.zero_centered, tile_rows, columns
     launch(programs, (*inputs, dx, weight_sums, bias_sums), scalars)
-    bias_gradient = None if bias is None or bias_sums is None else _total(bias_sums, bias)
-    return dx, _total(weight_sums, weight), bias_gradient
+    bias_gradient = None if bias is None or bias_sums is None else _total(bias_sums, bias, most)
+    return dx, _total(weight_sums, weight, most), bias_gradient
 
 
-def _total(sums: Tensor, like: Tensor) -> Tensor:
+def _total(sums: Tensor, like: Tensor, most_rows: int) -> Tensor:
     (rows, width), total = sums.shape, like.new_empty(like.shape)
-    scalars = rows, width, _SUMMED_ROWS, _SUMMED_COLUMNS
-    _add_up(-(width // -_SUMMED_COLUMNS), (sums, total), scalars)
+    tile_rows = 1 << (most_rows - 1).bit_length()
+    columns = _SUMMED_AT_ONCE // tile_rows
+    _add_up(math.ceil(width / columns), (sums, total), (rows, width, tile_rows, columns))
     return total

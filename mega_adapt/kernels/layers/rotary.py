@@ -8,6 +8,7 @@ and cosines once, for all the heads of a group.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -175,7 +176,7 @@ def packed_positions(
     """
     positions = offsets.new_empty(tokens, dtype=torch.int32)
     scalars = tokens, offsets.numel() - 1, rows, ranks, rank, running, 128
-    _positions(-(tokens // -128), (offsets.contiguous(), positions), scalars)
+    _positions(math.ceil(tokens / 128), (offsets.contiguous(), positions), scalars)
     return positions
 
 
@@ -248,4 +249,4 @@ def _launch(
         *angle_strides,
         *(queries, width, rotated, options.interleaved, backward, tile_tokens, columns),
     )
-    _rotary(-(length * batch // -tile_tokens) * groups, tensors, scalars)
+    _rotary(math.ceil(length * batch / tile_tokens) * groups, tensors, scalars)

@@ -183,6 +183,7 @@ def random_angles(*shape):
     return torch.rand(shape).to(DEVICE) * 2e5
 
 
+@pytest.mark.slow_when_interpreted
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(("shape", "dtype", "layout", "scale"), ROTARY_CASES)
 def test_rotary_positions(kernels, interleaved, shape, dtype, layout, scale):

@@ -1,6 +1,7 @@
 """The layers' kernels inside a real model: stock's results, in less memory."""
 
 import contextlib
+import inspect
 import types
 from unittest import mock
 
@@ -274,6 +275,19 @@ class TestOneRank(DistributedTest):
             with kernel_calls() as calls:
                 torch.testing.assert_close(apply_rotary_pos_emb(x, angles, **options), wanted)
             assert calls == {"packed_positions": 1, "rotate": 1}
+
+    def test_latent_attentions_order_of_pairs_is_stocks(self):
+        initialize_model_parallel()
+        config = model_of().config
+        config.multi_latent_attention = True  # which older releases go by
+        newer = "mla_rotary_interleaved" in inspect.signature(apply_rotary_pos_emb).parameters
+        options = {"config": config, **({"mla_rotary_interleaved": True} if newer else {})}
+        x, angles = torch.randn(5, 2, 3, 8, device=DEVICE), torch.randn(5, 1, 1, 8, device=DEVICE)
+        with mega_adapt.stock():
+            wanted = apply_rotary_pos_emb(x, angles, **options)
+        with kernel_calls() as calls:
+            torch.testing.assert_close(apply_rotary_pos_emb(x, angles, **options), wanted)
+        assert calls == {"rotate": 1}
 
     def test_what_there_is_to_fuse_into_a_residual_connection_stays_megatrons(self):
         x, residual = torch.randn(2, 64, 1, 8, device=DEVICE)
