@@ -10,6 +10,7 @@ from .grad_buckets import GRAD_BUCKETS
 from .head import HEAD
 from .layers import LAYERS
 from .losses import LOSSES
+from .optimizer import OPTIMIZER
 from .parallel_state import PARALLEL_STATE
 from .pipeline_layers import PIPELINE_LAYERS
 from .sequence_parallel import SEQUENCE_PARALLEL
@@ -20,6 +21,7 @@ FEATURES = (
     HEAD,
     GRAD_BUCKETS,
     ATTENTION,
+    OPTIMIZER,
     LAYERS,
     PIPELINE_LAYERS,
     SEQUENCE_PARALLEL,

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Their public twins cost the host several times as much. A CPU-only torch lacks the first two.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 set_grad_enabled = torch._C._set_grad_enabled
+add_to_each, multiply_each = torch._foreach_add_, torch._foreach_mul_
 
 in_torch_func = torch._C._are_functorch_transforms_active
 # For use during backward. The second is False under autograd.grad and backward(inputs=...).
@@ -85,6 +87,11 @@ def making_a_group_alone() -> Iterator[dict[str, Any]]:
         yield {"ranks": [dist.get_rank()], "use_local_synchronization": True}
     finally:
         world.bound_device_id, known.group_count = device, count
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def triton_is_known() -> bool:

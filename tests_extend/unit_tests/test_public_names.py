@@ -64,6 +64,7 @@ FEATURES = {
     "parallel_state",
     "cpu",
     "layers",
+    "optimizer",
 }
 
 

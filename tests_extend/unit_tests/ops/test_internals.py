@@ -8,6 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt.kernels import internals
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 
@@ -125,6 +129,26 @@ class TestProcessGroups(DistributedTest):
         shared = dist.new_group()
         dist.barrier(shared)
         assert list(internals.process_groups_of_this_rank()) == [*before, *alone, shared]
+
+
+def test_every_kind_of_optimizer_hook_is_seen():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(print):
+            assert internals.has_step_hooks(optimizer)
+        assert not internals.has_step_hooks(optimizer)
+
+
+def test_each_tensor_of_a_list_is_changed_in_place():
+    tensors = [torch.tensor(1.0), torch.tensor(2.0)]
+    internals.add_to_each(tensors, torch.tensor(1.0), alpha=1.0)
+    internals.multiply_each(tensors, 2)
+    assert tensors == [4, 6]
 
 
 @pytest.mark.parametrize("direct", [False, True][: 1 + internals.triton_is_known()])

@@ -1,0 +1,1 @@
+"""The optimizer's two passes, each one launch for all parameters."""

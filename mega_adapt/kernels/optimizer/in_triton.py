@@ -1,0 +1,165 @@
+"""The optimizer's two passes over the slices that a table lists, in fp32 arithmetic.
+
+    sum_of_squares: the sum of label * gradient ** 2.                  Reads 4 bytes a parameter.
+    adam:           g = gradient_scale * gradient + l2 * p             Reads 16, and writes 14.
+                    m += (1 - beta1) * (g - m)
+                    v = beta2 * v + (1 - beta2) * g ** 2
+                    p -= decay * p + step_size * m / (root_correction * sqrt(v) + eps)
+                    weight = p, rounded
+                    gradient *= gradient_scale, if it is fp32          Writes 4, unless that is 1.
+
+Types are read from the table, so one compiled kernel serves any mix of them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..launch import Launcher
+from . import table as _table
+from .table import CHUNK, Coefficients, Column, Table, upload
+
+_FIRST_CHUNK, _LENGTH = tl.constexpr(_table.FIRST_CHUNK), tl.constexpr(_table.LENGTH)
+_LABEL, _ALIGNED = tl.constexpr(_table.LABEL), tl.constexpr(_table.ALIGNED)
+_HEADER, _COEFFICIENTS = tl.constexpr(_table.HEADER), tl.constexpr(len(Coefficients._fields))
+_FP32, _BF16, _FP16 = map(tl.constexpr, range(len(_table.TYPES)))
+_GRADIENT, _PARAMETER, _EXP_AVG, _EXP_AVG_SQ, _WEIGHT = map(tl.constexpr, range(5))  # the columns
+_TILE = 1024  # of a chunk, what Adam holds in registers at a time
+
+
+@triton.jit
+def _find_chunk(
+    rows: tl.tensor, row_of_chunk: tl.tensor, COLUMNS: tl.constexpr, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's row, its chunk's start and length, and whether wide accesses can serve."""
+    chunk = tl.program_id(0)
+    row = rows + tl.load(row_of_chunk + chunk) * (_HEADER + 2 * COLUMNS)
+    start = (chunk - tl.load(row + _FIRST_CHUNK)) * CHUNK
+    length = tl.minimum(tl.load(row + _LENGTH) - start, CHUNK).to(tl.int32)
+    return row, start, length, (tl.load(row + _ALIGNED) != 0) & (length == CHUNK)
+
+
+@triton.jit
+def _pointer(
+    row: tl.tensor, COLUMN: tl.constexpr, TYPE: tl.constexpr, start: tl.tensor, WIDE: tl.constexpr
+) -> tl.tensor:
+    pointer = tl.load(row + _HEADER + 2 * COLUMN).to(tl.pointer_type(TYPE)) + start
+    if WIDE:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def _type(row: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    return tl.load(row + _HEADER + 2 * COLUMN + 1)
+
+
+@triton.jit
+def _load_gradient(
+    row: tl.tensor, start: tl.tensor, at: tl.tensor, inside: tl.tensor, WIDE: tl.constexpr
+) -> tl.tensor:
+    # Masks pick the type. After a branch, the values would go through shared memory.
+    kind = _type(row, _GRADIENT)
+    fp32 = tl.load(
+        _pointer(row, _GRADIENT, tl.float32, start, WIDE) + at, inside & (kind == _FP32), 0.0
+    )
+    bits = tl.load(
+        _pointer(row, _GRADIENT, tl.int16, start, WIDE) + at, inside & (kind != _FP32), 0
+    )
+    bf16 = bits.to(tl.bfloat16, bitcast=True).to(tl.float32)
+    fp16 = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    return tl.where(kind == _FP32, fp32, tl.where(kind == _BF16, bf16, fp16))
+
+
+@triton.jit
+def _sum_of_squares_kernel(
+    rows: tl.tensor, row_of_chunk: tl.tensor, sums: tl.tensor, CHUNK: tl.constexpr
+) -> None:
+    row, start, length, wide = _find_chunk(rows, row_of_chunk, 1, CHUNK)
+    at = tl.arange(0, CHUNK)
+    if wide:
+        gradient = _load_gradient(row, start, at, True, True)
+        total = tl.sum(gradient * gradient)
+    else:
+        gradient = _load_gradient(row, start, at, at < length, False)
+        total = tl.sum(gradient * gradient)
+    # Each program leaves its own sum. Atomics would add them in an order that varies by run.
+    tl.store(sums + tl.program_id(0), total * tl.load(row + _LABEL).to(tl.float32))
+
+
+@triton.jit
+def _update_tile(
+    row: tl.tensor,
+    coefficients: tl.tensor,
+    start: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    WIDE: tl.constexpr,
+) -> None:
+    parameter = _pointer(row, _PARAMETER, tl.float32, start, WIDE) + at
+    exp_avg = _pointer(row, _EXP_AVG, tl.float32, start, WIDE) + at
+    exp_avg_sq = _pointer(row, _EXP_AVG_SQ, tl.float32, start, WIDE) + at
+    p = tl.load(parameter, inside, 0.0)
+    m = tl.load(exp_avg, inside, 0.0)
+    v = tl.load(exp_avg_sq, inside, 0.0)
+    gradient = _load_gradient(row, start, at, inside, WIDE)
+    gradient_scale, l2 = tl.load(coefficients), tl.load(coefficients + 1)
+    decay, one_minus_beta1 = tl.load(coefficients + 2), tl.load(coefficients + 3)
+    beta2, one_minus_beta2 = tl.load(coefficients + 4), tl.load(coefficients + 5)
+    step_size, root_correction = tl.load(coefficients + 6), tl.load(coefficients + 7)
+    eps = tl.load(coefficients + 8)
+
+    # With each fma spelled out, the bits do not depend on whether the accesses are wide.
+    gradient *= gradient_scale
+    g = tl.fma(l2, p, gradient)
+    m = tl.fma(one_minus_beta1, g - m, m)
+    v = tl.fma(beta2, v, one_minus_beta2 * g * g)
+    p -= tl.fma(decay, p, step_size * m / tl.fma(root_correction, tl.sqrt_rn(v), eps))
+
+    tl.store(parameter, p, inside)
+    tl.store(exp_avg, m, inside)
+    tl.store(exp_avg_sq, v, inside)
+    if gradient_scale != 1:
+        fp32 = inside & (_type(row, _GRADIENT) == _FP32)
+        tl.store(_pointer(row, _GRADIENT, tl.float32, start, WIDE) + at, gradient, fp32)
+    kind = _type(row, _WEIGHT)
+    tl.store(_pointer(row, _WEIGHT, tl.bfloat16, start, WIDE) + at, p, inside & (kind == _BF16))
+    tl.store(_pointer(row, _WEIGHT, tl.float16, start, WIDE) + at, p, inside & (kind == _FP16))
+    tl.store(_pointer(row, _WEIGHT, tl.float32, start, WIDE) + at, p, inside & (kind == _FP32))
+
+
+@triton.jit
+def _adam_kernel(
+    rows: tl.tensor,
+    row_of_chunk: tl.tensor,
+    groups: tl.tensor,
+    CHUNK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, start, length, wide = _find_chunk(rows, row_of_chunk, _WEIGHT + 1, CHUNK)
+    coefficients = groups + tl.load(row + _LABEL) * _COEFFICIENTS
+    at = tl.arange(0, TILE)
+    if wide:
+        for tile in range(0, CHUNK, TILE):
+            _update_tile(row, coefficients, start + tile, at, True, True)
+    else:
+        for tile in range(0, CHUNK, TILE):
+            _update_tile(row, coefficients, start + tile, at, at < length - tile, False)
+
+
+_sum_of_squares = Launcher(_sum_of_squares_kernel, num_warps=8)
+_adam = Launcher(_adam_kernel, num_warps=8)
+
+
+def sum_of_squares(table: Table, columns: Sequence[Column]) -> Tensor:
+    sums = torch.empty_like(table.row_of_chunk, dtype=torch.float32)
+    _sum_of_squares(len(sums), (table.rows, table.row_of_chunk, sums), (CHUNK,))
+    return sums.sum(0, keepdim=True)
+
+
+def adam(table: Table, columns: Sequence[Column], groups: Sequence[Coefficients]) -> None:
+    coefficients = upload(groups, torch.float32, table.rows.device)
+    _adam(len(table.row_of_chunk), (table.rows, table.row_of_chunk, coefficients), (CHUNK, _TILE))

@@ -1,0 +1,1 @@
+"""The norm of many gradients, and Adam's update of many parameters."""

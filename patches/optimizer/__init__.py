@@ -1,0 +1,35 @@
+"""The `optimizer` feature: a step in two passes, and checkpoints that resume on either stack."""
+
+from ..._engine import Feature, Patch, deferred_imports
+
+with deferred_imports(__name__):  # they import torch
+    from . import checkpoints as _checkpoints
+    from . import step as _step
+
+_PLAIN = ("megatron.core.optimizer.optimizer",)
+_DISTRIBUTED = ("megatron.core.optimizer.distrib_optimizer",)
+
+OPTIMIZER = Feature(
+    "optimizer",
+    swaps=True,
+    patches=(
+        Patch("ChainedOptimizer.step", _PLAIN, _step.fused, mode="watch"),
+        # These two run only in a script that builds its optimizer by hand.
+        Patch("MixedPrecisionOptimizer.step", _PLAIN, _step.fused, mode="watch"),
+        Patch("FP32Optimizer.step", _PLAIN, _step.fused, mode="watch"),
+        Patch("FP32Optimizer.load_state_dict", _PLAIN, _checkpoints.load_plain),
+        Patch("Float16OptimizerWithFloat16Params.load_state_dict", _PLAIN, _checkpoints.load_plain),
+        Patch("DistributedOptimizer.state_dict", _DISTRIBUTED, _checkpoints.save_distributed),
+        Patch("DistributedOptimizer.load_state_dict", _DISTRIBUTED, _checkpoints.load_distributed),
+        Patch(
+            "DistributedOptimizer._get_main_param_and_optimizer_states",
+            _DISTRIBUTED,
+            _checkpoints.get_shards,
+        ),
+        Patch(
+            "DistributedOptimizer._set_main_param_and_optimizer_states",
+            _DISTRIBUTED,
+            _checkpoints.set_shards,
+        ),
+    ),
+)

@@ -1,0 +1,107 @@
+"""One optimizer of a chain through one step. Its methods stand in the order in which they run.
+
+Where the kernels cannot take this rank's tensors, stock's update runs on gradients that we have
+clipped. The collectives are the same either way, so ranks need not agree on it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._engine import Record
+from ...kernels.internals import multiply_each
+from ...ops.optimizer.passes import Column
+from .._megatron.overrides import overriding
+from . import adams
+from .plan import plan_for
+
+
+class Member:
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, self.adam, self.plan = optimizer, optimizer.optimizer, plan_for(optimizer)
+        self.scaler = getattr(optimizer, "grad_scaler", None)
+        self.reason: str | None = None  # why the update is stock's
+        self._gradients: list[Any] = [
+            getattr(shard.model_parameter, "main_grad", None) for shard in self.plan.shards
+        ]
+
+    def sum_of_squares(self) -> Tensor:
+        """Of this rank's gradients. Under a loss scaler, it is finite only if all of them are."""
+        plan = self.plan
+        read = Column([self._gradients[i] for i in plan.read], plan.read_starts)
+        if any(gradient is None for gradient in self._gradients):
+            self.reason = "a parameter has no main_grad"
+        else:
+            self.reason = plan.norm_pass.unsupported(read)
+        total = self._sum_in_torch() if self.reason else plan.norm_pass.run(read)
+        return torch.zeros(1, dtype=torch.float32, device="cuda") if total is None else total
+
+    def _sum_in_torch(self) -> Tensor | None:
+        self.set_grads()
+        read = [self.plan.shards[i] for i in self.plan.read]
+        sums = [
+            shard.counted * shard.parameter.grad.norm().square()
+            for shard in read
+            if shard.parameter.grad is not None
+        ]
+        return torch.stack(sums).sum(0, keepdim=True).float() if sums else None
+
+    def prepare(self, record: Record) -> None:
+        """Makes the moments at the first step, and sees whether the kernel can take everything."""
+        if self.adam is None:  # a stub
+            return
+        plan = self.plan
+        self.reason = self.reason or plan.unsupported or adams.unsupported(self.adam)
+        if not self.reason:
+            self._states = adams.states(self.adam)
+            self._steps = adams.steps_taken(self.adam, self._states)
+            states = [state for group in self._states for state in group]
+            whole = [0] * len(states)
+            self._columns = [
+                Column(self._gradients, plan.starts),
+                Column(plan.parameters, whole),
+                Column([state["exp_avg"] for state in states], whole),
+                Column([state["exp_avg_sq"] for state in states], whole),
+                Column([shard.weight() for shard in plan.shards], plan.starts_in_bucket),
+            ]
+            self.reason = plan.adam_pass.unsupported(*self._columns)
+            if any(len(steps) > 1 for steps in self._steps):
+                self.reason = "the parameters of a group have taken different numbers of steps"
+        if self.reason:
+            record.note(f"stock's update used: {self.reason}")
+
+    @contextlib.contextmanager
+    def updating(self, gradient_scale: float) -> Iterator[None]:
+        """Inside the block, Megatron's `step_with_ready_grads` takes gradients times this."""
+        if self.adam is None or self.reason:
+            self.set_grads()
+            grads = [each.grad for each in self.plan.parameters if each.grad is not None]
+            if grads and gradient_scale != 1:
+                multiply_each(grads, gradient_scale)
+            yield
+            return
+        with (
+            overriding(self.adam, step=lambda: self._update(gradient_scale)),
+            overriding(self.optimizer, _copy_main_params_to_model_params=lambda: None),
+        ):
+            yield
+        # For scripts that look at them afterwards, unless it would take a copy of each.
+        if all(gradient.dtype is torch.float32 for gradient in self._gradients):
+            self.set_grads()
+
+    def _update(self, gradient_scale: float) -> None:
+        groups = [
+            adams.coefficients_of(self.adam, group, max(steps, default=0) + 1, gradient_scale)
+            for group, steps in zip(self.adam.param_groups, self._steps, strict=True)
+        ]
+        self.plan.adam_pass.run(self._columns, groups)
+        adams.count_step(self.adam, self._states)
+
+    def set_grads(self) -> None:
+        """Gives each of Adam's parameters its `.grad`, in fp32, without unscaling it."""
+        optimizer = self.optimizer
+        with overriding(optimizer, grad_scaler=None), overriding(optimizer.config, timers=None):
+            optimizer.prepare_grads()

@@ -1,0 +1,85 @@
+"""The `verify` setting: stock's norm, and its clipping and Adam on a sample of each parameter."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._engine import Record, verification
+from ...ops._difference import difference, sum_difference, tolerance
+from .._megatron.overrides import overriding
+from .member import Member
+from .plan import Shard, counting_every_expert
+
+_SAMPLE = (
+    4096  # elements of each parameter, at least. They are evenly spread, and end with its last.
+)
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@contextlib.contextmanager
+def compared(
+    top: Any, members: Sequence[Member], norm: float, scale: float, record: Record
+) -> Iterator[None]:
+    """The block takes our step."""
+    with contextlib.ExitStack() as stack:
+        for member in members:
+            member.set_grads()
+            stack.enter_context(counting_every_expert(member.optimizer))
+        stocks_norm = float(top.get_grad_norm()) / scale
+    fused = [member for member in members if member.plan.shards and not member.reason]
+    before = [[_sample(shard.parameter) for shard in member.plan.shards] for member in fused]
+    expected = [_stocks_update(member, stocks_norm, scale) for member in fused]
+    yield
+    norms = difference(torch.tensor(norm), torch.tensor(stocks_norm), 0.0).item()
+    verification.judge(record, "norms", norms, tolerance(torch.float32))
+    for member, olds, news in zip(fused, before, expected, strict=True):
+        for shard, old, new in zip(member.plan.shards, olds, news, strict=True):
+            _compare(shard, member.adam.state[shard.parameter], old, new, record)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat, stride = tensor.detach().view(-1), max(tensor.numel() // _SAMPLE, 1)
+    return flat[(len(flat) - 1) % stride :: stride].clone()
+
+
+def _stocks_update(member: Member, norm: float, scale: float) -> list[dict[str, Tensor]]:
+    """For each shard, the sample's new parameter and moments."""
+    from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+
+    adam, samples = member.adam, {}
+    states: dict[Tensor, dict[str, Tensor]] = collections.defaultdict(dict)
+    for parameter in member.plan.parameters:
+        samples[parameter] = sample = _sample(parameter)
+        sample.grad = _sample(parameter.grad) / scale  # type: ignore[arg-type]
+        for name, value in adam.state[parameter].items():
+            states[sample][name] = _sample(value) if name in _MOMENTS else value.clone()
+    if (limit := member.optimizer.config.clip_grad) > 0:
+        clip_grad_by_total_norm_fp32(list(samples.values()), limit, norm)
+    groups = [{**g, "params": [samples[p] for p in g["params"]]} for g in adam.param_groups]
+    with overriding(adam, param_groups=groups, state=states):
+        adam.step()
+    return [{**states[sample], "parameter": sample} for sample in samples.values()]
+
+
+def _compare(
+    shard: Shard, state: dict[str, Tensor], old: Tensor, new: dict[str, Tensor], record: Record
+) -> None:
+    if not old.numel():
+        return
+    limit, ours = tolerance(torch.float32), _sample(shard.parameter)
+    for name in _MOMENTS:
+        verification.judge(
+            record, "moments", sum_difference(_sample(state[name]), new[name]), limit
+        )
+    # A step is small beside its parameter, whose own rounding then counts too.
+    update = new["parameter"] - old
+    floor = update.nan_to_num(0, 0, 0).abs().max() + 0.01 * old.abs()
+    verification.judge(record, "updates", difference(ours - old, update, floor).item(), limit)
+    if (weight := shard.weight()) is not None:
+        rounded = _sample(weight.view(-1)[shard.start_in_bucket :][: shard.parameter.numel()])
+        gap = difference(rounded, ours, 0.0).item()
+        verification.judge(record, "weights", gap, tolerance(weight.dtype))
