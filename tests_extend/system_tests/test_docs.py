@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import tempfile
 import textwrap
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.heads import head_problem, part
 from tests_extend.machine import DEVICE, ROOT
 from tests_extend.models import batch, small_gpt
+from tests_extend.optimizers import Run
 from tests_extend.pipelines import small_config
 from tests_extend.processes import python, run_code, write_files
 from tests_extend.reference import policy, problem, shard
@@ -87,6 +89,19 @@ def losses(function, module):
     torch.testing.assert_close(mean, torch.nn.functional.cross_entropy(whole, target))
 
 
+def optimizer(step, checkpoint):
+    initialize_model_parallel()
+    job = Run(model={"num_layers": 1})
+    job.backward()
+    assert run(step, optimizer=job.optimizer).grad_norm == pytest.approx(job.reference.step())
+    job.assert_follows()
+    dist.broadcast_object_list(folders := [tempfile.mkdtemp() if dist.get_rank() == 0 else None])
+    run(checkpoint, model=job.model, optimizer=job.optimizer, folder=folders[0])
+    job.train(1)
+    if dist.get_rank() == 0:
+        shutil.rmtree(folders[0])
+
+
 def older_parallel_state(split, shared_embeddings):
     assert hasattr(run(split), "group") == (dist.get_rank() >= 4)
     parallel_state.destroy_model_parallel()
@@ -141,6 +156,7 @@ PAGES = {
     "docs/development.md": development,
     "docs/head.md": head,
     "docs/losses.md": losses,
+    "docs/optimizer.md": optimizer,
     "docs/parallel_state.md": older_parallel_state,
     "docs/patching.md": patching,
     "docs/rl.md": rl,

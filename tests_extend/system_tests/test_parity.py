@@ -33,6 +33,7 @@ DUE = {
     "layers TENorm.__new__": lambda case: case.te_spec and not HAS_TE,
     "layers SelfAttention.get_query_key_value_tensors": lambda case: True,
     "layers MLP.forward": lambda case: "num_moe_experts" not in case.model,
+    "optimizer ChainedOptimizer.step": lambda case: True,
     "layers bias_dropout_add_fused_train": lambda case: (
         case.model["bias_dropout_fusion"] and not case.model["add_bias_linear"]
     ),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.optimizers import FORMATS, Run
 from tests_extend.unit_tests.common import DistributedTest
+from tests_extend.unit_tests.launcher import run_on_ranks
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="stock loads no checkpoint")
 
@@ -28,6 +29,22 @@ def as_transformer_engine_saves(state):
     del state["param_groups"][0]["step"]
 
 
+@pytest.mark.slow
+def test_each_format_resumes_at_another_data_parallel_size(tmp_path):
+    def save():
+        initialize_model_parallel()
+        for name, (distributed, sharding) in FORMATS.items():
+            Run(distributed=distributed).train(2).save(tmp_path / name, sharding)
+
+    def resume():
+        initialize_model_parallel()
+        for name, (distributed, sharding) in FORMATS.items():
+            Run(distributed=distributed).load(tmp_path / name, sharding).train(3)
+
+    run_on_ranks(save, 2)
+    run_on_ranks(resume, 1)
+
+
 class TestTwoRanks(DistributedTest):
     def test_each_format_resumes_with_the_same_bits(self, tmp_path):
         initialize_model_parallel()
@@ -40,6 +57,7 @@ class TestTwoRanks(DistributedTest):
             assert resumed.optimizer.get_loss_scale() == 4096
         assert "stock" not in str(status_of("ChainedOptimizer.step"))
 
+    @pytest.mark.slow
     def test_a_run_resumes_under_another_split_and_from_stocks_checkpoint(self, tmp_path):
         initialize_model_parallel()
         with mega_adapt.stock():
@@ -79,7 +97,7 @@ class TestFourRanks(DistributedTest):
             Run(model=MOE).load(tmp_path / sharding, sharding).train(3)
 
     @pytest.mark.slow
-    def test_a_run_resumes_at_another_data_parallel_size(self, tmp_path):
+    def test_experts_resume_at_another_expert_parallel_size(self, tmp_path):
         initialize_model_parallel(2, expert_model_parallel_size=2, expert_tensor_parallel_size=1)
         Run(model=MOE).train(2).save(tmp_path, "fully_reshardable")
         initialize_model_parallel(expert_model_parallel_size=4)
