@@ -55,6 +55,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.layer_kernels
 	$(BIN)/python -m benchmarks.optimizer
+	$(BIN)/python -m benchmarks.nan_check
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.aux_losses

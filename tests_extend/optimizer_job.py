@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
 
 WHO, TASK, FOLDER = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 if WHO.endswith("pip"):
@@ -45,7 +46,7 @@ def resume(folder):
 def failure_of(task, *arguments):
     try:
         task(*arguments)
-    except Exception:
+    except (Exception, CheckpointException):
         return traceback.format_exc()
     return None
 

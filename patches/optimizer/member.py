@@ -88,9 +88,9 @@ class Member:
             overriding(self.optimizer, _copy_main_params_to_model_params=lambda: None),
         ):
             yield
-        # For scripts that look at them afterwards, unless it would take a copy of each.
-        if all(gradient.dtype is torch.float32 for gradient in self._gradients):
-            self.set_grads()
+        # For scripts that look at them afterwards.
+        for parameter, grad in self.plan.grads(self._gradients):
+            parameter.grad = grad
 
     def _update(self, gradient_scale: float) -> None:
         groups = [

@@ -45,6 +45,21 @@ class Plan:
             [lengths[index] for index in self.read], [shards[index].counted for index in self.read]
         )
         self.unsupported = _quantized(optimizer, shards)
+        self._viewed: list[int] = []
+        self._views: list[tuple[Tensor, Tensor]] = []
+
+    def grads(self, gradients: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter with its slice of these, if that is fp32. Slicing is slow."""
+        if (addresses := list(map(Tensor.data_ptr, gradients))) != self._viewed:
+            self._viewed = addresses
+            self._views = [
+                (parameter, gradient.view(-1)[start:][: parameter.numel()].view_as(parameter))
+                for parameter, gradient, start in zip(
+                    self.parameters, gradients, self.starts, strict=True
+                )
+                if gradient.dtype is torch.float32
+            ]
+        return self._views
 
 
 def plan_for(optimizer: Any) -> Plan:

@@ -7,7 +7,7 @@ import pytest
 from megatron.core import package_info
 
 from tests_extend.machine import ROOT
-from tests_extend.processes import under_torchrun
+from tests_extend.processes import HERE, TORCHRUN, python, under_torchrun
 
 EXAMPLE = ROOT / "examples" / "pretrain.py"
 FLAGS = """
@@ -17,14 +17,14 @@ FLAGS = """
 # At step 4, when the tensors are on the disk and their index is not.
 KILLED_WHILE_SAVING = f"""
 import os, runpy, signal
-from megatron.core.dist_checkpointing.strategies.filesystem_async import FileSystemWriterAsync
+from torch.distributed.checkpoint import FileSystemWriter
 
-def finish(self, *args, whole=FileSystemWriterAsync.finish, **kwargs):
+def finish(self, *args, whole=FileSystemWriter.finish, **kwargs):
     if "iter_0000004" in str(self.path):
         os.kill(os.getpid(), signal.SIGKILL)
     return whole(self, *args, **kwargs)
 
-FileSystemWriterAsync.finish = finish
+FileSystemWriter.finish = finish
 runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
 """
 pytestmark = [
@@ -57,7 +57,6 @@ def test_steps_3_to_5_are_those_of_a_run_that_never_stopped(unbroken, tmp_path):
 def test_a_save_that_is_killed_half_way_leaves_the_earlier_one_usable(unbroken, tmp_path):
     script, saved = tmp_path / "killed.py", tmp_path / "saved"
     script.write_text(KILLED_WHILE_SAVING)
-    with pytest.raises(AssertionError, match="SIGKILL"):
-        under_torchrun(tmp_path, 1, script, *FLAGS.split(), "--save", saved)
-    assert list((saved / "iter_0000004").glob("*.distcp"))
+    python(*TORCHRUN, 1, script, *FLAGS.split(), "--save", saved, fails=True, **HERE)
+    assert {file.suffix for file in (saved / "iter_0000004").iterdir()} == {".distcp"}
     assert train(tmp_path, "--load", saved, "--save", saved) == unbroken[0][2:]
