@@ -25,6 +25,7 @@ _SKIPPED_METHODS = (
     "_copy_main_params_to_model_params",
 )
 _SKIPPED_FUNCTIONS = ("get_grad_norm_fp32", "clip_grad_by_total_norm_fp32")
+_is_megatrons = functools.lru_cache(maxsize=64)(owner.is_megatrons)
 
 
 def of(top: Any, optimizers: Sequence[Any]) -> str | None:
@@ -47,14 +48,10 @@ def of(top: Any, optimizers: Sequence[Any]) -> str | None:
 
 
 def _foreign(optimizer: Any, classes: Sequence[str]) -> str | None:
-    if _megatrons_class(type(optimizer)) not in classes:
+    megatrons = next(filter(_is_megatrons, type(optimizer).__mro__), object)
+    if megatrons.__name__ not in classes:
         return f"the optimizer is a {type(optimizer).__name__}"
     return _replaced(optimizer, _SKIPPED_METHODS)
-
-
-@functools.cache
-def _megatrons_class(cls: type) -> str | None:
-    return next((base.__name__ for base in cls.__mro__ if owner.is_megatrons(base)), None)
 
 
 def _replaced(holder: Any, names: Sequence[str]) -> str | None:
@@ -63,9 +60,6 @@ def _replaced(holder: Any, names: Sequence[str]) -> str | None:
         if found is not None and not _is_megatrons(getattr(found, "__func__", found)):
             return f"{name} was replaced by {owner.author(found)}"
     return None
-
-
-_is_megatrons = functools.lru_cache(maxsize=64)(owner.is_megatrons)
 
 
 def _other_mode(optimizer: Any) -> str | None:
