@@ -40,8 +40,13 @@ SKELETON = {
         class _ReduceScatterWithFP32AccumulationWorkHandle:
             def wait(self): self.all_to_all_handle, self.output_tensor, self.world_size
     """,
-    "optimizer/optimizer.py": "",
-    "optimizer/distrib_optimizer.py": "",
+    "optimizer/optimizer.py": """
+        class ChainedOptimizer: pass
+        class MixedPrecisionOptimizer: pass
+        class Float16OptimizerWithFloat16Params: pass
+        class FP32Optimizer: pass
+    """,
+    "optimizer/distrib_optimizer.py": "class DistributedOptimizer: pass",
     "tensor_parallel/layers.py": "class ColumnParallelLinear: pass",
     "transformer/dot_product_attention.py": "class DotProductAttention: pass",
     "transformer/torch_norm.py": "class WrappedTorchNorm: pass",
