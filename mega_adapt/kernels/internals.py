@@ -49,10 +49,6 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    return tensor if (base := tensor._base) is None else base
-
-
 def version_of(tensor: Tensor) -> int:
     """It grows with each change in place."""
     return tensor._version

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops.grads.products import add_weight_gradient
-from ...ops.layers.recompute import origin_of
+from ...ops.layers.recompute import can_recompute
 from .serving import is_traced, megatron, serves
 
 
@@ -20,6 +20,14 @@ class _WithInput:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ctx, name)
+
+
+def _origin_of(x: Tensor) -> Any | None:
+    node: Any = x.grad_fn
+    # This one returns its input untouched. Megatron's other mappings may edit it unseen.
+    if type(node).__name__ == "_CopyToModelParallelRegionBackward":
+        node = node.next_functions[0][0]
+    return node if can_recompute(node, x) else None
 
 
 def _why_keep(ctx: Any, x: Tensor, saved: tuple[Any, ...]) -> str | None:
@@ -36,7 +44,7 @@ def _why_keep(ctx: Any, x: Tensor, saved: tuple[Any, ...]) -> str | None:
 def dropping_its_input(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def forward(ctx: Any, x: Tensor, *rest: Any) -> Any:
         output = original(ctx, x, *rest)
-        origin = None if is_traced(record) else origin_of(x)
+        origin = None if is_traced(record) else _origin_of(x)
         if origin is not None and serves(record, _why_keep(ctx, x, ctx.to_save)):
             ctx.save_for_backward(ctx.to_save[1])
             ctx.origin, ctx.has_input_type = origin, output.dtype == x.dtype

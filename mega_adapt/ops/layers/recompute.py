@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...kernels.internals import base_of, saved_tensors_are_hooked, version_of
+from ...kernels.internals import saved_tensors_are_hooked, version_of
 
 
 def offer(result: Tensor) -> bool:
@@ -19,15 +19,10 @@ def offer(result: Tensor) -> bool:
     return True
 
 
-def origin_of(tensor: Tensor) -> Any | None:
-    """The node that can make this tensor again, unless it was changed or only a part is here."""
-    if not tensor.requires_grad:
-        return None
-    node = base_of(tensor).grad_fn
+def can_recompute(node: Any, tensor: Tensor) -> bool:
+    """Whether this is the result that the node offered, whole and unchanged."""
     offered = getattr(node, "offered", None)
-    if offered is None or offered != _identity(tensor) or saved_tensors_are_hooked():
-        return None
-    return node
+    return offered is not None and offered == _identity(tensor) and not saved_tensors_are_hooked()
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:

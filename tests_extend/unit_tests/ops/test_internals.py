@@ -77,9 +77,8 @@ def test_hooks_on_saved_tensors_are_seen():
         assert internals.saved_tensors_are_hooked()
 
 
-def test_a_view_has_its_base_and_shares_its_version():
+def test_a_view_shares_its_bases_version():
     tensor = torch.zeros(4)
-    assert internals.base_of(tensor) is tensor is internals.base_of(tensor[1:][1:])
     before = internals.version_of(tensor)
     tensor[1:].add_(1)
     assert internals.version_of(tensor) > before

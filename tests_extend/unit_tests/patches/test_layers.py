@@ -129,7 +129,7 @@ class TestOneRank(DistributedTest):
         mega_adapt.configure(disable="attention")
         model = model_of()
         ours = kept_for_backward(logits_of(model))
-        with mock.patch("mega_adapt.patches.layers.linear.origin_of", return_value=None):
+        with mock.patch("mega_adapt.patches.layers.linear.can_recompute", return_value=False):
             keeping = kept_for_backward(logits_of(model))
         assert keeping - ours == 4 * BATCH * LENGTH * (5 * HIDDEN + 2 * FFN)
 
@@ -161,14 +161,22 @@ class TestOneRank(DistributedTest):
         def adapt(module, inputs, output):
             return output[0] + inputs[0].square().mean(-1, keepdim=True), output[1]
 
+        class Doubling(torch.autograd.Function):  # in place and unannounced, as an all-reduce is
+            forward = staticmethod(lambda ctx, x: (x.data.mul_(2), x)[1])
+            backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+        def scale_in_a_function(module, inputs):
+            return Doubling.apply(inputs[0])
+
         def half_of_it(module, inputs):
             return inputs[0][:1].expand_as(inputs[0])
 
         def record(module, input_gradients, output_gradients):
             seen.append(input_gradients[0].clone())
 
+        before = scale_in_place, scale_unseen, scale_in_a_function, half_of_it
         hooks = [
-            *(("register_forward_pre_hook", f) for f in (scale_in_place, scale_unseen, half_of_it)),
+            *(("register_forward_pre_hook", f) for f in before),
             *(
                 ("register_forward_hook", f)
                 for f in (flip_gradient, scale_gradient_in_place, adapt)
