@@ -1,13 +1,18 @@
 """The step benchmark's arithmetic and its model. Nothing here is timed."""
 
+import json
 import os
+from concurrent.futures import Future
+from unittest import mock
 
 import mega_adapt
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import kernel_kinds, step, step_report
+from benchmarks import kernel_kinds, step, step_report, turns
 from benchmarks.models import Model
+from benchmarks.processes import Processes
 from benchmarks.rows import read_row
 from benchmarks.trainer import Trainer
 from benchmarks.turns import Turn
@@ -78,3 +83,30 @@ def test_speeds_are_paired_by_round_and_idle_time_is_what_no_kernel_covers():
     assert (found["pip+us"]["idle_share"], found["pip+us"]["tokens_per_second"]) == (0.75, 320)
     assert found["pip+us"]["share_of_peak"] == pytest.approx(TINY.flops / 0.2 / 1e8, abs=1e-4)
     assert "2.000x" in step_report.table(found)
+
+
+def test_every_model_is_timed_before_any_is_profiled_and_a_full_gpu_halves_the_microbatch(tmp_path):
+    calls = []
+
+    def call(self, function, model, row, microbatch=None, seconds=None):
+        calls.append((function.__name__, row.name, microbatch))
+        future = Future()
+        if row.name == "pip" and microbatch == 8192:
+            future.set_exception(torch.OutOfMemoryError())
+        elif function is turns.profile:
+            future.set_result(kernel_kinds.summary([("gemm", 0, 50_000)]))
+        else:
+            future.set_result(turn(100, ran=row.features))
+        return future
+
+    flags = f"step --models 0.5B 1.2B --rows pip+us pip --rounds 1 --out {tmp_path}".split()
+    with (
+        mock.patch.multiple(Processes, call=call, replace=mock.DEFAULT),
+        mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_name=lambda: "GPU"),
+        mock.patch("sys.argv", flags),
+    ):
+        step.main()
+    assert [name for name, _, _ in calls] == ["rehearse"] * 2 + ["take"] * 6 + ["profile"] * 4
+    rows = json.loads((tmp_path / "step-1.2B.json").read_text())["rows"]
+    assert [row["microbatch"] for row in rows.values()] == [16384, 4096]
+    assert (rows["pip"]["activation_mib"], rows["pip"]["activation_share"]) == (1, 1)
