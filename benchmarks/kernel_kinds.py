@@ -16,7 +16,7 @@ KINDS = {
     "products": r"nvjet|gemm|cutlass|cublas|splitKreduce",
     "loss": r"cross_entropy|online_softmax|^scan_kernel|^_gradient_kernel|^_combine_kernel",
     "NaN check": r"_scale_and_square|NormTwoOps",
-    "optimizer": r"multi_tensor|adam|^cleanup",
+    "optimizer": r"multi_tensor|adam|^cleanup|^_sum_of_squares",
     "norms": r"rmsnorm|rms_norm|layer_norm|GammaBeta|^_norm_",
     "activations": r"swiglu|silu|^_fwd_kernel|^_bwd_kernel|^_activation_",
     "rotary positions": r"rope|^_rotary_",

@@ -47,7 +47,9 @@ def require_same_training(name: str, turn: Turn, reference: Turn) -> None:
 
 def require_ran(row: Row, turn: Turn) -> None:
     ran = {"losses" if name == "head" else name for name in turn.ran}  # the head has the loss too
-    expected = {"losses", "grad_buckets", "layers", *["attention"] * (row.stack == "pip")}
+    expected = {"losses", "grad_buckets", "layers", "optimizer"}
+    if row.stack == "pip":
+        expected.add("attention")
     if idle := expected.intersection(row.features) - ran:
         sys.exit(
             f"In {row.name}, our {' and '.join(sorted(idle))} did not run: nothing to compare."

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ..._engine import Record
@@ -47,7 +48,7 @@ def packed(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
         # Megatron's rule: a longer table has a row for each token, as in multimodal rope.
         longest = options.get("max_seqlen")
         running = None if longest is None else bool(freqs.size(0) > longest)
-        documents = cu_seqlens, group.size(), group.rank(), running
+        documents = cu_seqlens, dist.get_world_size(group), dist.get_rank(group), running
         return rotate_packed(_in_order(t, options), freqs, _rotation(options), *documents)
 
     return _apply_rotary_pos_emb_thd

@@ -67,8 +67,8 @@ def test_a_rival_that_trains_otherwise_or_never_ran_stops_the_run():
         with pytest.raises(SystemExit, match="first row"):
             step.require_same_training("row", wrong, turn())
     with pytest.raises(SystemExit, match="our layers and losses did not run"):
-        step.require_ran(read_row("te+us"), turn(ran=["grad_buckets"]))
-    step.require_ran(read_row("te+us"), turn(ran=["grad_buckets", "head", "layers"]))
+        step.require_ran(read_row("te+us"), turn(ran=["grad_buckets", "optimizer"]))
+    step.require_ran(read_row("te+us"), turn(ran=["grad_buckets", "head", "layers", "optimizer"]))
 
 
 def test_speeds_are_paired_by_round_and_idle_time_is_what_no_kernel_covers():

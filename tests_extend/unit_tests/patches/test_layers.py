@@ -8,13 +8,13 @@ from unittest import mock
 import mega_adapt
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from mega_adapt.kernels.layers import in_torch, in_triton
-from megatron.core import parallel_state
+from megatron.core import package_info, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
-from megatron.core.tensor_parallel.random import CheckpointWithoutOutput
 from megatron.core.transformer import attention
 from torch.utils.checkpoint import checkpoint
 
@@ -83,7 +83,7 @@ MODELS = {
         {"norm": None, "activate": 4},
     ),
 }
-if not getattr(CheckpointWithoutOutput(), "fp8", False):  # before 0.20, stock's needs TE
+if (package_info.MAJOR, package_info.MINOR) >= (0, 20):  # before that, stock's needs TE
     MODELS["recomputed norms"] = {**SELECTIVE, "recompute_modules": ["layernorm"]}, {"norm": None}
 # On a GPU, torch.compile takes seconds for each of stock's.
 COMPILED = {
@@ -269,21 +269,6 @@ class TestOneRank(DistributedTest):
         ):
             logits_of(model)
 
-    def test_packed_rows_are_rotated_as_stock_rotates_them(self):
-        initialize_model_parallel()
-        offsets = torch.tensor([0, 8, 12, 24], dtype=torch.int32, device=DEVICE)
-        for interleaved, ranks, rows in (False, 1, 12), (True, 2, 12), (False, 2, 24):
-            group = types.SimpleNamespace(size=lambda r=ranks: r, rank=lambda r=ranks: r - 1)
-            config = model_of(rotary_interleaved=interleaved).config
-            x = torch.randn(24 // ranks, 3, 8, device=DEVICE)
-            options = {"config": config, "cu_seqlens": offsets, "mscale": 1.5, "cp_group": group}
-            angles = torch.randn(rows, 1, 1, 6, device=DEVICE)
-            with mega_adapt.stock():
-                wanted = apply_rotary_pos_emb(x, angles, **options)
-            with kernel_calls() as calls:
-                torch.testing.assert_close(apply_rotary_pos_emb(x, angles, **options), wanted)
-            assert calls == {"packed_positions": 1, "rotate": 1}
-
     def test_latent_attentions_order_of_pairs_is_stocks(self):
         initialize_model_parallel()
         config = model_of().config
@@ -343,10 +328,25 @@ class TestGraphs(DistributedTest):
         assert found == [pytest.approx(eager.step(), rel=1e-3) for _ in range(3)]
 
 
-class TestTensorParallel(DistributedTest):
+class TestTwoRanks(DistributedTest):
     world_size = 2
 
-    def test_with_sequence_parallelism_and_accumulation_fusion(self):
+    def test_packed_rows_are_rotated_as_stock_rotates_them(self):
+        initialize_model_parallel()
+        offsets = torch.tensor([0, 8, 12, 24], dtype=torch.int32, device=DEVICE)
+        for interleaved, ranks, rows in (False, 1, 12), (True, 2, 12), (False, 2, 24):
+            group = dist.group.WORLD if ranks == 2 else parallel_state.get_context_parallel_group()
+            config = model_of(rotary_interleaved=interleaved).config
+            x = torch.randn(24 // ranks, 3, 8, device=DEVICE)
+            options = {"config": config, "cu_seqlens": offsets, "mscale": 1.5, "cp_group": group}
+            angles = torch.randn(rows, 1, 1, 6, device=DEVICE)
+            with mega_adapt.stock():
+                wanted = apply_rotary_pos_emb(x, angles, **options)
+            with kernel_calls() as calls:
+                torch.testing.assert_close(apply_rotary_pos_emb(x, angles, **options), wanted)
+            assert calls == {"packed_positions": 1, "rotate": 1}
+
+    def test_tensor_and_sequence_parallelism_with_accumulation_fusion(self):
         initialize_model_parallel(2)
         assert parallel_state.get_data_parallel_world_size() == 1
         for te_spec, sequence_parallel, fusion, groups in (
