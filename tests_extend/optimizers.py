@@ -115,13 +115,14 @@ class Run:
         self.config = OptimizerConfig(
             lr=LR,
             weight_decay=DECAY,
-            adam_beta2=BETAS[1],
             adam_eps=EPS,
             bf16=dtype == torch.bfloat16,
             fp16=dtype == torch.float16,
             params_dtype=dtype,
             use_distributed_optimizer=distributed,
-            **{"clip_grad": 4.0, "initial_loss_scale": 1024, "hysteresis": 1} | options,
+            initial_loss_scale=1024,
+            hysteresis=1,
+            **{"clip_grad": 4.0, "adam_beta2": BETAS[1]} | options,
         )
         self.optimizer = get_megatron_optimizer(self.config, [self.ddp])
         self.members = self.optimizer.chained_optimizers

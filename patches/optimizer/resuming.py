@@ -7,6 +7,7 @@ from . import adams
 from .plan import plan_for
 
 _LOADED = "_mega_adapt_loaded"  # on the optimizer: whether its moments came, until the next step
+_UNDERFLOW = 1e-3  # fp16 rounds tiny weights to zero
 
 
 def expect_moments(optimizer: Any) -> None:
@@ -50,6 +51,6 @@ def _matches_the_weights(optimizer: Any) -> bool:
     plan = plan_for(optimizer)
     for shard in () if plan.unsupported else plan.shards:
         weight = shard.model_parameter.view(-1)[shard.start :][: shard.parameter.numel()]
-        if (shard.parameter - weight).norm() > 0.1 * shard.parameter.norm():
+        if (shard.parameter - weight).norm() > 0.1 * shard.parameter.norm() + _UNDERFLOW:
             return False
     return True

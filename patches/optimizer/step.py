@@ -57,22 +57,23 @@ def _step(self: Any, members: list[Member], record: Record) -> Result:
         return False, None, None
 
     # A lone mixed-precision optimizer answers 0 for what it did not measure, and the others None.
-    unmeasured = 0 if hasattr(self, "grad_scaler") else None
-    zeros = _count_zeros(self, members) if config.log_num_zeros_in_grad else unmeasured
+    no_norm, no_zeros = (0.0, 0) if hasattr(self, "grad_scaler") else (None, None)
+    zeros = _count_zeros(self, members) if config.log_num_zeros_in_grad else no_zeros
     if chained and norm > getattr(config, "grad_norm_skip_threshold", math.inf):
         logging.getLogger("mega_adapt").info("Skipped a step whose gradient norm is %s.", norm)
         return False, _as_stock_returns(norm), zeros
 
-    clipping = min(1.0, config.clip_grad / (norm + 1e-6)) if config.clip_grad > 0 else 1.0
     with contextlib.ExitStack() as stack:
         if verification.is_due(record, self):
             stack.enter_context(verifying.compared(self, members, norm, scale, record))
         for member in members:
+            limit = member.optimizer.config.clip_grad
+            clipping = min(1.0, limit / (norm + 1e-6)) if limit > 0 else 1.0
             stack.enter_context(member.updating(clipping / scale))
         # Megatron's own method calls our pass, and gathers the parameters when it should.
         updated = self.step_with_ready_grads()
     measured = chained or config.clip_grad > 0
-    return updated, _as_stock_returns(norm) if measured else unmeasured, zeros
+    return updated, _as_stock_returns(norm) if measured else no_norm, zeros
 
 
 def _reduce(self: Any, members: list[Member], sums: list[Tensor]) -> list[Tensor]:

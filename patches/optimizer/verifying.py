@@ -38,7 +38,7 @@ def compared(
     verification.judge(record, "norms", norms, tolerance(torch.float32))
     for member, olds, news in zip(fused, before, expected, strict=True):
         for shard, old, new in zip(member.plan.shards, olds, news, strict=True):
-            _compare(shard, member.adam.state[shard.parameter], old, new, record)
+            _compare(shard, member.adam, old, new, record)
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -65,12 +65,13 @@ def _stocks_update(member: Member, norm: float, scale: float) -> list[dict[str, 
     return [{**states[sample], "parameter": sample} for sample in samples.values()]
 
 
-def _compare(
-    shard: Shard, state: dict[str, Tensor], old: Tensor, new: dict[str, Tensor], record: Record
-) -> None:
+def _compare(shard: Shard, adam: Any, old: Tensor, new: dict[str, Tensor], record: Record) -> None:
     if not old.numel():
         return
-    limit, ours = tolerance(torch.float32), _sample(shard.parameter)
+    state, ours = adam.state[shard.parameter], _sample(shard.parameter)
+    # Transformer Engine rounds beta2 to fp32 before it takes it from 1.
+    beta2 = adam.param_groups[shard.group]["betas"][1]
+    limit = tolerance(torch.float32) + 2**-25 / (1 - beta2)
     for name in _MOMENTS:
         verification.judge(
             record, "moments", sum_difference(_sample(state[name]), new[name]), limit

@@ -83,8 +83,11 @@ class TestOneRank(DistributedTest):
                 ours = run.members[0].step()
             run.reference.step()
             run.assert_follows()
+            run = Run(dtype, distributed=False, clip_grad=clip)
+            run.backward()
             with mega_adapt.stock():
-                assert ours == pytest.approx(run.members[0].step())
+                stocks = run.members[0].step()
+            torch.testing.assert_close(ours, stocks)
 
     @pytest.mark.slow_when_interpreted
     def test_state_that_is_offloaded_and_brought_back_is_followed_and_not_kept(self, kernels):
@@ -144,6 +147,10 @@ class TestOneRank(DistributedTest):
         mega_adapt.configure(verify=2)
         assert_same_bits(Run(torch.float16, buckets=NARROW).train(2).state(), plain.state())
         assert all(what in reasons() for what in ("norms", "moments", "updates", "weights"))
+
+        run = Run(adam_beta2=0.99999)
+        run.backward()
+        assert run.optimizer.step()[0]
 
         adam, squares = passes.Adam.run, passes.SumOfSquares.run
 
