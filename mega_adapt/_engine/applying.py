@@ -87,14 +87,10 @@ def _adopt(new: Any) -> None:
     settings.current = new
 
 
-# Their code has run, though Python counts them as half imported until their hooks return.
-_being_patched: dict[str, ModuleType] = {}
-
-
 def _on_import(module: ModuleType) -> None:
     name = module.__name__
     PROCESS.hooked.discard(name)
-    _being_patched[name] = module
+    PROCESS.being_patched[name] = module
     try:
         _advance(module)
     except BaseException:
@@ -106,7 +102,7 @@ def _on_import(module: ModuleType) -> None:
         _hook([name])
         raise
     finally:
-        del _being_patched[name]
+        del PROCESS.being_patched[name]
 
 
 def _hook(module_names: Iterable[str]) -> None:
@@ -166,7 +162,7 @@ def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType |
     patch = record.patch
     awaited = []
     for home in patch.homes:
-        module = _being_patched.get(home) or lookup.finished_module(home)
+        module = PROCESS.being_patched.get(home) or lookup.finished_module(home)
         if module is None:
             awaited.append(home)
         elif patch.mode == "add" or lookup.attribute(module, patch.name) is not None:

@@ -13,23 +13,24 @@ class Unfit(Exception):
 
 
 class Verdict(NamedTuple):
+    late: bool  # other code has run since the module was imported
     taken: bool = False  # the user chose another library's version
     holders: str = ""  # what will go on calling the original
 
 
 def check(record: Record, module: ModuleType, late: bool) -> Verdict:
-    """Changes nothing. `late` means that other code has run since the module was imported."""
+    """Changes nothing."""
     import wrapt
 
     if record.patch.mode == "add":
         held = vars(module).get(record.patch.name)
-        return Verdict(taken=held is not None and not _is_mock(held))
+        return Verdict(late, taken=held is not None and not _is_mock(held))
     parent, _, original = wrapt.resolve_path(module, record.patch.name)
     if not callable(original) and not isinstance(original, classmethod):
         raise Unfit(f"it is a {type(original).__name__}, not a function, method or class")
     foreign = late and not owner.is_own(original, module.__name__)
     if foreign and record.feature.swaps:
-        return Verdict(taken=True)
+        return Verdict(late, taken=True)
     if record.patch.needs:
         parameters = inspect.signature(original).parameters
         if lacking := [name for name in record.patch.needs if name not in parameters]:
@@ -40,14 +41,14 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
         if unread := [name for name in record.patch.reads if name not in names]:
             raise Unfit(f"it no longer uses {', '.join(unread)}")
     if not late or foreign or record.feature.setup or inspect.isclass(original):
-        return Verdict()
+        return Verdict(late)
     holders = " and ".join(references.unreachable_holders(original, parent))
     if holders and record.feature.swaps:
         raise Unfit(
             f"it was imported before the feature was on, and is held by {holders}, which would "
             "go on running stock. Move `import mega_adapt` above every Megatron import"
         )
-    return Verdict(holders=holders)
+    return Verdict(late, holders=holders)
 
 
 def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
@@ -55,12 +56,12 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
 
     if verdict.taken:
         return
-    name = record.patch.name
+    name, package = record.patch.name, lookup.package_of(module.__name__)
     if record.patch.mode == "add":
         held = vars(module).get(name)
         record.installed = vars(module)[name] = stand_in.for_new_name(module, record)
         if _is_mock(held):
-            references.rebind(held, record.installed)
+            references.rebind(held, record.installed, None if verdict.late else package)
         return
     parent, _, original = wrapt.resolve_path(module, name)
     try:
@@ -69,8 +70,8 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
         raise Unfit(f"its wrapper failed: {error}") from error
     # Patching `module:deepcopy` must not reach every other user of deepcopy.
     origin = lookup.package_of(getattr(original, "__module__", None))
-    if parent is module and origin == lookup.package_of(module.__name__):
-        references.rebind(original, record.installed)
+    if parent is module and origin == package:
+        references.rebind(original, record.installed, None if verdict.late else package)
     if verdict.holders:
         record.note(f"the original is still held by {verdict.holders}")
 

@@ -51,10 +51,10 @@ def source_defines(module_name: str, qualified_name: str) -> bool:
     return any(inspect.iscode(item) and item.co_name == first for item in code.co_consts)
 
 
-def loaded_namespaces() -> dict[str, dict[str, Any]]:
+def loaded_namespaces(prefix: str = "") -> dict[str, dict[str, Any]]:
     """Each loaded module's globals. Plain attribute access would wake lazy modules."""
     return {
         name: object.__getattribute__(module, "__dict__")
         for name, module in list(sys.modules.items())
-        if issubclass(type(module), ModuleType)
+        if name.startswith(prefix) and issubclass(type(module), ModuleType)
     }

@@ -46,7 +46,7 @@ def is_megatrons(value: Any) -> bool:
 def displacements(records: Iterable["Record"]) -> dict["Record", str]:
     """For each of these patches that should be in place and is not, what took its place."""
     ours = {id(record.installed) for record in PROCESS.records if record.installed is not None}
-    namespaces, lost = lookup.loaded_namespaces(), dict["Record", str]()
+    namespaces_of, lost = functools.cache(lookup.loaded_namespaces), dict["Record", str]()
     for record in records:
         if (home := record.home) is None:
             continue
@@ -56,7 +56,7 @@ def displacements(records: Iterable["Record"]) -> dict["Record", str]:
             continue  # this install needs no addition
         # A library may replace only the copy that a caller imported. Lesser names have namesakes.
         if record.is_needed and "." not in name:
-            for module, namespace in namespaces.items():
+            for module, namespace in namespaces_of(lookup.package_of(home)).items():
                 if name in namespace and _project(module) == _project(home):
                     found[module] = namespace[name]
         for module, value in found.items():

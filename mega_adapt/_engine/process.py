@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 class Process:
     features: list["Feature"] = field(default_factory=list)  # in the order of application
     hooked: set[str] = field(default_factory=set)  # the modules whose import we wait for
+    # Modules whose hook is running. Python still calls them half imported.
+    being_patched: dict[str, ModuleType] = field(default_factory=dict)
     stock_blocks: int = 0  # how many are open
     lock: threading.Lock = field(default_factory=threading.Lock)
     announced: bool = False

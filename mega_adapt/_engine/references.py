@@ -7,11 +7,19 @@ from typing import Any
 from .lookup import loaded_namespaces, package_of
 
 
-def rebind(original: Any, replacement: Any) -> None:
-    """Repoints every `from module import function`, under whatever name."""
-    # Notebooks and runpy keep globals outside sys.modules.
-    unlisted = [holder for holder in gc.get_referrers(original) if _is_globals(holder)]
-    for namespace in [*loaded_namespaces().values(), *unlisted]:
+def rebind(original: Any, replacement: Any, package: str | None) -> None:
+    """Repoints every `from module import function`, under whatever name.
+
+    In a module that was imported just now, only its own `package` can have taken one.
+    """
+    if package:
+        namespaces = list(loaded_namespaces(package).values())
+    else:  # notebooks and runpy keep globals outside sys.modules
+        namespaces = [
+            *loaded_namespaces().values(),
+            *filter(_is_globals, gc.get_referrers(original)),
+        ]
+    for namespace in namespaces:
         for name in _names_of(original, namespace):
             namespace[name] = replacement
 

@@ -159,8 +159,10 @@ def _sharing(args: argparse.Namespace) -> memory.Sharing:
     tensor, context = args.tensor_model_parallel_size, args.context_parallel_size
     experts = args.expert_model_parallel_size * (args.expert_tensor_parallel_size or tensor)
     stage = max(tensor * context * (args.data_parallel_size or 1), experts)
-    adam = (stage // tensor, stage // experts) if args.use_distributed_optimizer else (1, 1)
-    return memory.Sharing(tensor, experts, *adam, tokens=tensor * context)
+    sharing = memory.Sharing(tensor, experts, tokens=tensor * context)
+    if not args.use_distributed_optimizer:
+        return sharing
+    return sharing._replace(adam=stage // tensor, experts_adam=stage // experts)
 
 
 def _report(args: argparse.Namespace) -> str:
