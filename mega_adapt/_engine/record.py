@@ -79,5 +79,5 @@ class Record:
         if self.is_needed:  # another library may have come since our import
             self.feature.review()
         self.ran = not (self.is_needed and self.feature.aside)
-        if self.feature.swaps:
+        if self.feature.swaps and not self.patch.apart:  # those may run while Megatron is imported
             report.announce()

@@ -55,10 +55,11 @@ def test_any_setting_may_keep_its_quotes_brackets_and_comma(form):
     assert list(vars(from_environment(pasted, FEATURES)).values()) == [{"losses"}, True, 3, 512]
 
 
-def test_a_feature_cannot_have_two_patches_of_one_name():
+def test_two_patches_of_one_name_both_apply_or_are_refused():
     twins = tuple(Patch("forward", (home,), print) for home in ("here", "there"))
     with pytest.raises(ValueError, match="two patches named forward"):
-        Feature("twice", twins)
+        Feature("twice", (twins[0], twins[0]))
+    assert [r.target for r in Feature("both", twins).records] == ["here:forward", "there:forward"]
 
 
 @pytest.mark.parametrize("typed", ["-1", "nan", "2 GiB", "1,024", "MiB", True])
