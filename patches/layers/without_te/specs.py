@@ -8,7 +8,7 @@ from typing import Any
 from ...._engine import Record
 from ..._megatron.overrides import overriding
 from .norms import te_norm
-from .presence import stands_in
+from .presence import has_te, stands_in
 
 
 def our_module(extension: ModuleType, record: Record) -> Any:
@@ -50,7 +50,8 @@ def as_with_a_recent_te(original: Callable[..., Any], record: Record) -> Callabl
     namespace = inspect.unwrap(original).__globals__
 
     def choose_module(*args: Any, **kwargs: Any) -> Any:
-        if not stands_in(record):
+        # Megatron builds some specs at import, which is no reason to report that we ran.
+        if has_te() or not record.enabled:
             return original(*args, **kwargs)
         with overriding(namespace, is_te_min_version=lambda *_, **__: True):
             return original(*args, **kwargs)
