@@ -142,21 +142,22 @@ def loss_and_gradients(model, seed=None):
     return loss.item(), {local_name(name): weight.main_grad.cpu().clone() for name, weight in named}
 
 
-def state_of(model, optimizer=None, **options):
+def state_of(model, optimizer=None, layout="dp_reshardable", **options):
     state = {"model": model.module.sharded_state_dict()}
     if optimizer:
-        layout = {"distrib_optim_sharding_type": "dp_reshardable"}
-        state["optimizer"] = optimizer.sharded_state_dict(state, metadata=layout, **options)
+        metadata = {"distrib_optim_sharding_type": layout}
+        state["optimizer"] = optimizer.sharded_state_dict(state, metadata=metadata, **options)
     return state
 
 
-def save(folder, model, optimizer=None):
+def save(folder, model, optimizer=None, **options):
     folder.mkdir(parents=True, exist_ok=True)
-    dist_checkpointing.save(state_of(model, optimizer), str(folder))
+    dist_checkpointing.save(state_of(model, optimizer, **options), str(folder))
 
 
-def load(folder, model, optimizer=None):
-    state = dist_checkpointing.load(state_of(model, optimizer, is_loading=True), str(folder))
+def load(folder, model, optimizer=None, **options):
+    wanted = state_of(model, optimizer, is_loading=True, **options)
+    state = dist_checkpointing.load(wanted, str(folder))
     model.module.load_state_dict(state["model"])
     if optimizer:
         optimizer.load_state_dict(state["optimizer"])

@@ -15,7 +15,7 @@ RELEASE = package_info.MAJOR, package_info.MINOR
 # A constant rate, so that a run that stops early takes the same steps.
 FLAGS = """
 --hidden-dropout 0 --attention-dropout 0 --seq-length 16 --log-interval 1 --save-interval 2
---lr-decay-style constant --override-opt-param-scheduler
+--lr-decay-style constant --use-checkpoint-opt-param-scheduler
 """
 UNEVEN = "--pipeline-model-parallel-size 2 --pipeline-num-transformer-layers [3,1]"
 NO_KERNELS = """
@@ -88,11 +88,14 @@ def test_a_run_handed_from_stock_to_us_and_back_follows_an_unbroken_one(tmp_path
     assert ran == ["", ""]
 
 
-def test_the_flags_of_the_llama_3_example_train(tmp_path):
+def test_the_flags_of_the_llama_3_example_train_and_resume(tmp_path):
     flags = *LLAMA_3.split(), "--save-interval", 4, "--save", tmp_path / "saved"
     unbroken, ran, _ = train(tmp_path, 6, *flags)
     assert unbroken[6][0] < unbroken[1][0] - 0.5
     assert {"attention", "layers", "losses"} <= set(ran[0].split())
+    resumed, _, _ = train(tmp_path, 6, *flags, "--load", tmp_path / "saved", "--ckpt-step", 4)
+    for step in 5, 6:
+        assert resumed[step] == pytest.approx(unbroken[step], rel=1e-3)
 
 
 @pytest.mark.slow

@@ -35,12 +35,14 @@ def from_either_spec(original: Callable[..., Any], record: Record) -> Callable[.
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        # Someone else's strategy may keep its files where Megatron cannot list them.
-        ours_to_read = not sharded_strategy or "megatron." in type(sharded_strategy).__module__
-        if ours_to_read and record.enabled:
-            listed = namespace["load_sharded_metadata"](checkpoint_dir, sharded_strategy)
-            saved = {shard.key for shard in listed.values()}
-            sharded_state_dict = _asking_for(saved, sharded_state_dict, record)
+        if record.enabled:
+            try:
+                listed = namespace["load_sharded_metadata"](checkpoint_dir, sharded_strategy)
+            except Exception as error:  # such as another library's strategy, which may still load
+                record.note(f"stock used: cannot list the checkpoint's keys: {error}", warn=False)
+            else:
+                saved = {shard.key for shard in listed.values()}
+                sharded_state_dict = _asking_for(saved, sharded_state_dict, record)
         return original(sharded_state_dict, checkpoint_dir, sharded_strategy, *args, **kwargs)
 
     return load
@@ -50,17 +52,13 @@ def _asking_for(saved: Collection[str], state: Any, record: Record) -> Any:
     from megatron.core.dist_checkpointing import dict_utils, mapping
 
     shards = [it for it in dict_utils.nested_values(state) if isinstance(it, mapping.ShardedBase)]
-    keys = {shard.key for shard in shards}
-    differs = any(_as_saved(shard, saved) is not shard for shard in shards)
-    if any(_FLAT_OPTIMIZER_STATE in key for key in keys):
-        # Better that a missing key stops the load, than that each weight gets another's state.
-        finals = [key for key in keys if key.endswith("final_layernorm.weight")]
-        extras = {key.replace(".weight", "._extra_state") for key in finals}
-        if differs or any(key in saved for key in extras - keys):
-            record.note(_ORDER_DIFFERS)
-    elif differs and record.takes():
-        return dict_utils.dict_list_map_outplace(lambda entry: _as_saved(entry, saved), state)
-    return state
+    if all(_as_saved(shard, saved) is shard for shard in shards):
+        return state
+    # Better that a missing key stops the load, than that each weight gets another's state.
+    flat = any(_FLAT_OPTIMIZER_STATE in shard.key for shard in shards)
+    if not record.takes(_ORDER_DIFFERS if flat else None):
+        return state
+    return dict_utils.dict_list_map_outplace(lambda entry: _as_saved(entry, saved), state)
 
 
 def _as_saved(entry: Any, saved: Collection[str]) -> Any:

@@ -49,6 +49,15 @@ def hand_over(folder, saved, loaded):
     return loss_and_gradients(model), expected
 
 
+def after_a_step(te_spec, seed=0):
+    model = build(config_of("bf16", te_spec), seed)
+    options = {"bf16": True, "use_distributed_optimizer": True, "lr": 3e-3}
+    optimizer = get_megatron_optimizer(OptimizerConfig(**options), [model])
+    loss_and_gradients(model)
+    optimizer.step()
+    return model, optimizer
+
+
 class TestBothSpecs(DistributedTest):
     world_size = 2
 
@@ -83,18 +92,19 @@ class TestBothSpecs(DistributedTest):
         assert_alike((loss, found), (expected_loss, expected), 1e-5, "split-mla")
 
     def test_optimizer_state_in_the_other_specs_order_is_not_loaded(self, tmp_path):
-        def with_optimizer(te_spec):
-            model = build(config_of("bf16", te_spec))
-            options = {"bf16": True, "use_distributed_optimizer": True, "lr": 1e-3}
-            optimizer = get_megatron_optimizer(OptimizerConfig(**options), [model])
+        spec_models.save(tmp_path, *after_a_step(te_spec=False))
+        with pytest.raises(BaseException, match=r"final_layernorm\._extra_state"):
+            spec_models.load(tmp_path, *after_a_step(te_spec=True))
+        assert "--no-load-optim" in status_of("serialization.load", "layers").reason
+
+    def test_optimizer_state_that_names_its_weights_loads_into_the_other_spec(self, tmp_path):
+        saved, loaded = after_a_step(te_spec=False), after_a_step(te_spec=True, seed=1)
+        spec_models.save(tmp_path, *saved, layout="fully_reshardable")
+        spec_models.load(tmp_path, *loaded, layout="fully_reshardable")
+        for model, optimizer in saved, loaded:
             loss_and_gradients(model)
             optimizer.step()
-            return model, optimizer
-
-        spec_models.save(tmp_path, *with_optimizer(te_spec=False))
-        with pytest.raises(BaseException, match=r"final_layernorm\._extra_state"):
-            spec_models.load(tmp_path, *with_optimizer(te_spec=True))
-        assert "--no-load-optim" in status_of("serialization.load", "layers").reason
+        assert_alike(loss_and_gradients(loaded[0]), loss_and_gradients(saved[0]), 3e-3, "bf16")
 
 
 class TestModules(DistributedTest):
