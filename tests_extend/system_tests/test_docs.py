@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import sys
 import tempfile
 import textwrap
 from types import SimpleNamespace
@@ -95,6 +96,8 @@ def optimizer(step, checkpoint):
     job.backward()
     assert run(step, optimizer=job.optimizer).grad_norm == pytest.approx(job.reference.step())
     job.assert_follows()
+    if sys.version_info >= (3, 13):
+        pytest.skip("stock loads no checkpoint here")
     dist.broadcast_object_list(folders := [tempfile.mkdtemp() if dist.get_rank() == 0 else None])
     run(checkpoint, model=job.model, optimizer=job.optimizer, folder=folders[0])
     job.train(1)
