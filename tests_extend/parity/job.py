@@ -28,13 +28,16 @@ _FROZEN = {
     "the head": lambda name: "output_layer" in name,
     "norms": lambda name: "norm" in name,
     "attention": lambda name: "self_attention" in name,
-    # Never the embedding: Megatron's recomputation would then give no gradient at all.
-    "a third": lambda name: "embedding" not in name and zlib.crc32(name.encode()) % 3 == 0,
+    # Whole modules, since stock gives the bias of a frozen weight no gradient. Never the embedding,
+    # since its recomputation would then give none at all.
+    "a third": lambda name: (
+        "embedding" not in name and zlib.crc32(name.rpartition(".")[0].encode()) % 3 == 0
+    ),
 }
 
 
 class Result(NamedTuple):
-    figures: dict  # arrays, by (step, kind, name)
+    figures: dict  # arrays by (step, kind, name); for a weight, one before and one after
     status: tuple
     may_displace: tuple
 
@@ -47,7 +50,7 @@ def train(case, ours):
         for step in range(STEPS):
             figures |= {(step, *key): value for key, value in job.step().items()}
         for name, weight in job.weights().items():
-            figures[STEPS - 1, "change of weight", name] = weight - start[name]
+            figures[STEPS - 1, "change of weight", name] = start[name], weight
     return Result(figures, tuple(mega_adapt.status()), job.habit.may_displace)
 
 

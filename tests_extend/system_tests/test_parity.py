@@ -9,6 +9,7 @@ import pprint
 
 import mega_adapt
 import numpy as np
+import torch
 
 from tests_extend.machine import HAS_TE
 from tests_extend.parity.cases import draw
@@ -16,11 +17,11 @@ from tests_extend.parity.habits import HABITS
 from tests_extend.parity.job import train
 from tests_extend.unit_tests.launcher import run_on_ranks
 
-# Of each figure's norm. A change of a 16-bit weight is rounded at the size of the weight itself.
+# Of each figure's norm.
 TOLERANCES = {
-    "float32": {"loss": 1e-5, "norm": 1e-5, "gradient": 1e-4, "change of weight": 1e-3},
-    "float16": {"loss": 1e-3, "norm": 2e-3, "gradient": 1e-2, "change of weight": 0.1},
-    "bfloat16": {"loss": 1e-2, "norm": 2e-2, "gradient": 6e-2, "change of weight": 0.3},
+    "float32": {"loss": 1e-5, "norm": 1e-5, "gradient": 1e-4, "change of weight": 1e-4},
+    "float16": {"loss": 1e-3, "norm": 2e-3, "gradient": 1e-2, "change of weight": 1e-2},
+    "bfloat16": {"loss": 1e-2, "norm": 2e-2, "gradient": 6e-2, "change of weight": 6e-2},
 }
 
 # When a feature, or one patch of it, must have run on the last rank. A new feature adds its lines.
@@ -56,15 +57,25 @@ def test_every_feature_takes_part():
     assert features == {name.split()[0] for name in DUE}
 
 
-def differences(ours, stock):
+def gap_and_size(kind, mine, true, dtype):
+    assert np.shape(mine) == np.shape(true)
+    if kind != "change of weight":
+        return mine - true, true
+    # Two nearly equal master weights may round to neighbouring values, however little they moved.
+    (before, after), (_, our_after) = true, mine
+    last_bit = torch.finfo(getattr(torch, dtype)).eps * abs(after)
+    return np.maximum(abs(our_after - after) - last_bit, 0), after - before
+
+
+def differences(ours, stock, dtype):
     """For each figure, the norm of its difference over all ranks, relative to its own."""
     gaps, sizes = collections.Counter(), collections.Counter()
     for (mine, *_), (true, *_) in zip(ours, stock, strict=True):
         assert mine.keys() == true.keys()
         for key in true:
-            assert mine[key].shape == true[key].shape, key
-            gaps[key] += np.square(mine[key] - true[key]).sum()
-            sizes[key] += np.square(true[key]).sum()
+            gap, size = gap_and_size(key[1], mine[key], true[key], dtype)
+            gaps[key] += np.square(gap).sum()
+            sizes[key] += np.square(size).sum()
     return {key: float(np.sqrt(gaps[key] / max(sizes[key], 1e-30))) for key in gaps}
 
 
@@ -83,7 +94,7 @@ def test_three_steps_give_stocks_losses_gradients_and_weights(case):
     assert {row.feature for row in patched} <= {"cpu"}
 
     ours = train_on_ranks(case, ours=True)
-    found, tolerances = differences(ours, stock), TOLERANCES[case.dtype]
+    found, tolerances = differences(ours, stock, case.dtype), TOLERANCES[case.dtype]
     for kind in tolerances:
         print(case.dtype, kind, f"within {max(found[key] for key in found if key[1] == kind):.1e}")
     wrong = [

@@ -25,6 +25,7 @@ _IMPORTED_LATE = (
     "megatron.core.extensions.kitchen",
     "megatron.core.fusions.fused_cross_entropy",
     "megatron.core.fusions.fused_embedding_wgrad",
+    "megatron.core.fusions.fused_swiglu_triton",
     "megatron.core.models.gpt",
     "megatron.training",
 )
