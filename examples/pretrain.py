@@ -56,10 +56,8 @@ datasets.is_distributed = True  # every rank reads its own batches
 def forward_step(batches: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Callable]:
     rows = next(batches).cuda()
     tokens, labels = rows[:, :-1], rows[:, 1:]
-    length = tokens.size(1)
-    positions = torch.arange(length, device=rows.device).expand_as(tokens)
-    mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=rows.device).triu(1)
-    return model(tokens, positions, mask, labels=labels), summed_loss
+    positions = torch.arange(tokens.size(1), device=rows.device).expand_as(tokens)
+    return model(tokens, positions, attention_mask=None, labels=labels), summed_loss
 
 
 def summed_loss(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:

@@ -12,6 +12,7 @@ from tests_extend.machine import ROOT
 from tests_extend.processes import HERE, python, under_torchrun
 
 RELEASE = package_info.MAJOR, package_info.MINOR
+HAS_TE = importlib.util.find_spec("transformer_engine") is not None
 # A constant rate, so that a run that stops early takes the same steps.
 FLAGS = """
 --hidden-dropout 0 --attention-dropout 0 --seq-length 16 --log-interval 1 --save-interval 2
@@ -93,13 +94,14 @@ def test_the_flags_of_the_llama_3_example_train_and_resume(tmp_path):
     unbroken, ran, _ = train(tmp_path, 6, *flags)
     assert unbroken[6][0] < unbroken[1][0] - 0.5
     assert {"attention", "layers", "losses"} <= set(ran[0].split())
+    flags += () if HAS_TE else ("--tp-comm-overlap",)  # it too only chooses a kernel
     resumed, _, _ = train(tmp_path, 6, *flags, "--load", tmp_path / "saved", "--ckpt-step", 4)
     for step in 5, 6:
         assert resumed[step] == pytest.approx(unbroken[step], rel=1e-3)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(bool(importlib.util.find_spec("transformer_engine")), reason="it is installed")
+@pytest.mark.skipif(HAS_TE, reason="it is installed")
 def test_one_error_names_every_flag_that_needs_transformer_engine():
     flags = "--fp8-format", "hybrid", "--fp8-param-gather", "--use-precision-aware-optimizer"
     job = python(ROOT / "examples" / "pretrain.py", *LLAMA_3.split(), *flags, fails=True, **HERE)

@@ -20,6 +20,11 @@ _SERVED_BY = {
     "moe_router_aux_loss_fusion": "Megatron's unfused auxiliary loss",
     "symmetric_ar_type": "the usual all-reduce",
 }
+_BECOMES = {
+    "symmetric_ar_type": None,
+    "cross_entropy_fusion_impl": "native",
+    "moe_grouped_gemm": True,  # it also decides the names of the experts' weights
+}
 
 # Fields of a config, or of the parsed arguments. They change the arithmetic or need its modules.
 _REFUSED = (
@@ -59,8 +64,7 @@ def serving(original: Callable[..., None], record: Record) -> Callable[..., None
         if servers and stands_in(record):
             for field, server in servers.items():
                 record.note(f"{field} is served by {server}", warn=False)
-                if field != "moe_grouped_gemm":  # it names the experts' weights, so it stays
-                    setattr(self, field, self.__dataclass_fields__[field].default)
+                setattr(self, field, _BECOMES.get(field, False))
         original(self)
 
     return __post_init__

@@ -67,7 +67,7 @@ class TEGroupedLinear(StandIn):
         )
         outputs, returned = [], list[Tensor]()
         for index, rows in enumerate(x.reshape(-1, x.size(-1)).split(m_splits)):
-            bias = self._parameters.get(f"bias{index}")
+            bias = getattr(self, f"bias{index}") if self.use_bias else None
             if bias is not None and self.skip_bias_add:
                 returned.append(bias)
                 bias = None

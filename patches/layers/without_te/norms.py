@@ -25,7 +25,7 @@ class _Norm(torch.nn.Module):
             torch.nn.init.zeros_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = self._parameters.get("bias")
+        bias = self.bias if isinstance(self, torch.nn.LayerNorm) else None
         return normalize(x, self.weight, bias, self.eps, self.zero_centered_gamma)
 
 

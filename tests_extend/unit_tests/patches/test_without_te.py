@@ -205,6 +205,16 @@ def test_the_precision_aware_optimizer_is_refused_by_name():
         get_megatron_optimizer(OptimizerConfig(**options), [])
 
 
+def test_a_frameworks_config_whose_default_is_the_kernel_is_served_too():
+    @dataclasses.dataclass
+    class Provider(TransformerConfig):
+        apply_rope_fusion: bool = True
+        moe_permute_fusion: bool = dataclasses.field(default_factory=lambda: True)
+
+    config = Provider(num_layers=1, hidden_size=16, num_attention_heads=2)
+    assert config.apply_rope_fusion is config.moe_permute_fusion is False
+
+
 def test_no_other_library_finds_transformer_engine():
     assert importlib.util.find_spec("transformer_engine") is None
 
