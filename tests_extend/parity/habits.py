@@ -71,7 +71,10 @@ class ProxiedGroups(Plain):
 
     def before_initialising(self):
         def real(value):
-            return value.real if isinstance(value, Proxy) else value
+            # Megatron coalesces on the proxy. Under another group, stock would lose the handle of
+            # its all-reduce, and step before that is done.
+            coalescing = dist.distributed_c10d._world.pg_coalesce_state
+            return value.real if isinstance(value, Proxy) and value not in coalescing else value
 
         def unwrapping(function):
             return lambda *args, **options: function(
