@@ -6,15 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..._engine import Record, settings, verification
-from ...kernels.internals import has_forward_hooks
+from ...kernels.internals import has_own_forward_hooks
 from ...ops.attention import flash, unfused
 from ...ops.attention.context_parallel import Sharding, sharding_of
 from ...ops.attention.fused import attention
-from ...ops.attention.masks import CAUSAL, Mask
-from . import arguments, reuse, verifying
+from ...ops.attention.masks import CAUSAL
+from . import reuse, verifying
+from .call import Call, read_call
+from .reuse import Once
 
 
 def building(original: Callable[..., None], record: Record) -> Callable[..., None]:
@@ -48,98 +51,79 @@ def fused(original: Callable[..., Tensor], record: Record) -> Callable[..., Tens
         packed_seq_params: Any = None,
         **unknown: Any,
     ) -> Tensor:
-        packing, bias = packed_seq_params, attention_bias
-        group = arguments.context_parallel_group(self, packing)
-        by_type = getattr(self, "follows_mask_type", False)
-        mask_type = (attn_mask_type or self.attn_mask_type).name
-        hidden = attention_mask
-        if by_type:
-            hidden = arguments.mask_of_type(hidden, mask_type, arguments.is_packed(packing))
-
-        why_unfused = _why_unfused(self, query, key, value, hidden, bias)
+        given = query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params
+        call = read_call(self, *given)
+        why_unfused = _why_unfused(self, call)
         why_stock = None
         if unknown:
             why_stock = f"the call sets {next(iter(unknown))}, which we do not implement"
-        elif not by_type and group is None and packing is None and bias is None:
-            why_stock = why_unfused or _why_stock(self, query, key, hidden)
+        elif call.suits_stock():
+            why_stock = why_unfused or _why_stock(self, call)
         if not record.takes(why_stock):
-            if group is not None:  # stock would attend within each rank's tokens, without a word
+            if call.group is not None:  # stock would silently attend within each rank's tokens
                 raise RuntimeError(
                     "Megatron's local attention has no context parallelism without mega_adapt's "
                     f"`attention` feature, and {why_stock or 'that is off for this call'}."
                 )
-            given = attention_mask, attn_mask_type, bias, packing
-            return original(self, query, key, value, *given, **unknown)
+            return original(self, *given, **unknown)
         if why_unfused:
             record.note(f"the scores are stored: {why_unfused}")
 
-        packed = arguments.is_packed(packing)
-        if one_row := query.dim() == 3:
-            query, key, value = query[:, None], key[:, None], value[:, None]
         once = reuse.in_layer(self.layer_number)
-        heads, sinks = query.size(2), self.softmax_offset
-        if hidden is not None:
-            keys = len(key) * (1 if group is None else group.size())
-            hidden = once(arguments.checked_mask, hidden, query.size(1), heads, len(query), keys)
-
-        sharding = None
-        if group is not None:
-            _check_shardable(query, key, bias)
-            offsets = arguments.storage_offsets(packing) if packed else None
-            zigzag = getattr(self.config, "attention_cp_layout", "zigzag") == "zigzag"
-            tokens = len(query) * group.size()
-            sharding = once(sharding_of, group, tokens, offsets, zigzag, query.device)
-            query, key, value = sharding.to_heads(query, key, value)
-            hidden = None if hidden is None else once(Sharding.whole_mask, sharding, hidden)
-            sinks = None if sinks is None else sharding.my_heads(sinks, 0)
-
-        queries, keys = len(query), len(key)
-        if by_type or packed:
-            window = arguments.window_of_type(self, mask_type, queries, keys)
-        else:
-            window = arguments.stock_window(self, hidden, queries)
-        documents = arguments.documents(self, packing, queries, keys, once) if packed else None
-        mask = once(Mask, queries, keys, window, hidden, documents, query.dtype, query.device)
-
+        call.check(once)
+        heads = call.query.size(2)
+        sharding = None if call.group is None else _trade_tokens_for_heads(self, call, once)
+        mask = call.mask(self, once)
         # Layer scaling divides the scores by a number, and multiplies them again in the softmax.
         again = self.scale_mask_softmax.scale or 1
-        scale = self.softmax_scale * again
         dropout = self.attention_dropout.p if self.attention_dropout.training else 0.0
+        inputs, scale = (call.query, call.key, call.value), self.softmax_scale * again
         with _random_stream(self) if dropout else contextlib.nullcontext():
             if why_unfused:
-                cap = getattr(self, "softcap", None)
+                softcap = (getattr(self, "softcap", None) or 0) * again
                 output = unfused.attention(
-                    query, key, value, mask, scale, dropout, bias, sinks, cap and cap * again
+                    *inputs, mask, scale, dropout, call.bias, call.sinks, softcap
                 )
             else:
-                output = attention(query, key, value, mask, scale, dropout, bias, sinks)
-        comparable = settings.current.verify and not why_unfused and bias is None
+                output = attention(*inputs, mask, scale, dropout, call.bias, call.sinks)
+        comparable = settings.current.verify and not why_unfused and call.bias is None
         if comparable and verification.is_due(record, self):
-            verifying.compare(record, original, self, (query, key, value), mask, scale, sinks)
-
+            verifying.compare(record, original, self, inputs, mask, scale, call.sinks)
         if sharding is not None:
             output = sharding.to_tokens(output, heads)
-        return output.flatten(1 if one_row else 2).contiguous()
+        return output.flatten(query.dim() - 2).contiguous()
 
     return forward
 
 
-def _why_unfused(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, hidden: Any, bias: Tensor | None
-) -> str | None:
+def _trade_tokens_for_heads(module: Any, call: Call, once: Once) -> Sharding:
+    assert call.group is not None
+    offsets = None
+    if call.packing is not None:
+        padded = call.packing.cu_seqlens_q_padded
+        offsets = call.packing.cu_seqlens_q if padded is None else padded
+    zigzag = getattr(module.config, "attention_cp_layout", "zigzag") == "zigzag"
+    tokens = len(call.query) * dist.get_world_size(call.group)
+    sharding = once(sharding_of, call.group, tokens, offsets, zigzag, call.query.device)
+    call.query, call.key, call.value = sharding.to_heads(call.query, call.key, call.value)
+    if call.hidden is not None:
+        call.hidden = once(Sharding.whole_mask, sharding, call.hidden)
+    if call.sinks is not None:
+        call.sinks = sharding.my_heads(call.sinks, 0)
+    return sharding
+
+
+def _why_unfused(module: Any, call: Call) -> str | None:
     config = module.config
     if getattr(module, "softcap", None) is not None:
         return "no fused kernel of torch's has attn_logit_softcapping"
-    if module.softmax_offset is not None and not (
-        hidden is None
-        and bias is None
-        and len(query) == len(key)
-        and flash.takes(query, key, value)
-    ):
-        return f"softmax_type={config.softmax_type} is fused only in 16 bits, with no mask or bias"
+    if call.sinks is not None:
+        simple = call.hidden is None and call.bias is None and len(call.query) == len(call.key)
+        if not (simple and flash.takes(call.query, call.key, call.value)):
+            return f"softmax_type={config.softmax_type} is fused only in 16 bits and with no mask"
     if config.batch_invariant_mode:
         return "batch_invariant_mode is set"
-    if config.deterministic_mode and query.is_cuda and not _torch_insists_on_determinism():
+    if config.deterministic_mode and call.query.is_cuda and not _torch_insists_on_determinism():
         return "deterministic_mode is set, and torch.use_deterministic_algorithms(True) is not"
     return None
 
@@ -149,28 +133,16 @@ def _torch_insists_on_determinism() -> bool:
     return torch.are_deterministic_algorithms_enabled() and not only_warns
 
 
-def _why_stock(module: Any, query: Tensor, key: Tensor, hidden: Any) -> str | None:
+def _why_stock(module: Any, call: Call) -> str | None:
     softmax, dropout = module.scale_mask_softmax, module.attention_dropout
     if type(softmax).__name__ != "FusedScaleMaskSoftmax" or type(dropout) is not torch.nn.Dropout:
         return "its scale_mask_softmax or attention_dropout was replaced"
-    if has_forward_hooks(softmax) or has_forward_hooks(dropout):
+    if has_own_forward_hooks(softmax) or has_own_forward_hooks(dropout):
         return "a hook wants the attention probabilities"
-    unequal = len(query) != len(key) and softmax.window_size is None
-    if unequal and arguments.stock_window(module, hidden, len(query)) == CAUSAL:
+    unequal = len(call.query) != len(call.key) and softmax.window_size is None
+    if unequal and call.window(module) == CAUSAL:
         return "causal attention has unequal numbers of queries and keys"
     return None
-
-
-def _check_shardable(query: Tensor, key: Tensor, bias: Tensor | None) -> None:
-    if bias is not None:
-        raise NotImplementedError(
-            "Without Transformer Engine, attention_bias is not served with context parallelism."
-        )
-    if len(query) != len(key):
-        raise NotImplementedError(
-            "Without Transformer Engine, context parallelism needs as many queries as keys on "
-            f"each rank, and this call has {len(query)} and {len(key)}."
-        )
 
 
 def _random_stream(module: Any) -> contextlib.AbstractContextManager[None]:

@@ -9,12 +9,13 @@ from torch import Tensor
 from ...kernels.internals import version_of
 
 T = TypeVar("T")
+Once = Callable[..., Any]
 
 _made: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
 _latest = (0, False)
 
 
-def in_layer(layer_number: int) -> Callable[..., Any]:
+def in_layer(layer_number: int) -> Once:
     """Gives `once(function, *arguments)`, which is `function(*arguments)` or an earlier layer's."""
     global _latest
     # A graph has to hold all of its own work.

@@ -46,7 +46,7 @@ class Sharding:
     sources: Tensor  # the inverse
 
     def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        ranks, heads, groups = self.group.size(), query.size(2), key.size(2)
+        ranks, heads, groups = dist.get_world_size(self.group), query.size(2), key.size(2)
         shared_by = heads // groups
         # Keys that several ranks' heads share are repeated, as few times as will do.
         fitting = (n for n in range(1, shared_by) if shared_by % n == groups * n % ranks == 0)
@@ -61,20 +61,23 @@ class Sharding:
         return [r.unflatten(2, (-1, t.size(3))) for r, t in zip(received, tensors, strict=True)]
 
     def to_tokens(self, output: Tensor, heads: int) -> Tensor:
-        by_rank = _Exchange.apply(output, self, False).unflatten(0, (self.group.size(), -1))
+        by_rank = _Exchange.apply(output, self, False).unflatten(
+            0, (dist.get_world_size(self.group), -1)
+        )
         return by_rank.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :heads]
 
     def my_heads(self, tensor: Tensor, dim: int) -> Tensor:
         """The part of something given for each head that goes with `to_heads`."""
-        ranks, last = self.group.size(), tensor.movedim(dim, -1)
+        ranks, last = dist.get_world_size(self.group), tensor.movedim(dim, -1)
         parts = pad(last, (0, -last.size(-1) % ranks)).chunk(ranks, -1)
-        return parts[self.group.rank()].movedim(-1, dim)
+        return parts[dist.get_rank(self.group)].movedim(-1, dim)
 
     def whole_mask(self, hidden: Tensor) -> Tensor:
-        """Megatron gives each rank the rows of its own queries."""
-        if hidden.size(2) > 1:
+        """Megatron gives each rank the rows of its own queries, and a script may pass them all."""
+        if hidden.size(2) not in (1, len(self.places)):
             mine = hidden.movedim(2, 0).contiguous()
             rows = mine.new_empty(len(self.places), *mine.shape[1:])
+            # The ranks of a group run one script on equal shapes, so all or none pass a mask.
             all_gather(rows, mine, self.group)
             hidden = rows[self.sources].movedim(0, 2)
         return (hidden if hidden.size(1) == 1 else self.my_heads(hidden, 1)).contiguous()
@@ -92,7 +95,7 @@ def sharding_of(
         return Sharding(group, places, places)
     if cu_seqlens is None:
         cu_seqlens = torch.zeros(1, dtype=torch.long, device=device)
-    places = zigzag_places(cu_seqlens, tokens, group.size()).flatten()
+    places = zigzag_places(cu_seqlens, tokens, dist.get_world_size(group)).flatten()
     return Sharding(group, places, places.argsort())
 
 
@@ -104,6 +107,7 @@ class _Exchange(torch.autograd.Function):
         ctx.sharding, ctx.to_heads = sharding, to_heads
         sent = (tensor if to_heads else tensor.index_select(0, sharding.places)).contiguous()
         received = torch.empty_like(sent)
+        # Every rank arrives: the group and the shapes alone led here, whatever the tokens are.
         dist.all_to_all_single(received, sent, group=sharding.group)
         return received.index_select(0, sharding.sources) if to_heads else received
 

@@ -1,17 +1,25 @@
-"""Picks the fastest of torch's kernels that serves a call.
+"""Picks the fastest kernel that serves a call.
 
-cuDNN is the fastest on Hopper, and `scaled_dot_product_attention` prefers it there. It has no
-window and no packed rows, which flash attention has. A mask in memory serves everything else.
+cuDNN is the fastest on Hopper, and `scaled_dot_product_attention` prefers it there, but it skips
+tiles only under a causal mask. Our kernel skips them under any, and torch's flash attention under
+windows and in packed rows. A mask in memory, added to every score, serves everything else.
 """
+
+import contextlib
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...kernels.internals import attention_backend
-from . import flash
+from . import flash, tiled
 from .masks import CAUSAL, Mask
+
+# cuDNN spends 0.1 s or more on each new shape. Lengths that are no multiple of this, as in decoding
+# and in batches padded to their longest row, seldom come again.
+_ROUND_LENGTH = 64
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attention(
@@ -25,15 +33,23 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """`sinks`, a logit for each head that joins the softmax, needs a call that flash serves."""
-    if bias is None and sinks is None and mask.is_implicit():
+    odd_length = query.is_cuda and bool(mask.queries % _ROUND_LENGTH or mask.keys % _ROUND_LENGTH)
+    plain = bias is None and sinks is None
+    implicit = plain and mask.is_implicit()
+    if implicit and not odd_length:
         return _sdpa(query, key, value, None, mask.window == CAUSAL, scale, dropout)
+    if plain and not dropout and tiled.serves(query, key, value, mask, scale):
+        return tiled.attention(query, key, value, mask, scale)
     if bias is None and flash.can_express(mask) and flash.takes(query, key, value):
         return flash.attention(query, key, value, mask, scale, dropout, sinks)
     assert sinks is None
-    hiding, sees = mask.additive
-    if bias is not None:
-        hiding = hiding + bias.to(hiding.dtype) * sees.permute(1, 2, 0, 3)
-    return _sdpa(query * sees, key, value, hiding, False, scale, dropout)
+    with sdpa_kernel(_WITHOUT_CUDNN) if odd_length else contextlib.nullcontext():
+        if implicit:
+            return _sdpa(query, key, value, None, mask.window == CAUSAL, scale, dropout)
+        hiding, sees = mask.derived(Mask.as_bias)
+        if bias is not None:
+            hiding = hiding + bias.to(hiding.dtype) * sees.permute(1, 2, 0, 3)
+        return _sdpa(query * sees, key, value, hiding, False, scale, dropout)
 
 
 def _sdpa(

@@ -1,7 +1,8 @@
 """Which keys each query sees. Nothing here reads a tensor on the host."""
 
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from ...kernels.internals import assert_on_device
 Window = tuple[int | None, int | None]
 CAUSAL: Window = (None, 0)
 FULL: Window = (None, None)
+
+T = TypeVar("T")
 
 # Finite, because a tile of scores that are all -inf is NaN in some kernels.
 _HIDING = -30000.0
@@ -57,6 +60,7 @@ class Mask:
     device: torch.device
 
     def __post_init__(self) -> None:
+        self._derived: dict[Callable[..., Any], Any] = {}
         left, right = self.window
         self.window = (
             None if left is None or left >= self.keys - 1 else left,
@@ -86,14 +90,23 @@ class Mask:
             hidden = hidden | (document[:, None] != document)
         return hidden if self.hidden is None else hidden | self.hidden
 
-    @functools.cached_property
-    def additive(self) -> tuple[Tensor, Tensor]:
-        """What to add to the scores, and what to multiply the queries by.
+    def without_blind_queries(self) -> tuple[Tensor, Tensor]:
+        """A mask under which every query sees a key, and what to multiply the queries by.
 
         In Megatron a query that sees no key takes the mean of all values. So does a zero query
         from which nothing is hidden.
         """
         hidden = self.as_tensor()
         sees = ~hidden.all(-1, keepdim=True)
-        bias = torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden & sees, _HIDING)
-        return bias, sees.permute(2, 0, 1, 3).to(self.dtype).contiguous()
+        return hidden & sees, sees.permute(2, 0, 1, 3).to(self.dtype).contiguous()
+
+    def as_bias(self) -> tuple[Tensor, Tensor]:
+        """`without_blind_queries`, with the mask as something to add to the scores."""
+        hidden, sees = self.without_blind_queries()
+        return torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden, _HIDING), sees
+
+    def derived(self, make: Callable[["Mask"], T]) -> T:
+        """`make(self)`, made once for all the layers that share this mask."""
+        if make not in self._derived:
+            self._derived[make] = make(self)
+        return self._derived[make]

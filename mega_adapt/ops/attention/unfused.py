@@ -17,12 +17,12 @@ def attention(
     dropout: float = 0.0,
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
-    softcap: float | None = None,
+    softcap: float = 0.0,
 ) -> Tensor:
     key, value = (t.repeat_interleave(query.size(2) // key.size(2), 2) for t in (key, value))
     scores = torch.einsum("qbhd,kbhd->bhqk", query * scale, key)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    if softcap is not None:
+    if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if bias is not None:
         scores = scores + bias

@@ -110,6 +110,18 @@ class TestResults(OnOneRank):
                 wanted = differentiate(call(module, mask), in_fp32, upstream)
             assert_close(found, wanted, dtype, name)
 
+    @on_gpu
+    def test_round_lengths_which_cudnn_takes(self):
+        initialize_model_parallel()
+        length, latent = 320, (3 * SIZE, 2 * SIZE)
+        causal, mask = band(length, length, after=0), random_mask(2, 6, length, length)
+        for given, sizes in (None, (SIZE, SIZE)), (None, latent), (mask, (SIZE, SIZE)):
+            module = core(built={"k_channels": sizes[0], "v_channels": sizes[1]})
+            tensors, upstream = inputs(length, sizes=sizes, dtype=torch.bfloat16)
+            reference = functools.partial(formula, hidden=causal if given is None else given)
+            found = differentiate(call(module, given), tensors, upstream)
+            assert_close(found, differentiate(reference, tensors, upstream), torch.bfloat16, sizes)
+
     def test_a_stand_in_for_te_reads_the_mask_type(self):
         initialize_model_parallel()
         arbitrary, pads, more = random_mask(2, 1, N, N), padding(N, N, N // 2), N + 5
@@ -320,6 +332,7 @@ class TestCosts(OnOneRank):
         ways = {
             "plain": call(core()),
             "masked": call(core(), mask),
+            "masked by head": call(core(), mask.expand(6, N, N)),
             "window": call(core(window_size=(7, 0))),
             "sinks": call(core(softmax_type="off-by-one")),
             "packed": packed_call(core(), params),
@@ -344,6 +357,17 @@ class TestCosts(OnOneRank):
             differentiate(call(core(LikeTE), band(256, 256, after=0)), tensors, upstream)
         names = {event.name for event in profile.events()}
         assert not names & {"aten::copy_", "aten::repeat_interleave", "aten::bmm"}
+
+    @on_gpu
+    def test_decoding_builds_no_cudnn_plan_for_each_length(self):
+        initialize_model_parallel()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for keys, masked in itertools.product((99, 128), (False, True)):
+                mask = random_mask(2, 1, 1, keys) if masked else None
+                call(core(), mask)(*inputs(1, keys, dtype=torch.bfloat16)[0])
+        names = " ".join(event.name for event in profile.events())
+        assert "attention" in names
+        assert "cudnn" not in names
 
 
 class TestLimits(OnOneRank):
@@ -372,6 +396,9 @@ class TestLimits(OnOneRank):
     def test_a_hook_on_the_probabilities_still_gets_them(self):
         initialize_model_parallel()
         module, seen = core(), []
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):  # a profiler's
+            call(module)(*inputs(N)[0])
+        assert "hook" not in str(status_of(FORWARD))
         module.scale_mask_softmax.register_forward_hook(lambda *call: seen.append(call[2].shape))
         call(module)(*inputs(N)[0])
         assert seen == [(2, 6, N, N)]

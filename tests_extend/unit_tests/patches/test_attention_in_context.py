@@ -77,6 +77,7 @@ class TestCoreAttention(DistributedTest):
         for heads in 1, 6:
             mask = random_mask(2, heads, length, length) & band(length, length, 0, 0)
             check(call(core(), mask[:, :, mine]), mine, mask, "a mask's own rows")
+            check(call(core(), mask), mine, mask, "a whole mask")
         latent = core(built={"k_channels": 3 * SIZE, "v_channels": 2 * SIZE})
         check(call(latent), mine, causal, "latent", sizes=(3 * SIZE, 2 * SIZE))
         module = core(heads=5, groups=1, softmax_type="learnable")
@@ -153,7 +154,7 @@ class TestWholeModels(DistributedTest):
         tokens = torch.randint(64, (2, 1, 32), generator=torch.Generator().manual_seed(0))
         tokens, labels = tokens.to(DEVICE)
         numbers = document_numbers(lengths, padded, 32)
-        variants = [{}, {"recompute_granularity": "selective"}]
+        variants = [{}, {"recompute_granularity": "selective"}, {"latent": True}]
 
         def losses_and_gradients(model, losses):
             losses.sum().backward()
