@@ -54,7 +54,7 @@ def require_agreement(mine: str) -> None:
     except RuntimeError as error:
         silent = [other for other in ranks if not store.check([str(other)])]
         raise PatchError(
-            f"mega_adapt heard nothing from {_named(silent)} before the job's timeout. " + _ADVICE
+            f"mega_adapt heard nothing from {_named(silent or [0])} before the job's timeout. " + _ADVICE
         ) from error
     finally:
         reminder.cancel()
