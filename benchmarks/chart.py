@@ -32,22 +32,25 @@ def draw_losses(path: Path) -> None:
 def draw_steps(paths: list[Path]) -> None:
     """Each row's speed against the TE stack's, from a file for each model."""
     reports = {report["model"]: report for report in map(json.loads, map(Path.read_text, paths))}
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    figure = Figure(figsize=(11, 3.7), layout="constrained")
     device = next(iter(reports.values()))["device"]
     figure.suptitle(f"Training speed against Megatron with Transformer Engine (TE), {device}")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     places = np.arange(len(reports))
+    fastest = max(row["speed"] for report in reports.values() for row in report["rows"].values())
     for axes, (stack, title) in zip(panels, STACKS.items(), strict=True):
         for shift, (suffix, label, colour) in zip((-0.2, 0.2), SIDES, strict=True):
             speeds = [report["rows"][stack + suffix]["speed"] for report in reports.values()]
             bars = axes.barh(places + shift, speeds, 0.38, color=colour, label=label)
             axes.bar_label(bars, fmt="%.3f", padding=3, fontsize=9)
         axes.set_title(title, fontsize=10)
-        axes.set(xlim=(0, 1.15), xlabel="times the TE stack's speed, higher is better")
+        axes.axvline(1, color="black", linewidth=0.6, zorder=0)
+        axes.set(xlim=(0, fastest * 1.12), xlabel="times the TE stack's speed, higher is better")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(places, reports)
     panels[0].invert_yaxis()
-    panels[1].legend(frameon=False, loc="lower right")
+    handles, _ = panels[0].get_legend_handles_labels()
+    figure.legend(handles=handles, frameon=False, loc="outside lower center", ncols=2)
     figure.savefig(paths[0].with_name("step.png"), dpi=130)
 
 

@@ -20,7 +20,7 @@ from benchmarks.rows import Row
 from benchmarks.step_report import Figures
 from benchmarks.turns import Turn
 
-ROWS = ("te", "te+us", "pip", "pip+us")
+ROWS = ("te", "te+us", "pip+us", "pip")
 # Dense bf16, from NVIDIA's datasheets.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.4, "NVIDIA H200": 989.4}
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-4, 2e-2
