@@ -40,7 +40,10 @@ def draw_steps(paths: list[Path]) -> None:
     fastest = max(row["speed"] for report in reports.values() for row in report["rows"].values())
     for axes, (stack, title) in zip(panels, STACKS.items(), strict=True):
         for shift, (suffix, label, colour) in zip((-0.2, 0.2), SIDES, strict=True):
-            speeds = [report["rows"][stack + suffix]["speed"] for report in reports.values()]
+            speeds = [
+                report["rows"].get(stack + suffix, {}).get("speed", np.nan)
+                for report in reports.values()
+            ]
             bars = axes.barh(places + shift, speeds, 0.38, color=colour, label=label)
             axes.bar_label(bars, fmt="%.3f", padding=3, fontsize=9)
         axes.set_title(title, fontsize=10)

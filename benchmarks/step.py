@@ -57,14 +57,14 @@ def require_ran(row: Row, turn: Turn) -> None:
 
 
 def schedule(field: list[Row], rounds: int, other_rounds: int) -> list[tuple[int, Row]]:
-    """Each turn's round and row. The first two rows are in every round, and the rest in some.
+    """Each turn's round and row. The first three rows are in every round, and the rest in some.
 
     Every other round runs backwards, so that a drift in the machine's speed favours no row.
     """
     order = []
     for index in range(rounds):
         everyone = index * other_rounds % rounds < other_rounds
-        playing = field if everyone else field[:2]
+        playing = field if everyone else field[:3]
         order += [(index, row) for row in playing[:: -1 if index % 2 else 1]]
     return order
 
@@ -127,7 +127,7 @@ def parse_options() -> argparse.Namespace:
     add, usual = parser.add_argument, "(default: %(default)s)"
     add("--models", nargs="+", type=_model_name, default=list(MODELS), help=usual)
     add("--rows", nargs="+", default=ROWS, help=f"each is {rows.HELP} {usual}")
-    add("--rounds", type=int, default=5, help=f"turns of the first two rows {usual}")
+    add("--rounds", type=int, default=5, help=f"turns of the first three rows {usual}")
     add("--other-rounds", type=int, default=2, help=f"turns of each other row {usual}")
     add("--seconds", type=float, default=2.5, help=f"timed in a turn, at the least {usual}")
     add("--peak-tflops", type=float, help="the card's dense bf16 rate, if it is no H100 or H200")

@@ -55,10 +55,10 @@ def test_rows_are_read_as_typed_and_refused_by_name():
             read_row(text)
 
 
-def test_the_first_two_rows_play_every_round_and_swap_places():
-    order = step.schedule(list("abc"), rounds=4, other_rounds=2)
-    assert "".join(row for _, row in order) == "abcbaabcba"
-    assert [index for index, row in order if row == "c"] == [0, 2]
+def test_the_first_three_rows_play_every_round_and_swap_places():
+    order = step.schedule(list("abcd"), rounds=4, other_rounds=2)
+    assert "".join(row for _, row in order) == "abcdcbaabcdcba"
+    assert [index for index, row in order if row == "d"] == [0, 2]
 
 
 def test_a_rival_that_trains_otherwise_or_never_ran_stops_the_run():
