@@ -12,9 +12,10 @@ from tests_extend.processes import HERE, python, under_torchrun
 
 EXAMPLE = ROOT / "examples" / "train_gpt.py"
 SMALL = "--layers 2 --hidden 64 --heads 4 --vocab-size 512 --seq-length 32 --micro-batch-size 4"
-SMALL = [*SMALL.split(), "--lr", "1e-2"]
+# At a rate of 1e-2 the run is chaotic: stock drifts 0.02 from itself after a last-bit change.
+SMALL = [*SMALL.split(), "--lr", "3e-3"]
 # On a GPU the model is bf16, where one rounding apart grows from step to step.
-TRACKING = 2e-2 if ON_GPU else 2e-3
+TRACKING = 2e-2 if ON_GPU else 2e-4
 
 
 def printed_losses(output):
