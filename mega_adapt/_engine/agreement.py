@@ -52,9 +52,9 @@ def require_agreement(mine: str) -> None:
             store.set("verdict", _differences([text.decode() for text in everyones]))
         verdict = store.get("verdict").decode()
     except RuntimeError as error:
-        silent = [other for other in ranks if not store.check([str(other)])]
+        silent = [other for other in ranks if not store.check([str(other)])] or [0]
         raise PatchError(
-            f"mega_adapt heard nothing from {_named(silent or [0])} before the job's timeout. " + _ADVICE
+            f"mega_adapt heard nothing from {_named(silent)} before the job's timeout. " + _ADVICE
         ) from error
     finally:
         reminder.cancel()
