@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import weakref
 from types import FunctionType, ModuleType
 
 _CACHE = type(functools.cache(abs))
@@ -28,12 +29,14 @@ class Snapshot:
         kind = type(value)
         if issubclass(kind, dict):
             self._mappings.append((value, value, list(value), list(value.values())))
-            return [item for key, item in value.items() if key != "__builtins__"]
+            return [item for key, item in value.items() if str(key) != "__builtins__"]
         if issubclass(kind, list | set):
             self._collections.append((value, list(value)))
             return value
         if issubclass(kind, tuple):
             return value
+        if kind is weakref.WeakKeyDictionary:
+            return [value.data]
         if kind is FunctionType:
             cells = []
             for cell in value.__closure__ or ():

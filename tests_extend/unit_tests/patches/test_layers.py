@@ -10,9 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from mega_adapt._engine.record import Findings
 from mega_adapt.kernels.layers import in_torch, in_triton
-from mega_adapt.patches.layers import LAYERS
 from megatron.core import package_info, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -260,8 +258,6 @@ class TestOneRank(DistributedTest):
         mega_adapt.configure(disable="attention")
         model = model_of(qk_layernorm=True)
         wanted = results_of(model)
-        for record in LAYERS.records:  # calls count for the process, which other tests have used
-            record.findings = Findings()
         mega_adapt.configure(verify=1)
         assert_same(results_of(model), wanted, tolerance=0)
         assert sum("gradients within" in row.verified for row in mega_adapt.status()) == 4
