@@ -8,8 +8,9 @@ from torch.overrides import TorchFunctionMode
 
 
 def _on_cpu(device: Any) -> Any:
+    # A tuple, since torch 2.8 cannot compile a union here.
     if type(device) is int or (
-        isinstance(device, str | torch.device) and str(device).startswith("cuda")
+        isinstance(device, (str, torch.device)) and str(device).startswith("cuda")
     ):
         return "cpu"
     return device
