@@ -42,6 +42,9 @@ MOE_FUSIONS = "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"
 
 def config_of(scenario):
     options = {"num_layers": 4} | scenario.get("config", {}) | scenario.get(SIDE, {})
+    if not TE and "num_moe_experts" in options:
+        # Our layers round otherwise than stock's, which would send some tokens to other experts.
+        options["moe_router_topk"] = options["num_moe_experts"]
     fusions = FUSIONS + MOE_FUSIONS * ("num_moe_experts" in options)
     return TransformerConfig(
         hidden_size=128,

@@ -167,7 +167,9 @@ def assert_alike(found, expected, tolerance, what):
     """Compares two results of `loss_and_gradients`, each gradient relative to its size."""
     assert abs(found[0] - expected[0]) < tolerance * expected[0], (what, found[0], expected[0])
     assert found[1].keys() == expected[1].keys(), what
+    # An expert that got no token has a gradient of zero.
     gaps = {
-        name: float((found[1][name] - it).norm() / it.norm()) for name, it in expected[1].items()
+        name: float((found[1][name] - it).norm() / it.norm().clamp(min=1e-30))
+        for name, it in expected[1].items()
     }
     assert {name: gap for name, gap in gaps.items() if not gap < 10 * tolerance} == {}, what
