@@ -4,17 +4,15 @@ Each side runs on two ranks in a job of its own, and only ours has our features.
 """
 
 import functools
-import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests_extend.machine import ON_GPU, ROOT
+from tests_extend.machine import HAS_TE, ROOT
 from tests_extend.processes import HERE, TORCHRUN, python
 from tests_extend.spec_models import MODELS, ON_STOCK, assert_alike
 
-HAS_TE = ON_GPU and importlib.util.find_spec("transformer_engine") is not None
 NEEDS_TE = pytest.mark.skipif(not HAS_TE, reason="needs Transformer Engine and a GPU")
 NAMES = {"stock": ON_STOCK, "te": MODELS}
 CASES = [pytest.param("stock", name, marks=pytest.mark.slow) for name in ON_STOCK]

@@ -3,18 +3,16 @@
 Each of the four has its own process, and also follows AdamW in float64 for 100 steps.
 """
 
-import importlib.util
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests_extend.machine import ON_GPU, ROOT
+from tests_extend.machine import HAS_TE, ROOT
 from tests_extend.optimizers import FORMATS
 from tests_extend.processes import HERE, python
 
-HAS_TE = ON_GPU and importlib.util.find_spec("transformer_engine") is not None
 EVERYONE = "ours-pip", "stock-pip", "ours-te", "stock-te"
 pytestmark = [
     pytest.mark.skipif(sys.version_info >= (3, 13), reason="stock loads no checkpoint here"),
