@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 # torch is held at the release that the figures in docs/ were measured on.
 PINS := 'torch==2.11.*'
+# Their own requirements would move transformers and tensordict, and bring a hundred packages.
+FRAMEWORKS := verl==0.9.1 ms-swift==4.6.0
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 SEEDS := 0-299
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
@@ -67,4 +69,5 @@ clean:
 $(READY): pyproject.toml
 	python="$$(sh scripts/find_python.sh "$(PYTHON)")" && "$$python" -m venv --clear $(VENV)
 	$(BIN)/python -m pip install --no-compile --editable '.[dev]' $(PINS)
+	$(BIN)/python -m pip install --no-compile --no-deps --ignore-requires-python $(FRAMEWORKS)
 	touch $@
