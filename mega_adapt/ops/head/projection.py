@@ -29,6 +29,7 @@ class Head(NamedTuple):
     of_weight: bool
     accumulation_fusion: bool = False
     with_peaks: bool = False  # a second result: each row's largest logit, and its column
+    sums_shards: bool = True  # or the caller adds up the shards' parts of hidden's gradient
 
 
 def select(per_token: Any, rows: Rows) -> Any:
@@ -92,6 +93,6 @@ def summed_over_shards(gradient: Tensor, head: Head) -> Tensor:
         )
         reduce_scatter(mine, gradient, head.group)
         return mine
-    if head.group is not None:
+    if head.group is not None and head.sums_shards:
         dist.all_reduce(gradient, group=head.group)
     return gradient
