@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import pkgutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,16 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HAS_TE = ON_GPU and importlib.util.find_spec("transformer_engine") is not None
 
+
+def run_time_range(*bounds):
+    """The interpreter's own fails on NumPy 2.4, and a `while` loop would not be pipelined."""
+    return range(*(each if isinstance(each, int) else _number(each) for each in bounds))
+
+
+def _number(bound):
+    return bound.handle.data.item() if hasattr(bound, "handle") else int(bound)
+
+
 if not ON_GPU:
     mega_adapt.configure(cpu=True)
     # Triton picks its interpreter at import. Each test then picks the kernels or their twins.
@@ -24,3 +35,5 @@ if not ON_GPU:
         folder = importlib.import_module("mega_adapt.kernels").__path__
         for module in pkgutil.walk_packages(folder, "mega_adapt.kernels."):
             importlib.import_module(module.name)
+            if module.name.startswith("mega_adapt.kernels.moe."):
+                sys.modules[module.name].range = run_time_range

@@ -20,7 +20,7 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _value_and_slope(a: tl.tensor, FUNCTION: tl.constexpr):  # type: ignore[no-untyped-def]
+def value_and_slope(a: tl.tensor, FUNCTION: tl.constexpr):  # type: ignore[no-untyped-def]
     """Each function is a * share(a)."""
     if FUNCTION == "silu":
         share = tl.sigmoid(a)
@@ -56,7 +56,7 @@ def _activation_kernel(
         a += tl.load(bias + column).to(tl.float32)
         if GATED:
             b += tl.load(bias + column + WIDTH).to(tl.float32)
-    value, slope = _value_and_slope(a, FUNCTION)
+    value, slope = value_and_slope(a, FUNCTION)
     if dy is not None:
         upstream = tl.load(dy + result, mask=inside, other=0.0).to(tl.float32)
         tl.store(dx + source, upstream * slope * b, mask=inside)

@@ -21,7 +21,7 @@ from tests_extend.attention import (
     packing,
     random_mask,
 )
-from tests_extend.machine import DEVICE, ON_GPU
+from tests_extend.machine import DEVICE, ON_GPU, run_time_range
 from tests_extend.reference import counting
 
 if ON_GPU and torch.cuda.get_device_capability()[0] != 9:
@@ -29,11 +29,6 @@ if ON_GPU and torch.cuda.get_device_capability()[0] != 9:
 
 TILE = 128 if ON_GPU else 16
 VARIANTS = [(torch.bfloat16, 128), (torch.float16, 64)] if ON_GPU else [(torch.float32, 16)]
-
-
-def run_time_range(*bounds):
-    """The interpreter's own fails on NumPy 2.4, and a `while` loop would not be pipelined."""
-    return range(*(each if isinstance(each, int) else each.handle.data.item() for each in bounds))
 
 
 @pytest.fixture(autouse=True)

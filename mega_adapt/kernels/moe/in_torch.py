@@ -1,0 +1,126 @@
+"""The twins of in_triton.py, in plain torch. They loop over the experts, on the host."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .options import Activation, Sorting
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda a: a * torch.sigmoid(1.702 * a),
+    "relu": F.relu,
+    "squared_relu": lambda a: F.relu(a).square(),
+}
+
+
+def sort(chosen: Tensor, experts: int) -> Sorting:
+    used = (chosen >= 0) & (chosen < experts)
+    keys, order = chosen.where(used, experts).flatten().sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(experts + 1, device=keys.device)).int()
+    row_of_slot = order.argsort().view_as(chosen).where(used, -1).int()
+    return Sorting(
+        offsets.diff(), offsets, order.where(keys < experts, -1).int(), row_of_slot, None
+    )
+
+
+def gather(tokens: Tensor, slot_of_row: Tensor, k: int) -> Tensor:
+    return _with_zero_row(tokens)[slot_of_row // k]
+
+
+def combine(rows: Tensor, row_of_slot: Tensor) -> Tensor:
+    return _with_zero_row(rows)[row_of_slot].float().sum(1).to(rows.dtype)
+
+
+def activated_product(
+    tokens: Tensor,
+    weights: Tensor,
+    sorting: Sorting,
+    matrices: Sequence[Tensor],
+    activation: Activation,
+    keep_input: bool,
+) -> tuple[Tensor, Tensor | None]:
+    rows = gather(tokens, sorting.slot_of_row, weights.size(1))
+    before = _grouped(rows, sorting, matrices, transposed=True).to(tokens.dtype)
+    after = _activate(before.float(), activation) * _of_rows(weights, sorting)
+    return after.to(tokens.dtype), before if keep_input else None
+
+
+def activated_product_backward(
+    upstream: Tensor,
+    weights: Tensor,
+    sorting: Sorting,
+    matrices: Sequence[Tensor],
+    activation: Activation,
+    before: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows = gather(upstream, sorting.slot_of_row, weights.size(1))
+    d_after = _grouped(rows, sorting, matrices, transposed=False)
+    leaves = before.detach().float(), _of_rows(weights.detach(), sorting)
+    with torch.enable_grad():
+        after = _activate(leaves[0].requires_grad_(), activation) * leaves[1].requires_grad_()
+    d_before, d_weights = torch.autograd.grad(after, leaves, d_after)
+    d_weights = _with_zero_row(d_weights)[sorting.row_of_slot, 0]
+    return d_before.to(before.dtype), d_weights, after.detach().to(before.dtype)
+
+
+def combined_product(
+    rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
+) -> Tensor:
+    products = _grouped(rows, sorting, matrices, transposed)
+    return combine(products.to(rows.dtype), sorting.row_of_slot)
+
+
+def weight_gradients(
+    rows: Tensor,
+    tokens: Tensor,
+    sorting: Sorting,
+    totals: Sequence[Tensor | None],
+    tokens_first: bool,
+    add: bool,
+) -> None:
+    gathered = gather(tokens, sorting.slot_of_row, sorting.row_of_slot.size(1))
+    left, right = (gathered, rows) if tokens_first else (rows, gathered)
+    for total, span in zip(totals, _spans(sorting), strict=True):
+        if total is not None:
+            gradient = left[span].float().t() @ right[span].float()
+            total.copy_(total + gradient if add else gradient)
+
+
+def _with_zero_row(rows: Tensor) -> Tensor:
+    """For the index -1."""
+    return F.pad(rows, (0, 0, 0, 1))
+
+
+def _of_rows(weights: Tensor, sorting: Sorting) -> Tensor:
+    return gather(weights.reshape(-1, 1).float(), sorting.slot_of_row, 1)
+
+
+def _spans(sorting: Sorting) -> Iterator[slice]:
+    return (slice(*ends) for ends in pairwise(sorting.offsets.tolist()))
+
+
+def _grouped(
+    rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
+) -> Tensor:
+    width = matrices[0].size(0 if transposed else 1)
+    products = rows.new_zeros(len(rows), width, dtype=torch.float32)
+    for matrix, span in zip(matrices, _spans(sorting), strict=True):
+        products[span] = rows[span].float() @ (matrix.t() if transposed else matrix).float()
+    return products
+
+
+def _activate(before: Tensor, activation: Activation) -> Tensor:
+    function, gated, clamp, offset = activation
+    if not gated:
+        return _FUNCTIONS[function](before)
+    a, b = before.chunk(2, -1)
+    if clamp is not None:
+        a, b = a.clamp(max=clamp), b.clamp(-clamp, clamp)
+    return _FUNCTIONS[function](a) * (b + offset)

@@ -1,0 +1,16 @@
+"""The experts' kernels. They sum in fp32 and in a fixed order, and never make the host wait."""
+
+from .products import activated_product, activated_product_backward, combined_product
+from .rows import combine, gather
+from .sorting import sort
+from .weight_gradients import weight_gradients
+
+__all__ = [
+    "activated_product",
+    "activated_product_backward",
+    "combine",
+    "combined_product",
+    "gather",
+    "sort",
+    "weight_gradients",
+]

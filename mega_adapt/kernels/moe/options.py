@@ -1,0 +1,29 @@
+"""What the experts' kernels and their torch twins are told, besides their tensors."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+TILE_ROWS = 128  # the sorted rows that one program multiplies, all of one expert
+
+
+class Activation(NamedTuple):
+    """f(a), or if gated f(min(a, clamp)) * (clip(b, -clamp, clamp) + offset) for a row [a, b]."""
+
+    function: Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"]
+    gated: bool
+    clamp: float | None = None
+    offset: float = 0.0
+
+
+class Sorting(NamedTuple):
+    """A token has k slots, and slot j of token t is number t * k + j. All tensors are int32.
+
+    The slots that name an expert become rows, in order of expert and then of slot.
+    """
+
+    counts: Tensor  # [experts]: the rows of each
+    offsets: Tensor  # [experts + 1]: where each one's rows start, and where the last one's end
+    slot_of_row: Tensor  # [tokens * k], and -1 past the last row
+    row_of_slot: Tensor  # [tokens, k], and -1 for an empty slot
+    tiles: Tensor | None  # for the Triton kernels, [tiles, 3]: an expert, a first row and an end

@@ -1,0 +1,49 @@
+"""How each product is cut into tiles, on each kind of GPU."""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..launch import Launcher
+
+Product = Literal["activated", "activated_backward", "combined", "weight_gradients"]
+
+
+class Tiling(NamedTuple):
+    columns: int
+    depth: int  # of one step along the summed dimension
+    warps: int
+    stages: int
+
+
+_HOPPER: dict[Product, Tiling] = {
+    "activated": Tiling(256, 64, 8, 4),
+    "activated_backward": Tiling(128, 64, 8, 3),
+    "combined": Tiling(256, 64, 8, 4),
+    "weight_gradients": Tiling(256, 64, 8, 4),
+}
+# These fit in 64 KiB of shared memory.
+_ELSEWHERE = Tiling(128, 32, 8, 4)
+_FP32 = Tiling(64, 16, 8, 3)
+
+
+@functools.cache
+def _is_hopper(device: int) -> bool:
+    return (
+        device >= 0 and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+    )
+
+
+@functools.cache
+def _launcher(kernel: Any, warps: int, stages: int) -> Launcher:
+    return Launcher(kernel, num_warps=warps, num_stages=stages)
+
+
+def tiled(kernel: Any, product: Product, operand: Tensor) -> tuple[Launcher, Tiling]:
+    if operand.dtype == torch.float32:
+        tiling = _FP32
+    else:
+        tiling = _HOPPER[product] if _is_hopper(operand.get_device()) else _ELSEWHERE
+    return _launcher(kernel, tiling.warps, tiling.stages), tiling

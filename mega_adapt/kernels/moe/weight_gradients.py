@@ -1,0 +1,90 @@
+"""Each expert's total (+)= left.T @ right over its rows, for all experts in one launch.
+
+One side is sorted rows, and the other is tokens, gathered as they are loaded. A program sums all
+of an expert's rows for one tile of the total, so nothing else writes there.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .options import Sorting
+from .products import wrapped
+from .table import ABSENT, table_of
+from .tiling import tiled
+
+_LINES = 128
+
+
+@triton.jit
+def _weight_gradients_kernel(
+    left: tl.tensor,
+    right: tl.tensor,
+    slot_of_row: tl.tensor,
+    offsets: tl.tensor,
+    totals: tl.tensor,
+    distances: tl.tensor,
+    K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOKENS_FIRST: tl.constexpr,
+    ADD: tl.constexpr,
+    MULTIPLE: tl.constexpr,
+    ABSENT: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    expert = tl.program_id(1)
+    start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+    distance = tl.multiple_of(tl.load(distances + expert), MULTIPLE)
+    if (distance == ABSENT) | ((start == end) & ADD):
+        return
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    line = tl.program_id(0) // across * LINES + tl.arange(0, LINES)
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    left += wrapped(line, HEIGHT, LINES)[None, :]
+    right += wrapped(column, WIDTH, COLUMNS)[None, :]
+
+    along = tl.arange(0, DEPTH)
+    gradient = tl.zeros((LINES, COLUMNS), tl.float32)
+    slot = tl.load(slot_of_row + start + along, mask=start + along < end, other=0)
+    for first in range(start, end, DEPTH):
+        row = first + along
+        token, own = (slot // K).to(tl.int64)[:, None], row.to(tl.int64)[:, None]
+        inside = (row < end)[:, None]
+        a = tl.load(left + (token if TOKENS_FIRST else own) * HEIGHT, mask=inside, other=0.0)
+        b = tl.load(right + (own if TOKENS_FIRST else token) * WIDTH, mask=inside, other=0.0)
+        # A step early, or Triton would spend half of its stages on these.
+        slot = tl.load(slot_of_row + row + DEPTH, mask=row + DEPTH < end, other=0)
+        gradient = tl.dot(a.T, b, gradient, input_precision="ieee")
+
+    total = totals + distance + line[:, None] * WIDTH + column[None, :]
+    exists = (line < HEIGHT)[:, None] & (column < WIDTH)[None, :]
+    if ADD:
+        gradient += tl.load(total, mask=exists).to(tl.float32)
+    tl.store(total, gradient, mask=exists)
+
+
+def weight_gradients(
+    rows: Tensor,
+    tokens: Tensor,
+    sorting: Sorting,
+    totals: Sequence[Tensor | None],
+    tokens_first: bool,
+    add: bool,
+) -> None:
+    """The totals are contiguous and of one type. An expert with None is skipped."""
+    first = next(total for total in totals if total is not None)
+    height, width = first.shape
+    launch, tiling = tiled(_weight_gradients_kernel, "weight_gradients", rows)
+    distances, multiple = table_of(totals, first)
+    sides = (tokens, rows) if tokens_first else (rows, tokens)
+    sizes = sorting.row_of_slot.size(1), height, width
+    launch(
+        (-(-height // _LINES) * -(-width // tiling.columns), len(totals)),
+        (*sides, sorting.slot_of_row, sorting.offsets, first, distances),
+        (*sizes, tokens_first, add, multiple, ABSENT, _LINES, tiling.columns, tiling.depth),
+    )
