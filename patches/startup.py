@@ -30,6 +30,7 @@ def _checked(original: Callable[..., Any], record: Record) -> Callable[..., Any]
                 raise PatchError(other.failure)
         for feature in named_features():
             feature.review()
+            feature.was_agreed = feature.on and not feature.aside  # or the next line raises
         require_agreement(_set_up())
         report.announce()
         return original(*args, **kwargs)

@@ -52,6 +52,7 @@ class Feature:
     records: list[Record] = field(init=False)
     on: bool = field(init=False, default=False)  # by the settings
     aside: str = field(init=False, default="")  # why it stepped aside
+    was_agreed: bool = field(init=False, default=False)  # whole on all ranks at start-up
     is_set_up: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:

@@ -54,7 +54,7 @@ GRAD_BUCKETS = Feature(
             _chunks.on_finish,
             reads=("bucket_groups", "expert_parallel_bucket_groups"),
         ),
-        Patch(
+        _step(
             "finalize_model_grads",
             ("megatron.core.distributed.finalize_model_grads",),
             _chunks.on_finalize,

@@ -11,14 +11,17 @@ import torch.distributed as dist
 
 from ..._engine import Record
 from ..._engine.agreement import job_store
+from ..._engine.process import PROCESS
 from .._megatron.overrides import overriding
-from . import verdict, verifying
+from . import deadlock, verdict, verifying
 from .collectives import process_groups_of
 from .reduction import Method, Reduction, reduction_of, reductions_of, review
 
 
 def on_finalize(original: Method, record: Record) -> Method:
     def finalize_model_grads(model: Sequence[Any], **arguments: Any) -> None:
+        if not (record.takes() or _is_expected(record)):
+            return original(model, **arguments)
         chunks = [chunk for chunk in model if hasattr(chunk, "bucket_groups")]
         with contextlib.ExitStack() as marks:
             for chunk in chunks:  # the last one's finish judges them, and empties the list
@@ -39,38 +42,49 @@ def on_finish(original: Method, record: Record) -> Method:
         with contextlib.ExitStack() as marks:
             for reduction in reductions:
                 marks.enter_context(overriding(reduction, finishing=True))
-            if ours:
-                _start_the_rest(chunks, force_all_reduce, ready)
+            for ranks, members in _sharing_ranks(chunks).items():
+                if ours:
+                    _start_the_rest(members, force_all_reduce)
+                if (ours or _is_expected(record)) and any(each.order is None for each in members):
+                    _agree_on_order(list(members), ranks)
+                for member in members if ours else ():
+                    _excuse_unused(member, ready)
             original(self, force_all_reduce=force_all_reduce)
         if self is chunks[-1]:
             judged, chunks[:] = list(chunks), []
-            if ours or any(reduction.squares for reduction in reductions):
+            if ours or _is_expected(record) or any(each.squares for each in reductions):
                 _judge(judged)
 
     return finish_grad_sync
 
 
-def _start_the_rest(chunks: list[Any], force_all_reduce: bool | None, ready: Record) -> None:
-    """Backward is over, so a parameter that has no gradient yet counts as zero."""
-    sharing: dict[Any, dict[Reduction, Any]] = {}  # by process group: each one's chunk
+def _is_expected(record: Record) -> bool:
+    """A rank that stepped aside after start-up may be the only one, so it still takes part."""
+    return record.feature.on and record.feature.was_agreed and not PROCESS.stock_blocks
+
+
+def _sharing_ranks(chunks: list[Any]) -> dict[Any, dict[Reduction, Any]]:
+    """By process group: the overlapped reductions over it, and each one's chunk."""
+    sharing: dict[Any, dict[Reduction, Any]] = {}
     for ddp in (chunk for chunk in chunks if chunk.ddp_config.overlap_grad_reduce):
         for groups, ranks in (
             (ddp.bucket_groups, ddp.dp_cp_group),
             (ddp.expert_parallel_bucket_groups, ddp.expt_dp_group),
         ):
             sharing.setdefault(ranks, {}).update(dict.fromkeys(map(reduction_of, groups), ddp))
-    for ranks, members in sharing.items():
-        for reduction in sorted(members, key=lambda it: it.order.index(it) if it.order else 0):
-            if not reduction.begun and reduction.group.grad_reduce_handle is None:
-                _refuse_if_overtaken(reduction)
-                # Later batches start as DDP's hooks do, which may have started it on other ranks.
-                first = reduction.group.is_first_batch
-                forced = force_all_reduce if first else members[reduction].force_all_reduce
-                reduction.group.start_grad_sync(force_all_reduce=forced)
-        if any(member.order is None for member in members):
-            _agree_on_order(list(members), ranks)
-        for member in members:
-            _excuse_unused(member, ready)
+    return sharing
+
+
+def _start_the_rest(members: dict[Reduction, Any], force_all_reduce: bool | None) -> None:
+    """Backward is over, so a parameter that has no gradient yet counts as zero."""
+    for reduction in sorted(members, key=lambda it: it.order.index(it) if it.order else 0):
+        if not reduction.begun and reduction.group.grad_reduce_handle is None:
+            _refuse_if_overtaken(reduction)
+            deadlock.await_backward(reduction)
+            # Later batches start as DDP's hooks do, which may have started it on other ranks.
+            first = reduction.group.is_first_batch
+            forced = force_all_reduce if first else members[reduction].force_all_reduce
+            reduction.group.start_grad_sync(force_all_reduce=forced)
 
 
 def _refuse_if_overtaken(reduction: Reduction) -> None:
@@ -97,10 +111,8 @@ def _agree_on_order(members: list[Reduction], ranks: dist.ProcessGroup) -> None:
 
     Otherwise a rank with an unused parameter would pair its next bucket with the others' last.
     """
-    order = members
-    if dist.get_world_size(ranks) == 1 or dist.get_backend(ranks) in ("fake", "mpi"):
-        order = []
-    elif len(members) > 1:
+    order = []
+    if dist.get_world_size(ranks) > 1 and dist.get_backend(ranks) not in ("fake", "mpi"):
         sizes = [[bucket.grad_data.numel() for bucket in each.group.buckets] for each in members]
         layout = repr((dist.get_process_group_ranks(ranks), sizes)).encode()
         key = f"mega_adapt/order/{hashlib.sha256(layout).hexdigest()}"
@@ -111,6 +123,8 @@ def _agree_on_order(members: list[Reduction], ranks: dist.ProcessGroup) -> None:
             mine = sorted(range(len(members)), key=times.__getitem__)
             job_store().compare_set(key, "", json.dumps(mine))
         order = [members[index] for index in json.loads(job_store().get(key))]
+        if deadlock.is_possible():
+            deadlock.watch(key, order)
     for member in members:
         member.order = order
 
@@ -121,11 +135,7 @@ def _excuse_unused(reduction: Reduction, ready: Record) -> None:
     if (group.is_first_batch and not counts) or not (unused := reduction.unused()):
         return
     name = reduction.name_of(unused[0])
-    ready.note(
-        f"{name} got no gradient, so its bucket was reduced after backward. If other ranks use it "
-        "and backward talks to them, as expert parallelism does, NCCL may now hang: in that case, "
-        "raise CUDA_DEVICE_MAX_CONNECTIONS or turn overlap_grad_reduce off"
-    )
+    ready.note(f"{name} got no gradient, so its bucket was reduced after backward")
     if group.is_first_batch:  # Megatron learns from these what to wait for in later batches
         counts.update(dict.fromkeys(unused, 1))
 

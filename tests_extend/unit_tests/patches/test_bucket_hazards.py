@@ -61,7 +61,7 @@ class TestUnusedParameters(DistributedTest):
 
     @pytest.fixture(autouse=True)
     def _streams_run_side_by_side(self, monkeypatch):
-        """With one connection, NCCL hangs in the first test: a limit that the manual states."""
+        """With one connection, the first test deadlocks, as in test_bucket_deadlock.py."""
         monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
     def test_a_collective_inside_backward_is_not_held_up(self):
@@ -227,8 +227,25 @@ class TestOtherLibraries(DistributedTest):
             assert verdicts_in_two_steps() == 2
             stock = inspect.unwrap(getattr(owner, name))
             with mock.patch.object(owner, name, lambda *a, stock=stock, **k: stock(*a, **k)):
-                assert verdicts_in_two_steps() == 0, name
+                assert verdicts_in_two_steps() == (2 if owner is Group else 0), name
                 assert status_of(START).state == "displaced"
+
+    @pytest.mark.parametrize("stages", [1, 2])
+    @pytest.mark.parametrize("alone", [0, 1])
+    def test_a_method_replaced_on_one_rank_leaves_no_rank_waiting(self, stages, alone):
+        initialize_model_parallel(1, stages)
+        stock = inspect.unwrap(Group.start_grad_sync)
+        replaced = mock.patch.object(Group, "start_grad_sync", lambda *a, **k: stock(*a, **k))
+        with replaced if dist.get_rank() == alone else contextlib.nullcontext():
+            chunks = [wrap(Stage(), overlap_grad_reduce=True) for _ in range(2)]
+            for index in range(3):
+                for place, chunk in enumerate(chunks):
+                    backward(chunk, gradients_for(chunk, index, place))
+                finalize_model_grads(chunks)
+                for place, chunk in enumerate(chunks):
+                    seed = chunk, index, place
+                    assert_mean(chunk, lambda rank, s=seed: [gradients_for(*s, rank=rank)])
+            assert (status_of(START).state == "displaced") == (dist.get_rank() == alone)
 
     def test_a_step_ends_at_reset_whatever_becomes_of_megatrons_counts(self):
         initialize_model_parallel()
