@@ -9,12 +9,14 @@ from ._engine.applying import start as _start
 from ._engine.patch import PatchError
 from ._engine.process import stock
 from ._engine.report import status
+from ._workers.on_ray import follow_verl_to_its_workers as _follow_verl_to_its_workers
+from ._workers.on_ray import ray_runtime_env
 from .version import __version__ as __version__
 
 if _TYPE_CHECKING:
     from . import ops as ops
 
-__all__ = ["PatchError", "configure", "register_patch", "status", "stock"]
+__all__ = ["PatchError", "configure", "ray_runtime_env", "register_patch", "status", "stock"]
 
 
 def __getattr__(name: str) -> object:
@@ -24,3 +26,4 @@ def __getattr__(name: str) -> object:
 
 
 _start(_patches.FEATURES)
+_follow_verl_to_its_workers()

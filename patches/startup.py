@@ -31,8 +31,7 @@ def _checked(original: Callable[..., Any], record: Record) -> Callable[..., Any]
         for feature in named_features():
             feature.review()
             feature.was_agreed = feature.on and not feature.aside  # or the next line raises
-        require_agreement(_set_up())
-        report.announce()
+        report.announce(ranks=require_agreement(_set_up()))
         return original(*args, **kwargs)
 
     return initialize_model_parallel

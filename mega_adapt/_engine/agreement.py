@@ -24,16 +24,16 @@ def job_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def require_agreement(mine: str) -> None:
-    """Raises on every rank unless all of them pass the same text.
+def require_agreement(mine: str) -> int:
+    """Raises on every rank unless all of them pass the same text. Returns how many were asked.
 
     It talks through the job's store. A collective would need a device and a communicator, and
     would pair up with another collective on a rank that never imported mega_adapt.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        return
+        return 1
     if dist.get_backend() in ("fake", "mpi"):  # neither has a store that other ranks write to
-        return
+        return 1
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
     # Counted here, not in the store: that outlives a restart, with the counts of ranks that died.
     call = _calls[dist.group.WORLD] = _calls.get(dist.group.WORLD, 0) + 1
@@ -66,6 +66,7 @@ def require_agreement(mine: str) -> None:
             f"mega_adapt's settings differ between ranks:\n{verdict}\n"
             "Give every rank the same MEGA_ADAPT_ variables, configure() calls and packages."
         )
+    return len(ranks)
 
 
 def _differences(texts: list[str]) -> str:

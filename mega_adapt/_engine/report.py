@@ -87,8 +87,8 @@ def _in_words(rows: list[Row]) -> str:
     return "; ".join(dict.fromkeys(filter(None, [f"{condition}, {use}", *reasons, *verified])))
 
 
-def announce() -> None:
-    """Prints on rank 0, once, which features are active."""
+def announce(ranks: int = 1) -> None:
+    """Prints on rank 0, once, which features are active. `ranks` are known to have the same."""
     if PROCESS.announced:
         return
     PROCESS.announced = True
@@ -104,4 +104,5 @@ def announce() -> None:
         states = {"active" if row.state in settled else row.state for row in rows}
         if feature not in unasked:
             parts.append(f"{feature} {' and '.join(sorted(states))}")
-    print(f"{versions()}: {', '.join(parts)}", file=sys.stderr, flush=True)
+    where = f", on all {ranks} ranks" if ranks > 1 else ""
+    print(f"{versions()}{where}: {', '.join(parts)}", file=sys.stderr, flush=True)

@@ -45,9 +45,14 @@ def declared(features: Sequence["Feature"]) -> dict[str, Setting]:
     return {setting.name: setting for setting in found}
 
 
+def among(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those of the variables that are ours."""
+    return {name: value for name, value in variables.items() if name.upper().startswith(_PREFIX)}
+
+
 def from_environment(variables: Mapping[str, str], features: Sequence["Feature"]) -> Any:
     defaults = {name: setting.default for name, setting in declared(features).items()}
-    given = {n[len(_PREFIX) :]: v for n, v in variables.items() if n.upper().startswith(_PREFIX)}
+    given = {name[len(_PREFIX) :]: value for name, value in among(variables).items()}
     return updated(SimpleNamespace(disable=frozenset(), **defaults), given, features)
 
 

@@ -11,6 +11,7 @@ from megatron.core.transformer.moe import moe_utils
 SIGNATURES = {
     mega_adapt: [
         "configure(**changes)",
+        "ray_runtime_env(runtime_env=None)",
         "register_patch(target, wrapper)",
         "status()",
         "stock()",

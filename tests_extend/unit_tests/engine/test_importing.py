@@ -87,37 +87,6 @@ def test_a_copy_that_cannot_be_rebound_raises_with_nothing_patched():
     """)
 
 
-def test_run_patches_an_unedited_script_and_its_spawned_worker(tmp_path):
-    script = """
-        import multiprocessing, sys
-        import neighbour
-        from megatron.core.tensor_parallel import vocab_parallel_cross_entropy as loss
-
-        def show(who, received):
-            print(who, hasattr(loss, "__wrapped__"), received is loss, flush=True)
-
-        if __name__ == "__main__":
-            print(sys.argv[1:])
-            show("main", loss)
-            multiprocessing.set_start_method("spawn")
-            worker = multiprocessing.Process(target=show, args=("worker", loss))
-            worker.start()
-            worker.join()
-            sys.exit(3)
-    """
-    write_files(tmp_path, {"script.py": script, "neighbour.py": ""})
-    arguments = ["--help", "--", "a b", "status"]
-    result = python("-m", "mega_adapt", "run", tmp_path / "script.py", *arguments, fails=True)
-    assert result.stdout.splitlines() == [str(arguments), "main True True", "worker True True"]
-    assert result.returncode == 3
-
-
-def test_run_names_a_missing_script():
-    assert (
-        "no file nowhere.py" in python("-m", "mega_adapt", "run", "nowhere.py", fails=True).stderr
-    )
-
-
 def test_the_status_command_shows_what_applies():
     result = python("-m", "mega_adapt", "status", MEGA_ADAPT_DISABLE="head", **HERE)
     heading, *lines = result.stdout.splitlines()

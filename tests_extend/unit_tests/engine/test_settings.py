@@ -135,5 +135,8 @@ class TestAgreement(DistributedTest):
         with contextlib.redirect_stderr(io.StringIO()) as printed:
             initialize_model_parallel()
             initialize_model_parallel()
-        lines = re.findall("mega_adapt .* on megatron-core .*: losses active", printed.getvalue())
+        line = (
+            f"mega_adapt .* on megatron-core .*, on all {dist.get_world_size()} ranks: losses act"
+        )
+        lines = re.findall(line, printed.getvalue())
         assert len(lines) == (dist.get_rank() == 0)

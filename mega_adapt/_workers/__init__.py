@@ -1,0 +1,1 @@
+"""Gets mega_adapt into processes whose code never imports it."""
