@@ -43,11 +43,16 @@ def activated_product(
     weights: Tensor,
     sorting: Sorting,
     matrices: Sequence[Tensor],
+    biases: Tensor | None,
     activation: Activation,
     keep_input: bool,
 ) -> tuple[Tensor, Tensor | None]:
     rows = gather(tokens, sorting.slot_of_row, weights.size(1))
-    before = _grouped(rows, sorting, matrices, transposed=True).to(tokens.dtype)
+    before = _grouped(rows, sorting, matrices, transposed=True)
+    if biases is not None:
+        for bias, span in zip(biases, _spans(sorting), strict=True):
+            before[span] += bias
+    before = before.to(tokens.dtype)
     after = _activate(before.float(), activation) * _of_rows(weights, sorting)
     return after.to(tokens.dtype), before if keep_input else None
 

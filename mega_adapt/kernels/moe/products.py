@@ -72,6 +72,7 @@ def _activated_kernel(
     tiles: tl.tensor,
     matrices: tl.tensor,
     distances: tl.tensor,
+    biases: tl.tensor,
     after: tl.tensor,
     before: tl.tensor,  # None keeps nothing for backward
     K: tl.constexpr,
@@ -100,6 +101,8 @@ def _activated_kernel(
     token = tokens + (slot // K).to(tl.int64) * HIDDEN
     product = _multiply(token, matrix + source * COLUMN_STRIDE, HIDDEN, STRIDE, DEPTH)
 
+    if biases is not None:
+        product += tl.load(biases + expert * (parts * WIDTH) + source)[None, :]
     product = product.to(tokens.dtype.element_ty)  # as backward will see it
     if GATED:
         a, b = _halves(product)
@@ -202,21 +205,24 @@ def activated_product(
     weights: Tensor,
     sorting: Sorting,
     matrices: Sequence[Tensor],
+    biases: Tensor | None,
     activation: Activation,
     keep_input: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """`after`, and `before` if it is asked for."""
     first, parts = matrices[0], 1 + activation.gated
     width, hidden = first.size(0) // parts, first.size(1)
-    after = tokens.new_empty(weights.numel(), width)
-    before = tokens.new_empty(weights.numel(), parts * width) if keep_input else None
+    count = sorting.slot_of_row.size(0)
+    after = tokens.new_empty(count, width)
+    before = tokens.new_empty(count, parts * width) if keep_input else None
     launch, tiling = tiled(_activated_kernel, "activated", tokens)
     distances, multiple = table_of(matrices, first)
     columns = tiling.columns // parts
+    operands = tokens, weights, sorting.slot_of_row, sorting.tiles, first, distances
     sizes = weights.size(1), hidden, width, *first.stride(), multiple
     launch(
         _programs(sorting, width, columns),
-        (tokens, weights, sorting.slot_of_row, sorting.tiles, first, distances, after, before),
+        (*operands, biases, after, before),
         (*sizes, *activation, TILE_ROWS, columns, tiling.depth),
     )
     return after, before
@@ -235,7 +241,7 @@ def activated_product_backward(
     hidden, width = first.shape
     launch, tiling = tiled(_activated_backward_kernel, "activated_backward", upstream)
     distances, multiple = table_of(matrices, first)
-    d_before, after = torch.empty_like(before), before.new_empty(weights.numel(), width)
+    d_before, after = torch.empty_like(before), before.new_empty(before.size(0), width)
     shares = weights.new_zeros(*weights.shape, -(-width // tiling.columns), dtype=torch.float32)
     operands = upstream, weights, sorting.slot_of_row, sorting.tiles, first, distances
     sizes = weights.size(1), hidden, width, *first.stride()[::-1], multiple

@@ -81,10 +81,11 @@ def weight_gradients(
     height, width = first.shape
     launch, tiling = tiled(_weight_gradients_kernel, "weight_gradients", rows)
     distances, multiple = table_of(totals, first)
+    columns = min(tiling.columns, max(1 << (width - 1).bit_length(), 16))
     sides = (tokens, rows) if tokens_first else (rows, tokens)
     sizes = sorting.row_of_slot.size(1), height, width
     launch(
-        (-(-height // _LINES) * -(-width // tiling.columns), len(totals)),
+        (-(-height // _LINES) * -(-width // columns), len(totals)),
         (*sides, sorting.slot_of_row, sorting.offsets, first, distances),
-        (*sizes, tokens_first, add, multiple, ABSENT, _LINES, tiling.columns, tiling.depth),
+        (*sizes, tokens_first, add, multiple, ABSENT, _LINES, columns, tiling.depth),
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ...kernels.internals import assert_on_device
 from ...kernels.moe.options import Activation, Sorting
 from .._device import FLOAT_TYPES, kernels_for
 from .sorting import sort_by_expert
@@ -24,11 +25,15 @@ def run_experts(
     second: Sequence[Tensor],
     activation: Activation,
     fusion: bool = False,
+    biases: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None,
+    rows: int | None = None,
 ) -> Tensor:
     """For each token, the sum over its slots of second[e] @ (weight * f(first[e] @ token)).
 
     `tokens` is [tokens, hidden]. `weights` and `chosen` are [tokens, k], and an id e outside
     range(len(first)) marks an empty slot. `fusion` is Megatron's `gradient_accumulation_fusion`.
+    `biases` follow the first and the second product, and the second are weighted too. A caller who
+    knows that at most `rows` slots are full saves the memory of the others.
     """
     if tokens.dim() != 2 or weights.shape != chosen.shape or chosen.shape[:1] != tokens.shape[:1]:
         raise ValueError(
@@ -40,8 +45,32 @@ def run_experts(
     if tokens.dtype not in FLOAT_TYPES:
         raise TypeError(f"The experts take float32, float16 or bfloat16; got {tokens.dtype}.")
     sorting = sort_by_expert(chosen, len(first))
+    if rows is not None:
+        assert_on_device(sorting.offsets[-1] <= rows, "More slots are full than `rows` allows.")
+        sorting = sorting._replace(slot_of_row=sorting.slot_of_row[:rows])
     settings = sorting, activation, fusion, torch.is_grad_enabled()
-    return _Experts.apply(settings, tokens.contiguous(), weights.contiguous(), *first, *second)
+    operands = settings, tokens.contiguous(), weights.contiguous()
+    if biases is None:
+        return _Experts.apply(*operands, None, *first, *second)
+    inner, outer = map(_stacked, biases, (first, second))
+    output = _Experts.apply(*operands, inner, *first, *second)
+    return output.addmm(_by_expert(weights, chosen, len(first)).to(outer.dtype), outer)
+
+
+def _stacked(biases: Sequence[Tensor], matrices: Sequence[Tensor]) -> Tensor:
+    stacked, shape = torch.stack(tuple(biases)), (len(matrices), matrices[0].size(0))
+    if (stacked.shape, stacked.device) != (shape, matrices[0].device):
+        raise ValueError(
+            f"These experts need biases of {list(shape)} on {matrices[0].device}; got "
+            f"{list(stacked.shape)} on {stacked.device}."
+        )
+    return stacked.to(matrices[0].dtype)
+
+
+def _by_expert(weights: Tensor, chosen: Tensor, experts: int) -> Tensor:
+    """[tokens, experts]. The empty slots go to a column on either side, which is cut off."""
+    columns = chosen.long().clamp(-1, experts) + 1
+    return weights.new_zeros(len(weights), experts + 2).scatter_add(1, columns, weights)[:, 1:-1]
 
 
 def _alike(matrices: Sequence[Tensor], shape: tuple[int, int], tokens: Tensor) -> Sequence[Tensor]:
@@ -73,13 +102,18 @@ def _matrices(
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, settings: tuple[Any, ...], tokens: Tensor, weights: Tensor, *parameters: Tensor
+        ctx: Any,
+        settings: tuple[Any, ...],
+        tokens: Tensor,
+        weights: Tensor,
+        biases: Tensor | None,
+        *parameters: Tensor,
     ) -> Tensor:
         sorting, ctx.activation, ctx.fusion, tracked = settings
         kernels, keep = kernels_for("moe", tokens), tracked and any(ctx.needs_input_grad)
         first, second = _matrices(parameters, tokens, ctx.activation)
         after, before = kernels.activated_product(
-            tokens, weights, sorting, first, ctx.activation, keep
+            tokens, weights, sorting, first, biases, ctx.activation, keep
         )
         if keep:
             ctx.save_for_backward(tokens, weights, before, *parameters)
@@ -94,7 +128,7 @@ class _Experts(torch.autograd.Function):
         sorting: Sorting = ctx.sorting
         kernels, upstream = kernels_for("moe", tokens), upstream.contiguous()
         first, second = _matrices(saved, tokens, ctx.activation)
-        _, for_tokens, for_weights, *for_parameters = ctx.needs_input_grad
+        _, for_tokens, for_weights, for_biases, *for_parameters = ctx.needs_input_grad
 
         def gradients(half: int, rows: Tensor, of_tokens: Tensor) -> list[Tensor | None]:
             def compute(totals: Sequence[Tensor | None], add: bool) -> None:
@@ -110,4 +144,13 @@ class _Experts(torch.autograd.Function):
         del after
         d_first = gradients(0, d_before, tokens)
         d_tokens = kernels.combined_product(d_before, sorting, first, False) if for_tokens else None
-        return None, d_tokens, d_weights if for_weights else None, *d_first, *d_second
+        d_biases = _sums_by_expert(d_before, sorting) if for_biases else None
+        return None, d_tokens, d_weights if for_weights else None, d_biases, *d_first, *d_second
+
+
+def _sums_by_expert(rows: Tensor, sorting: Sorting) -> Tensor:
+    """A bias is the weight of an input that is always 1. The narrowest product has 16 of those."""
+    ones = rows.new_ones(sorting.row_of_slot.size(0), 16)
+    sums = rows.new_empty(sorting.counts.size(0), rows.size(1), 16)
+    kernels_for("moe", rows).weight_gradients(rows, ones, sorting, sums.unbind(), False, False)
+    return sums[..., 0].contiguous()
