@@ -12,17 +12,12 @@ from torch import Tensor
 
 from benchmarks import measure
 from benchmarks.models import MODELS, Model
+from benchmarks.moe_layer import preferences
 
 FLOOR, OURS = "six dense products", "mega_adapt"
 ROUTINGS = "even", "skewed"
 CALLS = 4  # in a turn, so that the host is ahead of the GPU, as in a step
 Run = Callable[[], object]
-
-
-def preferences(experts: int, routing: str) -> Tensor:
-    """Added to noisy scores. Skewed, the n-th most popular expert is wanted 1 / n as much."""
-    ranks = torch.randperm(experts, generator=torch.Generator().manual_seed(0)) + 1.0
-    return (-ranks.log() if routing == "skewed" else 0 * ranks).cuda()
 
 
 class Layer:

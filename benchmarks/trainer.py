@@ -75,7 +75,7 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
     )
 
 
-def _fill_weights(gpt: GPTModel) -> None:
+def fill_weights(gpt: torch.nn.Module) -> None:
     """From their names, so that both stacks start from the same model."""
     for name, weight in gpt.named_parameters():
         if weight.dim() > 1:  # the norms start at 1
@@ -107,7 +107,7 @@ class Trainer:
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="rope",
         ).cuda()
-        _fill_weights(gpt)
+        fill_weights(gpt)
         buckets = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=True,

@@ -19,7 +19,7 @@ _zeros: dict[tuple[Any, ...], Tensor] = {}
 
 
 def deliver(
-    parameters: Sequence[Tensor], needed: Sequence[bool], fusion: bool, compute: Compute
+    parameters: Sequence[Any], needed: Sequence[bool], fusion: bool, compute: Compute
 ) -> list[Tensor | None]:
     """Returns what autograd gets for each parameter."""
     first, count = parameters[0], len(parameters)
@@ -28,7 +28,7 @@ def deliver(
     through_autograd = []
     # Under Megatron's `fusion`, its layers add to main_grad even for torch.autograd.grad.
     direct = fusion or backward_reaches_every_leaf()
-    zeros, stand_ins, shape = None, (), first.shape
+    zeros, shape = None, first.shape
     for index, parameter in enumerate(parameters):
         if not needed[index]:
             continue
