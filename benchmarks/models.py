@@ -15,6 +15,7 @@ class Model(NamedTuple):
     tied: bool = False
     experts: int | None = None
     top_k: int = 1
+    routing: str | None = None  # "even" or "skewed", in place of what the router would choose
     microbatch: int = 16384  # tokens
     microbatches: int = 4
     # The pip stack stores every attention score, and needs fewer tokens to fit an 80 GB card.
@@ -41,4 +42,10 @@ MODELS = {
     "8B-slice": Model(8, 4096, 14336, 32, 8, 128, 32064, 4096),
     "MoE-16": _MOE._replace(experts=16, pip_microbatch=16384),
     "MoE-128": _MOE._replace(experts=128),
+}
+WITH_ROUTINGS = MODELS | {
+    f"{name}-{routing}": model._replace(routing=routing)
+    for name, model in MODELS.items()
+    for routing in ("even", "skewed")
+    if model.experts
 }

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 STACKS = ("te", "pip")
 # The features that a step's time can depend on.
-FEATURES = ("losses", "head", "grad_buckets", "attention", "layers", "aux_losses", "optimizer")
+FEATURES = (
+    *("losses", "head", "grad_buckets", "attention", "layers", "aux_losses", "optimizer"),
+    "moe",
+)
 HELP = (
     f"a stack ({' or '.join(STACKS)}), then any of: +us; +FEATURE, for that feature of ours "
     f"alone ({', '.join(FEATURES)}); +head=MIB, with +us; +no-check, without the NaN check; "

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import measure, rows, step_report, turns
-from benchmarks.models import MODELS, Model
+from benchmarks.models import MODELS, WITH_ROUTINGS, Model
 from benchmarks.processes import Processes
 from benchmarks.rows import Row
 from benchmarks.step_report import Figures
@@ -45,11 +45,13 @@ def require_same_training(name: str, turn: Turn, reference: Turn) -> None:
             sys.exit(f"{name} has the loss and gradient norm {found}, and the first row {wanted}.")
 
 
-def require_ran(row: Row, turn: Turn) -> None:
+def require_ran(model: Model, row: Row, turn: Turn) -> None:
     ran = {"losses" if name == "head" else name for name in turn.ran}  # the head has the loss too
     expected = {"losses", "grad_buckets", "layers", "optimizer"}
     if row.stack == "pip":
         expected.add("attention")
+    if model.experts:
+        expected.add("moe")
     if idle := expected.intersection(row.features) - ran:
         sys.exit(
             f"In {row.name}, our {' and '.join(sorted(idle))} did not run: nothing to compare."
@@ -80,11 +82,15 @@ class Comparison:
         }
 
     def time(self, options: argparse.Namespace) -> None:
+        # The experts' products have hundreds of shapes, and cuBLAS plans each when it first meets
+        # it. So an untimed turn goes first, through the very steps that the timed ones repeat.
+        for row in self.field if self.model.experts else ():
+            self._call(turns.take, row, 1.5 * options.seconds)
         for index, row in schedule(self.field, options.rounds, options.other_rounds):
             turn = self.taken[row][index] = self._call(turns.take, row, options.seconds)
             print(f"  {row.name}: {', '.join(f'{ms:.0f}' for ms in turn.ms)} ms", flush=True)
             require_same_training(row.name, turn, self.taken[self.field[0]][0])
-            require_ran(row, turn)
+            require_ran(self.model, row, turn)
 
     def figures(self, peak_tflops: float | None) -> dict[str, Figures]:
         profiles = {row: self._call(turns.profile, row) for row in self.field}
@@ -107,15 +113,15 @@ class Comparison:
 
 def compare(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Figures]]]:
     with Processes() as processes:
-        first = MODELS[options.models[0]]
+        first = WITH_ROUTINGS[options.models[0]]
         rivals = {row.rival: row for row in options.rows if not row.graphs}
         for rehearsal in [processes.call(turns.rehearse, first, row) for row in rivals.values()]:
             rehearsal.result()
         comparisons = {}
         for name in options.models:
             print(f"{name} model", flush=True)
-            if field := [row for row in options.rows if can_run(MODELS[name], row)]:
-                comparisons[name] = Comparison(MODELS[name], field, processes)
+            if field := [row for row in options.rows if can_run(WITH_ROUTINGS[name], row)]:
+                comparisons[name] = Comparison(WITH_ROUTINGS[name], field, processes)
                 comparisons[name].time(options)
         # The profiler slows later launches, so it waits until every model has been timed.
         for name, comparison in reversed(comparisons.items()):
@@ -125,7 +131,8 @@ def compare(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Figure
 def parse_options() -> argparse.Namespace:
     parser = measure.options_parser(__doc__)
     add, usual = parser.add_argument, "(default: %(default)s)"
-    add("--models", nargs="+", type=_model_name, default=list(MODELS), help=usual)
+    routings = "an MoE model's name may end in -even or -skewed, for that routing"
+    add("--models", nargs="+", type=_model_name, default=list(MODELS), help=f"{routings} {usual}")
     add("--rows", nargs="+", default=ROWS, help=f"each is {rows.HELP} {usual}")
     add("--rounds", type=int, default=5, help=f"turns of the first three rows {usual}")
     add("--other-rounds", type=int, default=2, help=f"turns of each other row {usual}")
@@ -142,10 +149,10 @@ def parse_options() -> argparse.Namespace:
 
 
 def _model_name(text: str) -> str:
-    for name in MODELS:
+    for name in WITH_ROUTINGS:
         if name.lower() == text.lower().strip(" ,").replace(" ", "-"):
             return name
-    raise argparse.ArgumentTypeError(f"the models are {', '.join(MODELS)}, not {text!r}")
+    raise argparse.ArgumentTypeError(f"the models are {', '.join(WITH_ROUTINGS)}, not {text!r}")
 
 
 def main() -> None:

@@ -17,6 +17,8 @@ _COLUMNS = {
     "speed_over_stock": ("over stock", "{:.3f}x"),
     "tokens_per_second": ("tokens/s", "{:,}"),
     "share_of_peak": ("of peak", "{:.1%}"),
+    "gpu_ms": ("GPU ms", "{:.0f}"),
+    "gpu_share": ("of first", "{:.3f}"),
     "idle_share": ("GPU idle", "{:.1%}"),
     "peak_mib": ("peak MiB", "{:,}"),
     "activation_mib": ("activations", "{:,}"),
@@ -41,6 +43,7 @@ def figures(
 ) -> dict[str, Figures]:
     """`speed` is against the first row, and `speed_over_stock` against the same row without us."""
     first = next(iter(taken.values()))
+    first_gpu_ms = profiles[next(iter(taken))]["busy_ms"]
     stocks = {row.set_up: turns for row, turns in taken.items() if not row.features}
     results = {}
     for row, turns in taken.items():
@@ -53,6 +56,8 @@ def figures(
             "speed_over_stock": stock and statistics.median(speeds(turns, stock)),
             "tokens_per_second": round(model.tokens / ms * 1000),
             "share_of_peak": peak_tflops and round(model.flops / ms / peak_tflops / 1e9, 4),
+            "gpu_ms": profiles[row]["busy_ms"],
+            "gpu_share": round(profiles[row]["busy_ms"] / first_gpu_ms, 4),
             "idle_share": round(max(1 - profiles[row]["busy_ms"] / ms, 0), 4),
             "peak_mib": round(turns[0].peak_mib),
             "resting_mib": round(turns[0].resting_mib),
@@ -75,4 +80,6 @@ def table(rows: Mapping[str, Figures]) -> str:
     for name, row in rows.items():
         kinds = ", ".join(f"{kind} {ms:.0f}" for kind, ms in row["profile"]["kinds"].items())
         lines.append(f"{name}, GPU ms: {kinds}")
+    if loads := next(iter(rows.values()))["profile"].get("busiest_experts"):
+        lines.append(f"The busiest expert's tokens over the mean, by layer: {loads}")
     return "\n".join(lines)

@@ -19,6 +19,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from benchmarks.models import Model
@@ -43,6 +45,10 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
             moe_router_fusion=te,
             qk_layernorm=True,
         )
+    if model.routing == "even":  # Megatron draws the logits at random
+        options.update(moe_router_force_load_balancing=True)
+    if model.routing == "skewed":  # and adds a fixed draw for each expert, of the same spread
+        options.update(moe_router_force_biased=-1.0)
     if row.graphs:
         options.update(cuda_graph_impl="local", cuda_graph_warmup_steps=1)
     return TransformerConfig(
@@ -141,7 +147,23 @@ class Trainer:
         _, norm, _ = self.optimizer.step()
         return torch.stack(losses).mean().item(), float(norm)
 
+    def busiest_experts(self) -> list[float]:
+        """For each MoE layer, its busiest expert's tokens in one microbatch, over the mean."""
+        loads: list[Tensor] = []
+        hooks = [
+            module.register_forward_hook(lambda _, __, routing: loads.append(routing[1].sum(0)))
+            for module in self.ddp.modules()
+            if isinstance(module, TopKRouter)
+        ]
+        if hooks:
+            self.step(1)
+        for hook in hooks:
+            hook.remove()
+        return [round((load.max() / load.float().mean()).item(), 2) for load in loads]
+
     def close(self) -> None:
         """Lets go of what Megatron's globals would keep on the GPU."""
         self.config.no_sync_func = None
         parallel_state.get_global_memory_buffer().buffer.clear()
+        if self.config.num_moe_experts and hasattr(moe_utils, "RandomSTEShared"):
+            moe_utils.RandomSTEShared._cache.clear()  # the next model may have more experts

@@ -82,7 +82,8 @@ def profile(model: Model, row: Row, microbatch: int) -> dict[str, Any]:
     with _trainer(model, row, microbatch) as trainer:
         for _ in range(2):
             trainer.step(1)
-        return kernel_kinds.profile(trainer.step)
+        found = kernel_kinds.profile(trainer.step)
+        return found | {"busiest_experts": trainer.busiest_experts()}
 
 
 @functools.lru_cache(1)

@@ -45,6 +45,14 @@ class TestTrainer(DistributedTest):
         assert with_te_flags.config.transformer_impl == "transformer_engine"
         assert with_te_flags.step() == pytest.approx(whole, rel=2e-3)
 
+    def test_skewed_routing_has_a_busy_expert_and_even_routing_has_none(self):
+        initialize_model_parallel()
+        model, busiest = TINY._replace(layers=1, experts=16, top_k=2, microbatch=1024), {}
+        for routing in "even", "skewed":
+            trainer = Trainer(model._replace(routing=routing), read_row("pip+us"), 1024)
+            (busiest[routing],) = trainer.busiest_experts()
+        assert busiest["even"] < 1.4 < 2 < busiest["skewed"]
+
 
 def test_rows_are_read_as_typed_and_refused_by_name():
     assert read_row(" TE + us + Head=512,") == read_row("te+us+head=512")
@@ -67,8 +75,11 @@ def test_a_rival_that_trains_otherwise_or_never_ran_stops_the_run():
         with pytest.raises(SystemExit, match="first row"):
             step.require_same_training("row", wrong, turn())
     with pytest.raises(SystemExit, match="our layers and losses did not run"):
-        step.require_ran(read_row("te+us"), turn(ran=["grad_buckets", "optimizer"]))
-    step.require_ran(read_row("te+us"), turn(ran=["grad_buckets", "head", "layers", "optimizer"]))
+        step.require_ran(TINY, read_row("te+us"), turn(ran=["grad_buckets", "optimizer"]))
+    dense = turn(ran=["grad_buckets", "head", "layers", "optimizer"])
+    step.require_ran(TINY, read_row("te+us"), dense)
+    with pytest.raises(SystemExit, match="our moe did not run"):
+        step.require_ran(TINY._replace(experts=4), read_row("te+us"), dense)
 
 
 def test_speeds_are_paired_by_round_and_idle_time_is_what_no_kernel_covers():
@@ -78,10 +89,12 @@ def test_speeds_are_paired_by_round_and_idle_time_is_what_no_kernel_covers():
     te, pip, ours = rows = [read_row(name) for name in ("te", "pip", "pip+us")]
     taken = {te: {0: turn(100), 1: turn(50)}, pip: {0: turn(400)}, ours: {0: turn(190, 200, 900)}}
     sizes, profiles = dict.fromkeys(rows, 32), dict.fromkeys(rows, profile)
+    profiles[te] = profile | {"busy_ms": 62.5}
     found = step_report.figures(TINY, taken, sizes, profiles, 1e-4)
     assert (found["pip+us"]["speed"], found["pip+us"]["speed_over_stock"]) == (0.5, 2)
     assert (found["pip+us"]["idle_share"], found["pip+us"]["tokens_per_second"]) == (0.75, 320)
     assert found["pip+us"]["share_of_peak"] == pytest.approx(TINY.flops / 0.2 / 1e8, abs=1e-4)
+    assert (found["pip+us"]["gpu_ms"], found["pip+us"]["gpu_share"]) == (50, 0.8)
     assert "2.000x" in step_report.table(found)
 
 
