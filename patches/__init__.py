@@ -10,6 +10,7 @@ from .grad_buckets import GRAD_BUCKETS
 from .head import HEAD
 from .layers import LAYERS
 from .losses import LOSSES
+from .moe import MOE
 from .optimizer import OPTIMIZER
 from .parallel_state import PARALLEL_STATE
 from .pipeline_layers import PIPELINE_LAYERS
@@ -23,6 +24,7 @@ FEATURES = (
     ATTENTION,
     OPTIMIZER,
     LAYERS,
+    MOE,
     PIPELINE_LAYERS,
     SEQUENCE_PARALLEL,
     AUX_LOSSES,

@@ -1,7 +1,7 @@
 """Every private name of torch and Triton that we use. test_internals.py checks each of them."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -66,6 +66,37 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     everywhere = torch.nn.modules.module
     hooks = module._backward_hooks, module._backward_pre_hooks
     return any((*hooks, everywhere._global_backward_hooks, everywhere._global_backward_pre_hooks))
+
+
+def hooks_around(modules: Iterable[torch.nn.Module]) -> list[tuple[Any, Callable[..., Any]]]:
+    """Each hook that calling these modules would run or set, with its module or else None."""
+    everywhere = torch.nn.modules.module
+    kinds = [
+        (None, everywhere._global_forward_pre_hooks),
+        (None, everywhere._global_forward_hooks),
+        (None, everywhere._global_backward_pre_hooks),
+        (None, everywhere._global_backward_hooks),
+    ] + [
+        (each, hooks)
+        for each in modules
+        for hooks in (
+            each._forward_pre_hooks,
+            each._forward_hooks,
+            each._backward_pre_hooks,
+            each._backward_hooks,
+        )
+        if hooks
+    ]
+    return [(module, hook) for module, hooks in kinds for hook in hooks.values()]
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """By name. An attribute takes a microsecond to find, and a layer has hundreds of experts."""
+    return module._parameters
+
+
+def is_under_torch_fsdp(module: torch.nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in vars(module)
 
 
 def process_groups_of_this_rank() -> Collection[Any]:

@@ -38,6 +38,7 @@ DUE = {
     "layers bias_dropout_add_fused_train": lambda case: (
         case.model["bias_dropout_fusion"] and not case.model["add_bias_linear"]
     ),
+    "moe MoELayer.forward": lambda case: "num_moe_experts" in case.model,
     "pipeline_layers": lambda case: case.pp > 1 or case.noop_chunks,
     "sequence_parallel": lambda case: case.model["sequence_parallel"] and not case.te_spec,
     "aux_losses": lambda case: "num_moe_experts" in case.model,

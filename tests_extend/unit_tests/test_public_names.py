@@ -65,6 +65,7 @@ FEATURES = {
     "parallel_state",
     "cpu",
     "layers",
+    "moe",
     "optimizer",
 }
 

@@ -53,6 +53,7 @@ SKELETON = {
     "transformer/transformer_config.py": "class TransformerConfig: pass",
     "transformer/transformer_block.py": "",
     "transformer/transformer_layer.py": "",
+    "transformer/moe/moe_layer.py": "class MoELayer: pass",
     "transformer/moe/moe_utils.py": "",
     "transformer/moe/router.py": "class TopKRouter: pass",
     "models/gpt/gpt_layer_specs.py": "",

@@ -1,0 +1,25 @@
+"""The `moe` feature: a mixture-of-experts layer whose routing stays on the GPU.
+
+It issues the very collectives that stock does, so any one rank may leave a call to stock.
+"""
+
+from ..._engine import Feature, Patch, deferred_imports
+
+with deferred_imports(__name__):  # they import torch
+    from . import layer as _layer
+
+MOE = Feature(
+    "moe",
+    swaps=True,
+    patches=(
+        Patch(
+            "MoELayer.forward",
+            ("megatron.core.transformer.moe.moe_layer",),
+            _layer.in_one_pass,
+            mode="watch",
+            needs=("self", "hidden_states", "intermediate_tensors", "padding_mask"),
+            knows=("input_ids", "packed_seq_params", "replay_topk_idx"),
+            reads=("attn_tp_group", "moe_layer_recompute"),
+        ),
+    ),
+)

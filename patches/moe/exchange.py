@@ -1,0 +1,137 @@
+"""Takes each token to the ranks of its experts, and brings the results back.
+
+Every collective here is the one that Megatron's dispatcher issues at the same point, with the same
+sizes, types and meaning, and their backward passes come in the same order. So all ranks arrive,
+whether they run this or stock.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.moe.routing import from_dense
+from ...ops.moe.sorting import combine_rows, gather_rows, gather_weights, sort_by_expert
+from ..layers.serving import megatron
+from .local_experts import LocalExperts
+
+_ROUTER_TYPES = {"fp32": torch.float32, "fp64": torch.float64}
+
+
+def through_experts(
+    dispatcher: Any, experts: LocalExperts, hidden_states: Tensor, weights: Tensor, chosen: Tensor
+) -> Tensor:
+    """The weighted sum of each token's experts, plus any shared experts that overlap with them."""
+    if dispatcher.ep_size * dispatcher.tp_size == 1:
+        way = _on_this_rank
+    elif type(dispatcher).__name__ == "MoEAllGatherTokenDispatcher":
+        way = _by_all_gather
+    else:
+        way = _by_all_to_all
+    output = way(dispatcher, experts, hidden_states, weights, chosen).view(hidden_states.shape)
+    shared = dispatcher.shared_experts
+    return output if shared is None else output + shared.get_output()
+
+
+def _on_this_rank(
+    dispatcher: Any, experts: LocalExperts, hidden_states: Tensor, weights: Tensor, chosen: Tensor
+) -> Tensor:
+    if (shared := dispatcher.shared_experts) is not None:
+        shared.pre_forward_comm(hidden_states)
+        shared.linear_fc1_forward_and_act()
+    output = experts(hidden_states.flatten(0, -2), weights, chosen)
+    if shared is not None:
+        shared.linear_fc2_forward()
+        shared.post_forward_comm()
+    return output
+
+
+def _by_all_to_all(
+    dispatcher: Any, experts: LocalExperts, hidden_states: Tensor, weights: Tensor, chosen: Tensor
+) -> Tensor:
+    stock, shared = megatron("transformer.moe.token_dispatcher"), dispatcher.shared_experts
+    ep, tp, local = dispatcher.ep_size, dispatcher.tp_size, dispatcher.num_local_experts
+    ep_rank, tp_rank = dispatcher.local_expert_indices[0] // local, dispatcher.tp_rank
+    sorting = sort_by_expert(chosen, ep * local)
+    counts = _gathered(sorting.counts.long(), dispatcher.tp_ep_group)
+    # By the sender's tensor-parallel rank and expert rank, then the receiver and its expert.
+    counts = counts.view(ep, tp, ep, local).transpose(0, 1)
+    sizes = counts.sum(3).to("cpu", non_blocking=True)
+    sizes_arrived = torch.cuda.current_stream().record_event()
+
+    if shared is not None:
+        shared.pre_forward_comm(hidden_states)
+    rows = gather_rows(hidden_states.flatten(0, -2), sorting)
+    wire_type = _router_type(dispatcher, hidden_states)
+    row_weights = gather_weights(weights, sorting).view(-1).to(wire_type)
+    sizes_arrived.synchronize()  # the layer's one wait, behind which the GPU gathers the rows
+    sent, arriving = sizes[tp_rank, ep_rank].tolist(), sizes[:, :, ep_rank].tolist()
+    received, by_shard = arriving[tp_rank], list(map(sum, arriving))
+
+    rows = _all_to_all(dispatcher, rows, received, sent)
+    if shared is not None:
+        shared.linear_fc1_forward_and_act(rows)
+    row_weights = _all_to_all(dispatcher, row_weights, received, sent)
+    if tp > 1:  # each shard of an expert needs all of its rows
+        rows = _gathered(rows, dispatcher.tp_group, output_split_sizes=by_shard)
+        row_weights = _gathered(row_weights, dispatcher.tp_group, output_split_sizes=by_shard)
+
+    # The rows stay as they came, in a run for each sender and expert.
+    run_of_row = counts[:, :, ep_rank].flatten()
+    run_of_row = torch.repeat_interleave(run_of_row, output_size=len(rows))
+    rows = experts(rows, row_weights.float()[:, None], run_of_row[:, None] % local)
+
+    if tp > 1:
+        rows = stock.reduce_scatter_to_sequence_parallel_region(
+            rows.to(wire_type), group=dispatcher.tp_group, input_split_sizes=by_shard
+        ).to(rows.dtype)
+    rows = _all_to_all(dispatcher, rows, sent, received)
+    if shared is not None:
+        shared.linear_fc2_forward(rows)
+        shared.post_forward_comm()
+    return combine_rows(rows, sorting)
+
+
+def _by_all_gather(
+    dispatcher: Any, experts: LocalExperts, hidden_states: Tensor, weights: Tensor, chosen: Tensor
+) -> Tensor:
+    stock, group = megatron("transformer.moe.token_dispatcher"), dispatcher.tp_ep_group
+    first, local = dispatcher.local_expert_indices[0], dispatcher.num_local_experts
+    wire_type = _router_type(dispatcher, hidden_states)
+    shape, columns = (len(chosen), 1 + dispatcher.ep_size * local), chosen.long() + 1
+    routing_map = chosen.new_zeros(shape, dtype=torch.bool).scatter_(1, columns, True)
+    probs = weights.new_zeros(shape).scatter(1, columns, weights).to(wire_type)
+    # Column 0 took the empty slots.
+    routing_map = _gathered(routing_map[:, 1:], group)[:, first : first + local]
+    probs = _gathered(probs[:, 1:], group)[:, first : first + local]
+    tokens = _gathered(hidden_states.flatten(0, -2), group)
+    weights, chosen = from_dense(probs, routing_map, chosen.size(1))
+
+    if dispatcher.ep_size == 1:
+        output = experts(tokens, weights, chosen)
+    else:  # most slots are empty, and one wait spares us keeping memory for them
+        sorting = sort_by_expert(chosen, local)
+        count = int(sorting.offsets[-1])
+        expert_of_row = chosen.flatten()[sorting.slot_of_row[:count], None]
+        rows = gather_rows(tokens, sorting, count)
+        rows = experts(rows, gather_weights(weights, sorting, count), expert_of_row)
+        output = combine_rows(rows, sorting)
+    summed = stock.reduce_scatter_to_sequence_parallel_region(output.to(wire_type), group=group)
+    return summed.to(output.dtype)  # type: ignore[no-any-return]
+
+
+def _router_type(dispatcher: Any, hidden_states: Tensor) -> torch.dtype:
+    """In which Megatron sends the weights, and sums the results of different ranks."""
+    return _ROUTER_TYPES.get(dispatcher.config.moe_router_dtype, hidden_states.dtype)
+
+
+def _gathered(mine: Tensor, group: Any, **sizes: list[int]) -> Tensor:
+    gather = megatron("transformer.moe.token_dispatcher").gather_from_sequence_parallel_region
+    return gather(mine, group=group, **sizes)  # type: ignore[no-any-return]
+
+
+def _all_to_all(dispatcher: Any, rows: Tensor, received: list[int], sent: list[int]) -> Tensor:
+    # Newer releases ask for NCCL's own stream while shared experts overlap with it.
+    options = {"use_nccl_stream": True} if getattr(dispatcher, "use_nccl_stream", False) else {}
+    exchange = megatron("transformer.moe.token_dispatcher").all_to_all
+    return exchange(dispatcher.ep_group, rows, received, sent, **options)  # type: ignore[no-any-return]

@@ -1,0 +1,77 @@
+"""A whole pass through MoELayer. Its stages stay Megatron's, for schedules that call them singly."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..._engine import Record
+from ..layers.serving import is_traced, megatron
+from . import exchange, stock_cases
+from .local_experts import LocalExperts
+from .router import route
+
+
+def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        intermediate_tensors: Any,
+        padding_mask: Tensor | None,
+        **routing: Any,
+    ) -> Any:
+        experts = None if is_traced(record) else _served(self, hidden_states, intermediate_tensors)
+        if experts is None:
+            return original(self, hidden_states, intermediate_tensors, padding_mask, **routing)
+        if padding_mask is not None:
+            padding_mask = padding_mask.transpose(0, 1).bool()
+        compute = functools.partial(_compute, self, experts, record, **routing)
+        if self.moe_layer_recompute and self.training:
+            checkpoint = megatron("tensor_parallel").checkpoint
+            return checkpoint(compute, False, hidden_states, padding_mask), None
+        return compute(hidden_states, padding_mask), None
+
+    def _served(layer: Any, hidden_states: Tensor, staged: Any) -> LocalExperts | None:
+        if not record.enabled:
+            return None
+        if reason := stock_cases.why_stock(layer, staged):
+            record.takes(reason)
+            return None
+        experts = LocalExperts(layer.experts, record)
+        return experts if record.takes(experts.why_stock(hidden_states)) else None
+
+    return forward
+
+
+def _compute(
+    layer: Any,
+    experts: LocalExperts,
+    record: Record,
+    hidden_states: Tensor,
+    padding_mask: Tensor | None,
+    replay_topk_idx: Tensor | None = None,
+    **routing: Any,
+) -> Tensor:
+    config = layer.config
+    shared = layer.shared_experts_compute(hidden_states)
+    with _replaying(layer.router, replay_topk_idx):
+        weights, chosen = route(layer.router, hidden_states, padding_mask, record, **routing)
+    if config.moe_latent_size:
+        hidden_states, _ = layer.fc1_latent_proj(hidden_states)
+    output = exchange.through_experts(
+        layer.token_dispatcher, experts, hidden_states, weights, chosen
+    )
+    if config.moe_latent_size:
+        if getattr(config, "moe_use_norm_before_up_proj", False):
+            output = layer.fc2_norm(output)
+        output, _ = layer.fc2_latent_proj(output)
+    return output if shared is None else output + shared
+
+
+def _replaying(router: Any, chosen: Tensor | None) -> Any:
+    if chosen is None:
+        return contextlib.nullcontext()
+    replay = megatron("transformer.moe.router_replay").RouterReplay
+    return replay.replay_indices_for_call(getattr(router, "router_replay", None), chosen)

@@ -1,0 +1,137 @@
+"""This rank's experts, read from Megatron's modules at each call, since any part may be swapped."""
+
+import functools
+import inspect
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._engine import Record
+from ...kernels.internals import hooks_around, in_torch_func, is_under_torch_fsdp, own_parameters
+from ...ops._device import FLOAT_TYPES, lacks_kernels
+from ...ops.moe.experts import Activation, run_experts
+from ..layers.serving import megatron
+from . import verifying
+from .authors import is_known, other_class, replaced
+
+_EXPERTS = ("SequentialMLP", "TEGroupedMLP")
+_METHODS = ("forward", "_unfused_forward", "bias_act_func", "_apply_bias")
+_PARTS = {
+    *("MLP", "ColumnParallelLinear", "RowParallelLinear"),
+    *("TEColumnParallelLinear", "TERowParallelLinear"),
+    *("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear"),
+}
+_GATHER_HOOK = "DistributedDataParallel._make_forward_pre_hook.<locals>.hook"
+
+
+class LocalExperts:
+    """Ask `why_stock` first, which also finds the weights."""
+
+    def __init__(self, module: Any, record: Record) -> None:
+        self.module, self.record = module, record
+
+    def why_stock(self, hidden_states: Tensor) -> str | None:
+        return (
+            other_class(self.module, _EXPERTS)
+            or replaced(self.module, _METHODS)
+            or self._read_modules()
+            or self._read_weights(hidden_states)
+            or self._read_activation()
+            or _why_not_now(hidden_states)
+        )
+
+    def __call__(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        # As calling the modules would: the distributed optimizer may still be gathering weights.
+        for module, wait_for_weights in self.hooks:
+            wait_for_weights(module, ())
+        arguments = tokens, weights, chosen, self.first, self.second, self.activation
+        verifying.check(self.record, self.module.config.activation_func, *arguments)
+        return run_experts(*arguments, self.module.config.gradient_accumulation_fusion)
+
+    def _read_modules(self) -> str | None:
+        """Those that stock would call, in its order."""
+        experts = self.module
+        self.is_grouped = type(experts).__name__ == "TEGroupedMLP"
+        self.mlps = [experts] if self.is_grouped else list(experts.local_experts)
+        if reason := None if self.is_grouped else _other_part(self.mlps):
+            return reason
+        self.linears = [each for mlp in self.mlps for each in (mlp.linear_fc1, mlp.linear_fc2)]
+        if reason := _other_part(self.linears):
+            return reason
+        self.hooks = hooks_around([experts, *(() if self.is_grouped else self.mlps), *self.linears])
+        for _, hook in self.hooks:
+            if getattr(hook, "__qualname__", "") != _GATHER_HOOK or not is_known(hook):
+                return "the experts have hooks, which must see Megatron's tensors"
+        return "the model is wrapped in FSDP" if is_under_torch_fsdp(experts) else None
+
+    def _read_weights(self, hidden_states: Tensor) -> str | None:
+        if self.module.config.add_bias_linear:
+            return "the experts have biases"
+        held = [own_parameters(linear) for linear in self.linears]
+        names = _numbered(self.module.num_local_experts) if self.is_grouped else ("weight",)
+        self.first: list[Any] = [each.get(name) for each in held[::2] for name in names]
+        self.second: list[Any] = [each.get(name) for each in held[1::2] for name in names]
+        weights = self.first + self.second
+        if set(map(type, weights)) != {torch.nn.Parameter}:
+            return "the experts' weights are not plain parameters"
+        if hasattr(weights[0], "__fsdp_param__"):
+            return "the model is wrapped in FSDP"
+        if {each.dtype for each in weights} != {hidden_states.dtype}:
+            return "the tokens and the experts' weights differ in type"
+        return None
+
+    def _read_activation(self) -> str | None:
+        config = self.module.config
+        function, gated = config.activation_func, config.gated_linear_unit
+        name = _activation_names().get(function) if inspect.isroutine(function) else None
+        if name is None or any(mlp.activation_func is not function for mlp in self.mlps):
+            return "we do not know the experts' activation"
+        clamp, offset = config.activation_func_clamp_value, config.glu_linear_offset
+        if config.bias_activation_fusion:
+            if not gated or name not in ("silu", "quick_gelu"):
+                return "Megatron refuses bias_activation_fusion for this activation in experts"
+            if name == "silu":  # Megatron's fused one ignores the offset, and once the clamp too
+                clamp, offset = clamp if _fused_swiglu_clamps() else None, 0.0
+        self.activation = Activation(name, gated, *((clamp, offset) if gated else ()))
+        return None
+
+
+def _other_part(modules: list[Any]) -> str | None:
+    """Each class is judged once, and a module again only if it has a `forward` of its own."""
+    judged = {id(each) if "forward" in vars(each) else type(each): each for each in modules}
+    for module in judged.values():
+        if reason := other_class(module, _PARTS) or replaced(module, ("forward",)):
+            return reason
+    return None
+
+
+def _why_not_now(hidden_states: Tensor) -> str | None:
+    if hidden_states.dtype not in FLOAT_TYPES or type(hidden_states) is not Tensor:
+        return "the tokens are not a plain tensor of float32, float16 or bfloat16"
+    if torch.is_autocast_enabled(hidden_states.device.type) or in_torch_func():
+        return "the call is inside torch.autocast or torch.func"
+    fp8 = sys.modules.get("transformer_engine.pytorch.fp8")
+    if fp8 and fp8.FP8GlobalStateManager.is_fp8_enabled():
+        return "the call is inside Transformer Engine's fp8_autocast"
+    return lacks_kernels(hidden_states)
+
+
+@functools.cache
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(f"weight{index}" for index in range(count))
+
+
+@functools.cache
+def _activation_names() -> dict[Any, Any]:
+    experts = megatron("transformer.moe.experts")
+    names = {F.silu: "silu", F.gelu: "gelu", F.relu: "relu"}
+    return names | {getattr(experts, name): name for name in ("quick_gelu", "squared_relu")}
+
+
+@functools.cache
+def _fused_swiglu_clamps() -> bool:
+    fused = megatron("fusions.fused_bias_swiglu").weighted_bias_swiglu_impl
+    return "clamp_value" in inspect.signature(fused).parameters

@@ -1,0 +1,99 @@
+"""The layers and configs that stay with Megatron. local_experts.py judges the experts."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from ..layers.serving import megatron
+from .authors import other_class, replaced
+
+_DISPATCHERS = ("MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher")
+_LAYER_STAGES = (
+    *("route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess"),
+)
+_DISPATCHER_STAGES = (
+    *("wrap_layer_input", "preprocess", "dispatch_preprocess", "token_dispatch"),
+    *("dispatch_postprocess", "combine_preprocess", "token_combine", "combine_postprocess"),
+    "finalize_layer_output",
+)
+_PERMUTATIONS = ("permute", "unpermute", "sort_chunks_by_idxs")
+_WHOLE_PASS = ["route", "expert_compute", "postprocess"]
+
+# Releases keep adding fields that begin so. Any that is not served must be at its default.
+_WATCHED = (
+    *("moe_", "activation_func_", "glu_", "use_te_activation_func", "batch_invariant_mode"),
+    *("use_transformer_engine_op_fuser", "use_kitchen", "quant_recipe", "delay_wgrad_compute"),
+    *("overlap_dispatch_backward_with_experts_wgrad", "expert_gtp_weight_remat_size"),
+)
+_WATCHED_EXACTLY = ("fp8", "fp4", "cpu_offloading", "moe_router_padding_for_quantization")
+# How the fields begin that we serve, or that act only on the router, on shared experts, on other
+# dispatchers or together with a watched field.
+_SERVED = (
+    *("moe_router_", "moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_input_jitter_eps"),
+    *("moe_enable_routing_replay", "moe_num_hash_layers", "moe_per_layer_logging"),
+    *("moe_grad_scale_func", "moe_shared_expert_", "moe_layer_", "moe_ffn_hidden_size"),
+    *("moe_grouped_gemm", "moe_permute_fusion", "moe_token_d", "moe_shortcut_"),
+    *("moe_latent_size", "moe_use_norm_before_up_proj", "moe_paged_stash_"),
+    *("moe_flex_", "moe_deepep_", "moe_hybridep_", "moe_ncclep_"),
+    *("moe_pad_experts_for_cuda_graph_inference", "activation_func_clamp_value"),
+    "glu_linear_offset",
+)
+_OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
+
+
+def why_stock(layer: Any, intermediate_tensors: Any) -> str | None:
+    config, dispatcher = layer.config, layer.token_dispatcher
+    if intermediate_tensors is not None or _is_graphed_in_parts(layer):
+        return "Megatron's partial CUDA graphs run the layer's stages one by one"
+    if layer.training and config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
+        return "Megatron refuses tensor parallelism without sequence parallelism"
+    if config.moe_latent_size and layer.shared_expert_overlap:
+        return "Megatron refuses to overlap shared experts with latent projections"
+    # The experts may hold a copy of the config.
+    copy = getattr(layer.experts, "config", config)
+    return (
+        _unserved_field(config)
+        or (None if copy is config else _unserved_field(copy))
+        or other_class(dispatcher, _DISPATCHERS)
+        or replaced(layer, _LAYER_STAGES)
+        or replaced(dispatcher, _DISPATCHER_STAGES)
+        or replaced(megatron("transformer.moe.token_dispatcher"), _PERMUTATIONS)
+        or _may_exceed_top_k(layer)
+    )
+
+
+def _is_graphed_in_parts(layer: Any) -> bool:
+    config = layer.config
+    if layer.fwd_execution_map != _WHOLE_PASS:
+        return True
+    if config.cuda_graph_impl != "transformer_engine":
+        return False
+    parts = getattr(config, "cuda_graph_modules", None) or config.cuda_graph_scope or ()
+    return any("moe_" in str(part) for part in parts)
+
+
+@functools.cache
+def _defaults() -> tuple[tuple[str, Any], ...]:
+    fields = dataclasses.fields(megatron("transformer.transformer_config").TransformerConfig)
+    return tuple(
+        (field.name, field.default)
+        for field in fields
+        if field.name in _WATCHED_EXACTLY
+        or (field.name.startswith(_WATCHED) and not field.name.startswith(_SERVED))
+    )
+
+
+def _unserved_field(config: Any) -> str | None:
+    for name, default in _defaults():
+        if (value := getattr(config, name, None)) and value != default:
+            return f"{name} is set"
+    if config.fine_grained_activation_offloading and _OFFLOADED & set(config.offload_modules):
+        return "the experts' activations are offloaded"
+    return None
+
+
+def _may_exceed_top_k(layer: Any) -> str | None:
+    """The other dispatcher holds every router to k experts a token, as we do."""
+    if type(layer.token_dispatcher).__name__ != "MoEAllGatherTokenDispatcher":
+        return None
+    return other_class(layer.router, ("TopKRouter",)) or replaced(layer.router, ("forward",))

@@ -1,0 +1,59 @@
+"""The `verify` setting: the experts run once more on copies, and so does a loop over them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..._engine import Record, settings
+from ...ops.moe.experts import Activation, run_experts
+from ..layers import verifying
+
+_SAMPLED = 4  # experts whose weights' gradients are compared, as all would take much memory
+
+
+def check(
+    record: Record,
+    function: Callable[[Tensor], Tensor],
+    tokens: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    first: Sequence[Tensor],
+    second: Sequence[Tensor],
+    activation: Activation,
+) -> None:
+    """`function` is the config's own activation. Nothing here involves another rank."""
+    if not settings.current.verify:
+        return
+    count = len(first)
+    sampled = sorted({index * (count - 1) // (_SAMPLED - 1) for index in range(_SAMPLED)})
+    places = [*sampled, *(count + index for index in sampled)]
+    matrices = [each.detach() for each in (*first, *second)]
+
+    def with_copies(copies: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        both = list((dict(enumerate(matrices)) | dict(zip(places, copies, strict=True))).values())
+        return both[:count], both[count:]
+
+    def ours(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
+        return run_experts(tokens, weights, chosen.clone(), *with_copies(copies), activation)
+
+    def in_a_loop(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
+        output, wide = torch.zeros_like(tokens, dtype=torch.float32), tokens.float()
+        for expert, (up, down) in enumerate(zip(*with_copies(copies), strict=True)):
+            token, slot = (chosen == expert).nonzero(as_tuple=True)
+            inner = _activate((wide[token].to(up.dtype) @ up.t()).float(), function, activation)
+            inner = (inner * weights[token, slot, None]).to(down.dtype)
+            output = output.index_add_(0, token, (inner @ down.t()).float())
+        return output.to(tokens.dtype)
+
+    tensors = tokens, weights, *(matrices[place] for place in places)
+    verifying.check(record, ours, in_a_loop, tensors)
+
+
+def _activate(x: Tensor, function: Callable[[Tensor], Tensor], options: Activation) -> Tensor:
+    if not options.gated:
+        return function(x)
+    gate, linear = x.chunk(2, -1)
+    if (limit := options.clamp) is not None:
+        gate, linear = gate.clamp(max=limit), linear.clamp(-limit, limit)
+    return function(gate) * (linear + options.offset)
