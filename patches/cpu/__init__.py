@@ -73,6 +73,7 @@ _TORCH = {
     "cuda.set_rng_state": _with(stand_ins.set_rng_state),
     "distributed.init_process_group": stand_ins.over_gloo,
     "distributed.new_group": stand_ins.over_gloo,
+    "distributed.all_gather": stand_ins.of_unequal_parts,
 }
 
 CPU = Feature(

@@ -94,3 +94,20 @@ def over_gloo(original: Callable[..., Any], record: Record) -> Callable[..., Any
         return original(**arguments)
 
     return make_group
+
+
+def of_unequal_parts(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    """NCCL gathers them, as sharded experts need, and gloo does not."""
+
+    def all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        import torch.distributed as dist
+
+        # Every rank lists the same sizes, so all of them go the same way.
+        if async_op or len({part.shape for part in tensor_list}) < 2:
+            return original(tensor_list, tensor, group=group, async_op=async_op)
+        tensor_list[dist.get_rank(group)].detach().copy_(tensor.detach())
+        for rank, part in enumerate(tensor_list):
+            dist.broadcast(part.detach(), group=group, group_src=rank)
+        return None
+
+    return all_gather

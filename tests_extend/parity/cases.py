@@ -131,8 +131,7 @@ def _recomputation(pick):
 
 def _experts(pick, tp, dp, dtype):
     dispatcher = pick("dispatcher", "alltoall", "allgather")
-    # With sharded experts, the first gathers parts of unequal size, which gloo cannot.
-    shards = 1 if dispatcher == "alltoall" else pick("expert shards", 1, tp)
+    shards = pick("expert shards", 1, tp)
     replicas = tp * dp // shards
     return {
         "num_moe_experts": 4,
