@@ -76,7 +76,7 @@ def tokens_of(rank):
     """The layer's input, and its output's gradient. The first feature is always 1."""
     both = _drawn(rank, shape=(2, LENGTH, ROWS, HIDDEN)).bfloat16().float()
     both[0, ..., 0] = 1
-    return both.unbind()
+    return both
 
 
 def _shards(layer):
@@ -134,7 +134,7 @@ class Wire(TorchDispatchMode):
 def one_pass(layer, ddp, padded=False):
     """Its figures by name, with a weight's gradient placed in its whole; and its collectives."""
     config = layer.config
-    x, upstream = (each.to(DEVICE, config.params_dtype) for each in tokens_of(dist.get_rank()))
+    x, upstream = (t.to(DEVICE, config.params_dtype, copy=True) for t in tokens_of(dist.get_rank()))
     mask = torch.arange(LENGTH) >= torch.tensor([[LENGTH - 1 - dist.get_rank()], [5]])
     ddp.zero_grad_buffer()
     with Wire() as wire, ddp.no_sync():
@@ -166,8 +166,9 @@ def in_float64(layout, shared=False, latent=None, lopsided=False):
         gate, up = linear(x, f"{name}.linear_fc1.weight", 2 * WIDTH).chunk(2, -1)
         return linear(F.silu(gate) * up, f"{name}.linear_fc2.weight", x.size(-1))
 
-    x, upstream = (torch.stack(each).double() for each in zip(*map(tokens_of, range(layout.ranks))))
-    logits = linear(x.requires_grad_(), "router.weight", EXPERTS)
+    x, upstream = torch.stack([tokens_of(rank) for rank in range(layout.ranks)], 1).double()
+    x = x.clone().requires_grad_()
+    logits = linear(x, "router.weight", EXPERTS)
     taken = logits >= logits.topk(3).values[..., -1:]
     probs = logits.masked_fill(~taken, -torch.inf).softmax(-1)
     routed = linear(x, "fc1_latent_proj.weight", inner) if latent else x

@@ -156,13 +156,16 @@ def train(scenario):
         gradients = {name: weight.main_grad.cpu().clone() for name, weight in weights_of(model)}
         logged = {}
         if config.num_moe_experts:
-            moe_utils.track_moe_metrics(1, step, None, total_loss_dict=logged, num_layers=4)
+            layers = {"num_layers": 4, "mtp_num_layers": config.mtp_num_layers}
+            moe_utils.track_moe_metrics(1, step, None, total_loss_dict=logged, **layers)
         losses += [value.item() for value in logged.values()]
         steps.append({"losses": losses, "gradients": gradients, "norm": float(stepper.step()[1])})
     if buckets.overlap_param_gather:
         ddp.disable_forward_pre_hook()
     if graphs:
-        assert model.decoder.layers[0].cudagraph_manager.cudagraph_runners[0].cudagraph_created
+        layer = model.decoder.layers[0]
+        manager = layer.cudagraph_manager_router if layer.is_moe_layer else layer.cudagraph_manager
+        assert manager.cudagraph_runners[0].cudagraph_created
         cuda_graphs.delete_cuda_graphs()
         cuda_graphs.CudaGraphManager.global_capture_stream = None  # for the next model
     return steps

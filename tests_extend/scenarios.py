@@ -18,6 +18,14 @@ _VERIFIED_TOO = ("loss", "head", "verified")
 # otherwise to fp8.
 _NO_UPDATE = {"lr": 0.0}
 _FP8 = {"fp8": "hybrid", "fp8_recipe": "delayed"}
+# Megatron draws the router's logits at random, so no rounding can send a token elsewhere.
+_MOE = {
+    "num_moe_experts": 4,
+    "moe_router_dtype": "fp32",
+    "moe_aux_loss_coeff": 0.01,
+    "moe_router_force_load_balancing": True,
+}
+_ALL_TO_ALL = _MOE | {"moe_token_dispatcher_type": "alltoall"}
 
 SCENARIOS = {
     "data-parallel": {"buckets": {"overlap_param_gather": True}},
@@ -43,6 +51,23 @@ SCENARIOS = {
             "moe_aux_loss_coeff": 0.01,
         },
         "optimizer": _NO_UPDATE,
+    },
+    "replicated-experts": {
+        "config": _ALL_TO_ALL | {"mtp_num_layers": 1},
+        "buckets": {"overlap_param_gather": True},
+        "settings": ("loss", "verified"),
+    },
+    "sharded-and-shared-experts": {
+        "config": _ALL_TO_ALL
+        | {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+        | {"moe_shared_expert_intermediate_size": 128, "moe_shared_expert_overlap": True},
+        "settings": ("loss",),
+    },
+    "gathered-and-recomputed-experts": {
+        "config": _MOE
+        | {"expert_model_parallel_size": 2, "moe_token_dispatcher_type": "allgather"}
+        | {"recompute_granularity": "selective", "recompute_modules": ["moe", "layernorm"]},
+        "settings": ("loss",),
     },
     "mtp": {"config": {"mtp_num_layers": 1}},
     "recomputation": {
@@ -75,6 +100,12 @@ SCENARIOS = {
     },
     # Last, since Megatron's graphs leave the process on a stream of their own.
     "cuda-graphs": {"config": {"cuda_graph_impl": "local"}},
+    "cuda-graphs-of-routers": {
+        "config": _ALL_TO_ALL
+        | {"moe_router_force_load_balancing": False, "moe_router_topk": 4}
+        | {"cuda_graph_impl": "local", "cuda_graph_modules": ["moe_router"]},
+        "settings": ("loss",),
+    },
 }
 
 

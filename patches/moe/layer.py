@@ -1,4 +1,4 @@
-"""A whole pass through MoELayer. Its stages stay Megatron's, for schedules that call them singly."""
+"""A whole pass through MoELayer. Its stages stay stock, for schedules that call them singly."""
 
 import contextlib
 import functools

@@ -52,6 +52,8 @@ def draw(seed):
     model = _layers(pick) | _recomputation(pick)
     if pick("experts", True, False, False):
         model |= _experts(pick, tp, dp, dtype)
+        if model.get("recompute_granularity") == "selective":
+            model["recompute_modules"] = pick("recomputed", ["core_attn"], ["moe"])
     # Megatron trains experts at TP > 1 only with sequence parallelism.
     parallel = "num_moe_experts" in model or pick("sequence parallel", True, False)
     model["sequence_parallel"] = tp > 1 and parallel
@@ -133,7 +135,14 @@ def _experts(pick, tp, dp, dtype):
     dispatcher = pick("dispatcher", "alltoall", "allgather")
     shards = pick("expert shards", 1, tp)
     replicas = tp * dp // shards
+    shared = {"moe_shared_expert_intermediate_size": 32}
+    overlap = {"moe_shared_expert_overlap": dispatcher == "alltoall"}
     return {
+        **pick(
+            "shared", {}, {}, shared, shared | overlap, shared | {"moe_shared_expert_gate": True}
+        ),
+        "moe_router_score_function": pick("scores", "softmax", "softmax", "sigmoid"),
+        "moe_z_loss_coeff": pick("z-loss", None, None, 0.01),
         "num_moe_experts": 4,
         "expert_model_parallel_size": pick("ep", *(n for n in (1, 2, 2, 4) if replicas % n == 0)),
         "expert_tensor_parallel_size": shards,

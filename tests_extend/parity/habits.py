@@ -207,7 +207,7 @@ class TensorHooks(Plain):
 class ModuleHooks(Plain):
     """Hooks that change what norms, attention and the output layer return."""
 
-    may_displace = ("head",)
+    may_displace = "head", "moe"
     allows_te_spec = False  # there, most norms are no modules of their own
 
     def after_building(self, model):

@@ -170,7 +170,7 @@ class Job:
     def _set_weights(self):
         for name, weight in self.named_weights():
             shard = [name.removesuffix(" of the last stage"), self.case.seed]
-            if "experts" in name:
+            if ".experts." in name:
                 shard.append(parallel_state.get_expert_tensor_and_model_parallel_rank())
             elif getattr(weight, "tensor_model_parallel", False):
                 shard.append(parallel_state.get_tensor_model_parallel_rank())

@@ -61,8 +61,8 @@ def patches_due(stack, name, through, rank):
         due.add("GPTModel._postprocess" if through == "head" else loss)
     if "noop_layers" in SCENARIOS[name].get("ours", {}):
         due.add("TransformerBlock._build_layers")
-    if name == "expert-parallel":
-        due.add("TopKRouter.routing")
+    if "expert" in name:
+        due |= {"TopKRouter.routing", "MoELayer.forward"}
     return due
 
 

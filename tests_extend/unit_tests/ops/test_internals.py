@@ -1,6 +1,7 @@
 """The private names of torch and Triton. A failure here means that a release has moved one."""
 
 import inspect
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -91,6 +92,26 @@ def test_seeing_a_modules_hooks():
             with getattr(owner, name)(print):
                 assert internals.has_forward_hooks(module) == ("forward" in kind)
                 assert internals.has_backward_hooks(module) == ("backward" in kind)
+
+
+def test_listing_the_hooks_around_modules():
+    modules, everywhere = [torch.nn.Identity(), torch.nn.Identity()], torch.nn.modules.module
+    for kind in "forward_pre_hook", "forward_hook", "full_backward_hook", "full_backward_pre_hook":
+        with getattr(modules[1], f"register_{kind}")(print):
+            assert internals.hooks_around(modules) == [(modules[1], print)]
+        with getattr(everywhere, f"register_module_{kind}")(print):
+            assert internals.hooks_around(modules) == [(None, print)]
+    assert not internals.hooks_around(modules)
+
+
+def test_a_modules_own_parameters_and_the_mark_of_fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    linear = torch.nn.Linear(2, 2)
+    assert internals.own_parameters(linear)["weight"] is linear.weight
+    assert not internals.is_under_torch_fsdp(linear)
+    package = Path(inspect.getsourcefile(inspect.unwrap(fully_shard))).parent
+    assert any("._is_fsdp_managed_module = True" in f.read_text() for f in package.glob("*.py"))
 
 
 def test_asserting_without_a_wait():

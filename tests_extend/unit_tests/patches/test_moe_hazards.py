@@ -1,4 +1,4 @@
-"""What an MoE layer leaves to stock, and what it must still do though it skips Megatron's modules."""
+"""What an MoE layer leaves to stock, and what it still does for the modules that it skips."""
 
 import contextlib
 import copy
@@ -102,7 +102,8 @@ def assert_left_to_stock(layer, ddp, reason):
     forget_what_ran()
     found, _ = one_pass(layer, ddp)
     row = status_of(FORWARD)
-    assert not row.ran and reason in row.reason, (reason, row.reason)
+    assert not row.ran, reason
+    assert reason in row.reason, row.reason
     with mega_adapt.stock():
         wanted, _ = one_pass(layer, ddp)
     for name in wanted:
@@ -147,7 +148,8 @@ class TestOneRank(DistributedTest):
         with layer.router.register_forward_hook(lambda _, __, result: seen.append(result[1])):
             forget_what_ran()
             torch.testing.assert_close(layer(x)[0], before)
-        assert status_of(FORWARD).ran and seen[0].sum(1).tolist() == [3] * len(x.flatten(0, 1))
+        assert status_of(FORWARD).ran
+        assert seen[0].sum(1).tolist() == [3] * len(x.flatten(0, 1))
         linear = last_linear(layer)
         linear.weight = torch.nn.Parameter(2 * linear.weight.detach())
         with mega_adapt.stock():
@@ -216,7 +218,8 @@ class TestDistributedOptimizer(DistributedTest):
             return output.detach()
 
         found = third_output()
-        assert status_of(FORWARD).ran and not status_of(FORWARD).reason
+        assert status_of(FORWARD).ran
+        assert not status_of(FORWARD).reason
         mega_adapt.configure(disable="moe")
         torch.testing.assert_close(found, third_output(), rtol=1e-3, atol=1e-4)
 
@@ -284,4 +287,5 @@ class TestGraph(DistributedTest):
         graph.replay()
         replayed = [each.clone() for each in captured]
         torch.testing.assert_close(replayed, run(), rtol=0, atol=0)
-        assert status_of(FORWARD).ran and not status_of(FORWARD).reason
+        assert status_of(FORWARD).ran
+        assert not status_of(FORWARD).reason
