@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-_VERSIONED = ("mega-adapt", "megatron-core", "torch", "triton", "transformer-engine")
+_VERSIONED = ("mega-adapt", "megatron-core", "torch", "triton", "transformer-engine", "verl")
 
 
 def options_parser(description: str | None, peers: bool = False) -> argparse.ArgumentParser:
@@ -62,13 +62,13 @@ def interleaved(
     reset: Callable[[], object] = lambda: None,
     calls: int | Mapping[str, int] = 1,
     prepare: Callable[[str], object] = lambda name: None,
+    warm_up: int = 3,
 ) -> dict[str, dict[str, Any]]:
     """Each rival's median time, quartiles and memory.
 
     `reset` and `prepare` run untimed before every turn, and the second gets the rival's name.
     Times are divided by the `calls` that a turn makes.
     """
-    warm_up = 3
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in rivals}
     order = random.Random(0)
     for _ in range(warm_up + rounds):

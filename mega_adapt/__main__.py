@@ -7,7 +7,7 @@ import sys
 import warnings
 
 from . import PatchError
-from ._engine import lookup, report
+from ._engine import fingerprint, lookup, report
 from ._engine.process import PROCESS
 from ._workers import command
 from .patches.pipeline_layers import plan
@@ -17,8 +17,9 @@ def _status(every_row: bool) -> None:
     # Megatron's notices about its optional packages would bury the answer.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    in_frameworks = [record for record in PROCESS.records if record.patch.fingerprints]
     for record in PROCESS.records:
-        for home in record.patch.homes:
+        for home in () if record in in_frameworks else record.patch.homes:
             if record.enabled and record.home is None and lookup.find_spec(home):
                 try:
                     importlib.import_module(home)
@@ -26,6 +27,10 @@ def _status(every_row: bool) -> None:
                     # megatron.training needs packages that a user of the core alone may lack.
                     if not record.patch.optional:
                         raise
+    for record in in_frameworks:  # their source tells enough, and importing one changes much else
+        if lookup.find_spec(home := record.patch.homes[0]):
+            record.is_asked_about = True
+            record.left_alone = fingerprint.mismatch(record.patch, home)
     if not lookup.find_spec("megatron.core"):
         sys.exit("Megatron cannot be found. Install megatron-core, or add it to PYTHONPATH.")
     print(report.status().table() if every_row else report.status())

@@ -14,6 +14,7 @@ from .moe import MOE
 from .optimizer import OPTIMIZER
 from .parallel_state import PARALLEL_STATE
 from .pipeline_layers import PIPELINE_LAYERS
+from .rl import RL
 from .sequence_parallel import SEQUENCE_PARALLEL
 from .startup import STARTUP
 
@@ -29,6 +30,7 @@ FEATURES = (
     SEQUENCE_PARALLEL,
     AUX_LOSSES,
     PARALLEL_STATE,
+    RL,
     CPU,
     STARTUP,
 )

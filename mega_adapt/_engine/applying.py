@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -175,6 +176,8 @@ def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType |
             )
         # The packages too: that is when we learn that a module is gone.
         _hook(itertools.accumulate(home.split("."), "{}.{}".format))
+    if not awaited and patch.fingerprints:
+        raise install.Unfit(f"this version has none in {' or '.join(patch.homes)}")
     record.absent = not awaited
     if record.absent and not patch.optional:
         raise install.Unfit(f"it is not in {' or '.join(patch.homes)}")
@@ -185,13 +188,34 @@ def _may_yet_define(record: Record, home: str) -> bool:
     """Asked early, since a module that a release left behind may never be imported."""
     if lookup.package_of(home) not in sys.modules:
         return True
-    if record.patch.mode != "add" and (record.feature.swaps or len(record.patch.homes) > 1):
-        return lookup.source_defines(home, record.patch.name)
+    patch = record.patch
+    if patch.mode == "add" or patch.fingerprints:
+        return lookup.find_spec(home) is not None
+    if record.feature.swaps or len(patch.homes) > 1:
+        return lookup.source_defines(home, patch.name)
     return lookup.find_spec(home) is not None
 
 
+def _blamed_on(record: Record) -> contextlib.AbstractContextManager[None]:
+    return _leaving_alone(record) if record.patch.fingerprints else _refusing(record)
+
+
 @contextlib.contextmanager
-def _blamed_on(record: Record) -> Iterator[None]:
+def _leaving_alone(record: Record) -> Iterator[None]:
+    before, record.left_alone = record.left_alone, ""
+    try:
+        yield
+    except Exception as error:  # whatever a framework holds, its import must go on
+        record.left_alone = str(error)
+        # A package may only share the framework's name, so the log waits for the target's module.
+        if str(error) != before and any(home in sys.modules for home in record.patch.homes):
+            logging.getLogger("mega_adapt").warning(
+                "mega_adapt left %s alone: %s", record.target, error
+            )
+
+
+@contextlib.contextmanager
+def _refusing(record: Record) -> Iterator[None]:
     try:
         yield
     except install.Unfit as unfit:

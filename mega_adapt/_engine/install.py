@@ -4,7 +4,7 @@ import inspect
 from types import ModuleType
 from typing import NamedTuple
 
-from . import lookup, owner, references, stand_in
+from . import fingerprint, lookup, owner, references, stand_in
 from .record import Record
 
 
@@ -28,7 +28,12 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
     parent, _, original = wrapt.resolve_path(module, record.patch.name)
     if not callable(original) and not isinstance(original, classmethod):
         raise Unfit(f"it is a {type(original).__name__}, not a function, method or class")
-    foreign = late and not owner.is_own(original, module.__name__)
+    in_framework = bool(record.patch.fingerprints)
+    if in_framework and (reason := fingerprint.mismatch(record.patch, module.__name__)):
+        raise Unfit(reason)
+    name = record.patch.name.rpartition(".")[2]
+    held = getattr(parent, name) if isinstance(original, classmethod) else original
+    foreign = late and not owner.is_own(held, module.__name__)
     if foreign and record.feature.swaps:
         return Verdict(late, taken=True)
     if record.patch.needs:
@@ -42,8 +47,9 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
             raise Unfit(f"it no longer uses {', '.join(unread)}")
     if not late or foreign or record.feature.setup or inspect.isclass(original):
         return Verdict(late)
-    holders = " and ".join(references.unreachable_holders(original, parent))
-    if holders and record.feature.swaps:
+    inherited = in_framework and name not in vars(parent)  # its holders serve other classes
+    holders = "" if inherited else " and ".join(references.unreachable_holders(original, parent))
+    if holders and record.feature.swaps and not in_framework:
         raise Unfit(
             f"it was imported before the feature was on, and is held by {holders}, which would "
             "go on running stock. Move `import mega_adapt` above every Megatron import"
@@ -70,7 +76,7 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
         raise Unfit(f"its wrapper failed: {error}") from error
     # Patching `module:deepcopy` must not reach every other user of deepcopy.
     origin = lookup.package_of(getattr(original, "__module__", None))
-    if parent is module and origin == package:
+    if parent is module and (origin == package or record.patch.fingerprints):
         references.rebind(original, record.installed, None if verdict.late else package)
     if verdict.holders:
         record.note(f"the original is still held by {verdict.holders}")

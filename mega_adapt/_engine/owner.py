@@ -24,6 +24,8 @@ def author(value: Any) -> str:
     """
     if type(value) is FunctionType and hasattr(value, "__wrapped__") and _is_our_patch(value):
         return author(value.__wrapped__)
+    if type(value) is MethodType and author(value.__func__) == "torch.autograd.function":
+        return author(value.__self__)  # an autograd function's `apply`
     if type(value) in (MethodType, staticmethod, classmethod):
         return author(value.__func__)
     if type(value) is FunctionType:

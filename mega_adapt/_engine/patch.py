@@ -34,6 +34,10 @@ class Patch:
     reads: tuple[str, ...] = ()  # names in the original's code that we rely on
     optional: bool = False  # an install may lack the target, or have the name that we would add
     apart: bool = False  # it leans on no other patch of its feature, and none on it
+    # For a target in a framework, outside Megatron: the versions of its code that we have read.
+    # Any other is left alone, and nothing about such a patch is an error.
+    fingerprints: tuple[str, ...] = ()
+    calls: tuple[str, ...] = ()  # "module:name" of what else the replacement does the work of
 
 
 @dataclass(eq=False)

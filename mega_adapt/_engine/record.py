@@ -1,11 +1,12 @@
 """What is known about one patch in this process. Its wrapper is handed this record."""
 
 import logging
+import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from . import report
+from . import lookup, report
 from .process import PROCESS
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Record:
         self.installed: Any = None  # stays None if we yielded the target
         self.absent = False
         self.failure = ""
+        self.left_alone = ""  # why a framework's target was not patched
+        self.is_asked_about = False  # by the status command, which imports no framework
         self.ran = False
         self.reasons: list[str] = []
         self.findings = Findings()
@@ -65,6 +68,12 @@ class Record:
         """Whether its feature is whole only with it."""
         return self.feature.swaps and not self.patch.apart and self.patch.mode != "add"
 
+    @property
+    def is_dormant(self) -> bool:
+        """Whether it is for a framework that this process has not imported."""
+        package = lookup.package_of(self.patch.homes[0])
+        return bool(self.patch.fingerprints) and not (package in sys.modules or self.is_asked_about)
+
     def takes(self, reason: str | None = None) -> bool:
         """Whether to act on this call, given any reason not to. Records the answer."""
         if not self.enabled:
@@ -79,5 +88,6 @@ class Record:
         if self.is_needed:  # another library may have come since our import
             self.feature.review()
         self.ran = not (self.is_needed and self.feature.aside)
-        if self.feature.swaps and not self.patch.apart:  # those may run while Megatron is imported
+        # One that stands apart in Megatron may run while Megatron is imported.
+        if self.patch.fingerprints or (self.feature.swaps and not self.patch.apart):
             report.announce()

@@ -50,7 +50,9 @@ class Status(tuple[Row, ...]):
 def status() -> Status:
     """A row per patch: its feature, target and state, whether it ran, and why stock was used."""
     lost = owner.displacements(PROCESS.records)
-    rows = (_row(record, lost.get(record, "")) for record in PROCESS.records)
+    rows = (
+        _row(record, lost.get(record, "")) for record in PROCESS.records if not record.is_dormant
+    )
     # The start-up check is no feature, and is shown only if something is wrong with it.
     return Status(r for r in rows if r.feature != STARTUP or r.state in ("failed", "displaced"))
 
@@ -60,6 +62,8 @@ def _row(record: "Record", displacement: str) -> Row:
         state, cause = "disabled", ""
     elif record.failure:
         state, cause = "failed", record.failure
+    elif record.left_alone:
+        state, cause = "skipped", f"{record.patch.name} is left alone: {record.left_alone}"
     elif record.absent:
         state, cause = "absent", "not in this install"
     elif displacement or not record.enabled:

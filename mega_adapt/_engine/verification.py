@@ -54,7 +54,8 @@ def _tell(record: Record) -> None:
     if findings.told or not findings.largest:
         return
     findings.told = True
-    if dist.get_rank() in (0, dist.get_world_size() - 1):  # only the last stage has a loss
+    # Only the last stage has a loss.
+    if not dist.is_initialized() or dist.get_rank() in (0, dist.get_world_size() - 1):
         logging.getLogger("mega_adapt").warning(
             "mega_adapt verified %s: %s", record.patch.name, findings.summary()
         )

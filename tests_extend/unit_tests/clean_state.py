@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from tests_extend.unit_tests.snapshot import Snapshot
 
-_RESTORED_PACKAGES = "megatron", "mega_adapt"
+_RESTORED_PACKAGES = "megatron", "mega_adapt", "verl", "swift", "slime", "nemo_rl"
 # What tests and Megatron import inside functions. Some releases lack some of them.
 _IMPORTED_LATE = (
     "megatron.core.extensions.kitchen",

@@ -5,6 +5,7 @@ import inspect
 import mega_adapt
 import pytest
 from mega_adapt import ops
+from mega_adapt._engine.applying import named_features
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.moe import moe_utils
 
@@ -103,4 +104,5 @@ def test_every_exported_name_is_pinned():
 def test_the_status_keeps_its_features_and_columns():
     rows = mega_adapt.status()
     assert {row.feature for row in rows} - {"user"} == FEATURES
+    assert "rl" in [feature.name for feature in named_features()]  # shown once a framework is there
     assert set(vars(rows[0])) >= {"feature", "target", "state", "ran", "reason", "verified"}

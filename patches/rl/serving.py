@@ -1,0 +1,93 @@
+"""Sends a framework's call to our function or to its own, and has `verify` compare the two.
+
+The ranks of a group choose alike: by types, shapes and options, and by the code that they run.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._engine import Record, lookup, owner, settings, verification
+from ...ops._collectives import Group
+from ...ops._device import FLOAT_TYPES
+from ...ops.head.linear import product_type
+from ..losses.cross_entropy import needs_stock_arithmetic
+from . import verifying
+
+_PLAIN_TENSORS = Tensor, torch.nn.Parameter
+
+
+class Call(NamedTuple):
+    record: Record
+    group: Group
+    # Both take the call's tensors, and return what the framework's function returns.
+    stock: Callable[..., Any]
+    ours: Callable[..., Any]
+    reason: str | None = None  # why the framework's other arguments need its own code
+
+    def on_logits(self, logits: Tensor, *per_token: Tensor) -> Any:
+        """`per_token` are the labels and then the temperatures, as far as there are any."""
+        reason = self.reason or _unusual(logits, *per_token) or _misshapen(logits, *per_token)
+        return self._choose(reason, (logits,), per_token)
+
+    def on_hidden(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Any:
+        reason = self.reason or _unusual(hidden, labels, weight) or _unfit(hidden, weight, labels)
+        return self._choose(reason, (hidden, weight), (labels,))
+
+    def _choose(
+        self, reason: str | None, inputs: tuple[Tensor, ...], per_token: tuple[Tensor, ...]
+    ) -> Any:
+        if not self.record.takes(reason or _replaced_helper(self.record)):
+            return self.stock(*inputs, *per_token)
+        # Each rank of the group makes this call, and so counts it.
+        if settings.current.verify and verification.is_due(self.record, self.group or self.record):
+            return verifying.compared(self, inputs, per_token)
+        return self.ours(*inputs, *per_token)
+
+
+def entropy_type(logits: Tensor) -> torch.dtype:
+    """That of a sum over the logits in plain torch."""
+    return torch.float32 if logits.is_cuda and torch.is_autocast_enabled("cuda") else logits.dtype
+
+
+def _unusual(values: Any, *others: Any) -> str | None:
+    tensors = values, *others
+    if any(type(each) not in _PLAIN_TENSORS or each.is_nested for each in tensors):
+        return "an argument is not a plain tensor"
+    if values.device.type not in ("cuda", "cpu") or len({each.device for each in tensors}) > 1:
+        return "the tensors are not on one GPU or the CPU"
+    if values.dtype not in FLOAT_TYPES:
+        return f"the values are {values.dtype}"
+    if others and others[0].dtype not in (torch.int64, torch.int32):
+        return f"the labels are {others[0].dtype}"
+    if values.dim() < 2 or not values.numel():
+        return "there are no rows of values"
+    return needs_stock_arithmetic(values)
+
+
+def _misshapen(logits: Tensor, *per_token: Tensor) -> str | None:
+    if any(each.shape != logits.shape[:-1] or each.requires_grad for each in per_token):
+        return "the labels or temperatures are not one constant for each token"
+    return None
+
+
+def _unfit(hidden: Tensor, weight: Tensor, labels: Tensor) -> str | None:
+    if weight.shape[1:] != hidden.shape[-1:] or labels.numel() != hidden.shape[:-1].numel():
+        return "the shapes of the hidden states, the weight and the labels do not match"
+    if weight.dtype not in FLOAT_TYPES or product_type(hidden) != product_type(weight):
+        return f"the hidden states are {hidden.dtype} and the weight is {weight.dtype}"
+    return None
+
+
+def _replaced_helper(record: Record) -> str | None:
+    """We would bypass a script's or a library's change to what the target calls."""
+    for call in record.patch.calls:
+        module, name = call.split(":")
+        for holder in module, record.home or module:  # the target's file may have imported it
+            helper = lookup.attribute(sys.modules.get(holder), name)
+            if helper is not None and not owner.is_own(helper, module):
+                return f"the script or another library has replaced {name}"
+    return None

@@ -1,0 +1,143 @@
+"""Compares a call with the framework's own function, which takes fp32 logits in pieces.
+
+For the gradients, both run again on a copy of the inputs, with the real upstream gradient. All
+ranks of the group make the same collectives here: they count the same calls and cut the same
+pieces, and a difference is reduced over the group before it can stop one of them.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._engine import verification
+from ..._engine.process import stock as in_stock
+from ...ops._collectives import shard_of
+from ...ops._difference import PIECE, difference, tolerance
+from ...ops.head.linear import product_type
+
+if TYPE_CHECKING:
+    from .serving import Call
+
+# The frameworks' entropy subtracts two sums of the logits' size, so it is this far off in fp32.
+_CANCELLATION = 1e-3
+# verl's fused head keeps logits in fp32. Ours rounds them, as an output layer does, and the
+# rounding of a logit of 16 moves its probability by 8 roundings.
+_LOGIT_ROUNDINGS = 8
+
+
+def compared(call: "Call", inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> Any:
+    """Makes the call. `inputs` are the logits, or the hidden states and the weight."""
+    comparison = _Comparison(call, inputs, per_token)
+    results = call.ours(*inputs, *per_token)
+    found = _tensors_in(results)
+    comparison.of_values(found)
+    trained = [each for each in found if each.requires_grad]
+
+    def in_backward(upstreams: Sequence[Tensor | None]) -> None:
+        hook.remove()  # frees the copies
+        comparison.of_gradients(dict(zip(places, upstreams, strict=True)))
+
+    if places := [place for place, each in enumerate(found) if each.requires_grad]:
+        hook = torch.autograd.graph.register_multi_grad_hook(trained, in_backward)
+    return results
+
+
+def _tensors_in(results: Any) -> list[Tensor]:
+    if isinstance(results, dict):
+        results = tuple(results[name] for name in sorted(results))
+    return [results] if isinstance(results, Tensor) else [r for r in results if r is not None]
+
+
+class _Comparison:
+    def __init__(self, call: "Call", inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> None:
+        self._call, self._is_head = call, len(inputs) > 1
+        self._inputs = [each.detach().clone() for each in inputs]
+        self._per_token = [each.clone() for each in per_token]
+        kind, first = inputs[0].device.type, inputs[0]
+        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._autocast = torch.autocast(*autocast)  # backward runs outside the caller's
+        self._tolerance = _CANCELLATION + tolerance(first.dtype)
+        if self._is_head:
+            self._tolerance = _CANCELLATION + _LOGIT_ROUNDINGS * tolerance(product_type(first)) / 2
+        width = len(inputs[1]) if self._is_head else first.size(-1)
+        # Stock's results mean nothing for a label outside the vocabulary, or at verl's padding.
+        self._counted = first.new_ones(first.shape[:-1], dtype=torch.bool)
+        for labels in per_token[:1]:
+            known = (labels >= 0) & (labels < width * shard_of(call.group)[1])
+            self._counted = known.reshape(first.shape[:-1])
+        for temperatures in per_token[1:]:
+            self._counted &= temperatures > 0
+
+    @torch.no_grad()
+    def of_values(self, results: list[Tensor]) -> None:
+        for piece in self._pieces():
+            wanted = self._run(self._stock, piece)[1]
+            for ours, stock in zip(results, wanted, strict=True):
+                found, true = (self._only_counted(each, piece) for each in (piece(ours), stock))
+                self._judge("values", difference(found, true, 8.0 if self._is_head else 1.0))
+
+    @torch.enable_grad()
+    def of_gradients(self, upstreams: dict[int, Tensor | None]) -> None:
+        for piece in self._pieces():
+            given = {
+                place: self._only_counted(piece(upstream), piece)
+                for place, upstream in upstreams.items()
+                if upstream is not None
+            }
+            ours, stock = (self._gradients(f, piece, given) for f in (self._call.ours, self._stock))
+            # Where the policy is sure, the gradient of its logits is a difference that cancels.
+            floor = 0 if self._is_head else 0.1 * sum(each.norm() for each in given.values())
+            for found, true in zip(ours, stock, strict=True):
+                self._judge("gradients", _norm_difference(found, true, floor))
+
+    def _pieces(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Functions that each cut the same positions out of any tensor with a value per token."""
+        first = self._inputs[0]
+        if self._is_head:  # stock's holds few logits too
+            yield lambda tensor: tensor
+            return
+        dim = first.dim() - 2
+        length = first.size(dim)
+        step = max(PIECE * length // first.numel(), 1)
+        for start in range(0, length, step):
+            yield functools.partial(
+                torch.narrow, dim=dim, start=start, length=min(step, length - start)
+            )
+
+    def _stock(self, first: Tensor, *others: Tensor) -> Any:
+        with in_stock():
+            return self._call.stock(first if self._is_head else first.float(), *others)
+
+    def _run(self, function: Callable[..., Any], piece: Any) -> tuple[list[Tensor], list[Tensor]]:
+        leaves = [piece(each).detach().requires_grad_() for each in self._inputs]
+        tensors = *leaves, *map(piece, self._per_token)
+        with self._autocast:  # stock overwrites its arguments
+            results = function(*(t.clone(memory_format=torch.contiguous_format) for t in tensors))
+        return leaves, _tensors_in(results)
+
+    def _gradients(
+        self, function: Callable[..., Any], piece: Any, upstreams: dict[int, Tensor]
+    ) -> Sequence[Tensor]:
+        leaves, results = self._run(function, piece)
+        given = [each.to(results[place].dtype) for place, each in upstreams.items()]
+        return torch.autograd.grad([results[place] for place in upstreams], leaves, given)
+
+    def _only_counted(self, tensor: Tensor, piece: Any) -> Tensor:
+        return tensor.where(piece(self._counted).reshape(tensor.shape), 0).contiguous()
+
+    def _judge(self, what: str, found: Tensor) -> None:
+        if shard_of(self._call.group)[1] > 1:
+            dist.all_reduce(found, dist.ReduceOp.MAX, self._call.group)
+        verification.judge(self._call.record, what, found.item(), self._tolerance)
+
+
+def _norm_difference(ours: Tensor, stock: Tensor, floor: Tensor | float) -> Tensor:
+    if not stock.isfinite().all():  # a loss scale overflowed, or stock met a masked logit
+        return stock.new_zeros((), dtype=torch.float32)
+    gap, size = (ours.float() - stock.float()).norm(), stock.float().norm() + floor
+    return (gap / size.clamp(min=1e-30)).nan_to_num(math.inf, math.inf)
