@@ -148,6 +148,8 @@ def one_pass(layer, ddp, padded=False):
             figures[name][place] = weight.main_grad.cpu()
     moe_utils.track_moe_metrics(1, 0, None, total_loss_dict=(logged := {}), num_layers=1)
     figures |= {name: loss for name, loss in logged.items() if loss}  # an earlier layer's stay at 0
+    if "z_loss" in figures:  # before 0.19 stock logs each rank's own, and we their mean
+        dist.all_reduce(figures["z_loss"].div_(dist.get_world_size()))
     arrays = {k: v.detach().double().cpu().numpy() for k, v in figures.items() if v is not None}
     return arrays, wire.collectives
 

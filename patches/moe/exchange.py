@@ -5,6 +5,7 @@ sizes, types and meaning, and their backward passes come in the same order. So a
 whether they run this or stock.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -69,9 +70,12 @@ def _by_all_to_all(
     received, by_shard = arriving[tp_rank], list(map(sum, arriving))
 
     rows = _all_to_all(dispatcher, rows, received, sent)
-    if shared is not None:
+    # Releases differ in where this goes, and that decides the order of backward's collectives.
+    if early := shared is not None and _overlaps_first_exchange(dispatcher):
         shared.linear_fc1_forward_and_act(rows)
     row_weights = _all_to_all(dispatcher, row_weights, received, sent)
+    if shared is not None and not early:
+        shared.linear_fc1_forward_and_act(rows)
     if tp > 1:  # each shard of an expert needs all of its rows
         rows = _gathered(rows, dispatcher.tp_group, output_split_sizes=by_shard)
         row_weights = _gathered(row_weights, dispatcher.tp_group, output_split_sizes=by_shard)
@@ -107,17 +111,23 @@ def _by_all_gather(
     tokens = _gathered(hidden_states.flatten(0, -2), group)
     weights, chosen = from_dense(probs, routing_map, chosen.size(1))
 
-    if dispatcher.ep_size == 1:
-        output = experts(tokens, weights, chosen)
-    else:  # most slots are empty, and one wait spares us keeping memory for them
+    # Most slots may be for other ranks, and one wait spares us keeping memory for them.
+    count = int(routing_map.sum()) if dispatcher.ep_size > 1 else None
+    if count is None or count >= len(tokens):
+        output = experts(tokens, weights, chosen, count)
+    else:  # backward then keeps these rows, and not all the tokens
         sorting = sort_by_expert(chosen, local)
-        count = int(sorting.offsets[-1])
         expert_of_row = chosen.flatten()[sorting.slot_of_row[:count], None]
         rows = gather_rows(tokens, sorting, count)
         rows = experts(rows, gather_weights(weights, sorting, count), expert_of_row)
         output = combine_rows(rows, sorting)
     summed = stock.reduce_scatter_to_sequence_parallel_region(output.to(wire_type), group=group)
     return summed.to(output.dtype)  # type: ignore[no-any-return]
+
+
+def _overlaps_first_exchange(dispatcher: Any) -> bool:
+    code = inspect.unwrap(type(dispatcher).token_dispatch).__code__
+    return "linear_fc1_forward_and_act" in code.co_names
 
 
 def _router_type(dispatcher: Any, hidden_states: Tensor) -> torch.dtype:

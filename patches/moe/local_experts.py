@@ -43,13 +43,16 @@ class LocalExperts:
             or _why_not_now(hidden_states)
         )
 
-    def __call__(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    def __call__(
+        self, tokens: Tensor, weights: Tensor, chosen: Tensor, rows: int | None = None
+    ) -> Tensor:
         # As calling the modules would: the distributed optimizer may still be gathering weights.
         for module, wait_for_weights in self.hooks:
             wait_for_weights(module, ())
-        arguments = tokens, weights, chosen, self.first, self.second, self.activation
-        verifying.check(self.record, self.module.config.activation_func, *arguments)
-        return run_experts(*arguments, self.module.config.gradient_accumulation_fusion)
+        config = self.module.config
+        arguments = tokens, weights, chosen, *self.matrices, self.activation
+        verifying.check(self.record, config.activation_func, *arguments, self.biases, rows)
+        return run_experts(*arguments, config.gradient_accumulation_fusion, self.biases, rows)
 
     def _read_modules(self) -> str | None:
         """Those that stock would call, in its order."""
@@ -68,13 +71,9 @@ class LocalExperts:
         return "the model is wrapped in FSDP" if is_under_torch_fsdp(experts) else None
 
     def _read_weights(self, hidden_states: Tensor) -> str | None:
-        if self.module.config.add_bias_linear:
-            return "the experts have biases"
-        held = [own_parameters(linear) for linear in self.linears]
-        names = _numbered(self.module.num_local_experts) if self.is_grouped else ("weight",)
-        self.first: list[Any] = [each.get(name) for each in held[::2] for name in names]
-        self.second: list[Any] = [each.get(name) for each in held[1::2] for name in names]
-        weights = self.first + self.second
+        self.matrices = self._parameters("weight")
+        self.biases = self._parameters("bias") if self.module.config.add_bias_linear else None
+        weights = [each for half in (*self.matrices, *(self.biases or ())) for each in half]
         if set(map(type, weights)) != {torch.nn.Parameter}:
             return "the experts' weights are not plain parameters"
         if hasattr(weights[0], "__fsdp_param__"):
@@ -82,6 +81,13 @@ class LocalExperts:
         if {each.dtype for each in weights} != {hidden_states.dtype}:
             return "the tokens and the experts' weights differ in type"
         return None
+
+    def _parameters(self, kind: str) -> tuple[list[Any], list[Any]]:
+        """Each expert's, in the first linear layer and in the second."""
+        held = [own_parameters(linear) for linear in self.linears]
+        names = _numbered(kind, self.module.num_local_experts) if self.is_grouped else (kind,)
+        first, second = ([each.get(name) for each in held[i::2] for name in names] for i in (0, 1))
+        return first, second
 
     def _read_activation(self) -> str | None:
         config = self.module.config
@@ -93,6 +99,8 @@ class LocalExperts:
         if config.bias_activation_fusion:
             if not gated or name not in ("silu", "quick_gelu"):
                 return "Megatron refuses bias_activation_fusion for this activation in experts"
+            if clamp is not None and self.biases and not self.is_grouped:
+                return "Megatron's fused activation clamps before it adds a SequentialMLP's bias"
             if name == "silu":  # Megatron's fused one ignores the offset, and once the clamp too
                 clamp, offset = clamp if _fused_swiglu_clamps() else None, 0.0
         self.activation = Activation(name, gated, *((clamp, offset) if gated else ()))
@@ -120,8 +128,8 @@ def _why_not_now(hidden_states: Tensor) -> str | None:
 
 
 @functools.cache
-def _numbered(count: int) -> tuple[str, ...]:
-    return tuple(f"weight{index}" for index in range(count))
+def _numbered(kind: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{kind}{index}" for index in range(count))
 
 
 @functools.cache

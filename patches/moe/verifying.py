@@ -21,6 +21,8 @@ def check(
     first: Sequence[Tensor],
     second: Sequence[Tensor],
     activation: Activation,
+    biases: tuple[Sequence[Tensor], Sequence[Tensor]] | None,
+    rows: int | None,
 ) -> None:
     """`function` is the config's own activation. Nothing here involves another rank."""
     if not settings.current.verify:
@@ -35,15 +37,19 @@ def check(
         return both[:count], both[count:]
 
     def ours(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
-        return run_experts(tokens, weights, chosen.clone(), *with_copies(copies), activation)
+        ids = chosen.clone()  # out of inference mode
+        return run_experts(
+            tokens, weights, ids, *with_copies(copies), activation, False, biases, rows
+        )
 
     def in_a_loop(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
         output, wide = torch.zeros_like(tokens, dtype=torch.float32), tokens.float()
         for expert, (up, down) in enumerate(zip(*with_copies(copies), strict=True)):
             token, slot = (chosen == expert).nonzero(as_tuple=True)
-            inner = _activate((wide[token].to(up.dtype) @ up.t()).float(), function, activation)
-            inner = (inner * weights[token, slot, None]).to(down.dtype)
-            output = output.index_add_(0, token, (inner @ down.t()).float())
+            inner, scale = (wide[token].to(up.dtype) @ up.t()).float(), weights[token, slot, None]
+            inner = _activate(inner + biases[0][expert] if biases else inner, function, activation)
+            outer = ((inner * scale).to(down.dtype) @ down.t()).float()
+            output.index_add_(0, token, outer + scale * biases[1][expert] if biases else outer)
         return output.to(tokens.dtype)
 
     tensors = tokens, weights, *(matrices[place] for place in places)

@@ -14,10 +14,10 @@ _SERVED_BY = {
     "fused_residual_rmsnorm": "our norm",
     "use_te_activation_func": "our activations, or Megatron's",
     "use_transformer_engine_op_fuser": "the separate layers",
-    "moe_use_grouped_tensor": "one product for each expert",
-    "moe_permute_fusion": "Megatron's unfused permutation",
-    "moe_router_fusion": "Megatron's unfused router",
-    "moe_router_aux_loss_fusion": "Megatron's unfused auxiliary loss",
+    "moe_use_grouped_tensor": "our grouped products, or one for each expert",
+    "moe_permute_fusion": "our sort, or Megatron's unfused permutation",
+    "moe_router_fusion": "our router's kernels, or Megatron's unfused router",
+    "moe_router_aux_loss_fusion": "our router's kernels, or Megatron's unfused loss",
     "symmetric_ar_type": "the usual all-reduce",
 }
 _BECOMES = {
@@ -92,5 +92,5 @@ def _servers(config: Any) -> dict[str, str]:
     if config.cross_entropy_fusion_impl == "te":
         servers["cross_entropy_fusion_impl"] = "our loss, or Megatron's native one"
     if config.num_moe_experts:
-        servers["moe_grouped_gemm"] = "one product for each expert"
+        servers["moe_grouped_gemm"] = _SERVED_BY["moe_use_grouped_tensor"]
     return {field: server for field, server in servers.items() if getattr(config, field, None)}

@@ -93,7 +93,6 @@ UNSERVED = {
         "moe_router_topk": 1,
         "moe_router_pre_softmax": True,
     },
-    "the experts have biases": GROUPED | {"add_bias_linear": True},
     "do not know the experts' activation": {"activation_func": torch.tanh},
 }
 
@@ -179,7 +178,8 @@ class TestOneRank(DistributedTest):
 
     def test_verify_changes_no_bit_and_stops_on_a_wrong_result_or_gradient(self):
         initialize_model_parallel()
-        layer, ddp = build(config_of(Layout(), **BF16, gradient_accumulation_fusion=True))
+        options = BF16 | {"gradient_accumulation_fusion": True, "add_bias_linear": True}
+        layer, ddp = build(config_of(Layout(), **options))
         wanted, _ = one_pass(layer, ddp)
         mega_adapt.configure(verify=10)
         found, _ = one_pass(layer, ddp)

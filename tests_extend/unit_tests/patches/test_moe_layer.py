@@ -1,5 +1,6 @@
 """An MoE layer against stock in unpatched processes, and against a float64 loop over experts."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from tests_extend.commons import forget_what_ran, initialize_model_parallel, status_of
 from tests_extend.machine import HAS_TE
 from tests_extend.moe_layers import WIDTH, Layout, build, config_of, in_float64, one_pass
+from tests_extend.parity.stock_repairs import stock_repairs
 from tests_extend.unit_tests.launcher import run_on_ranks
 
 # isort: split
@@ -26,6 +28,7 @@ class Case(NamedTuple):
     building: dict = {}  # noqa: RUF012
     padded: bool = False
     hooked: bool = False  # on the first rank alone, which then runs stock beside the others
+    served: bool = True
 
 
 GATHER = {"moe_token_dispatcher_type": "allgather"}
@@ -40,7 +43,6 @@ OVERLAP = SHARED | {"moe_shared_expert_overlap": True}
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 DEEPSEEK = {
     "moe_router_score_function": "sigmoid",
-    "moe_router_enable_expert_bias": True,
     "moe_router_num_groups": 2,
     "moe_router_group_topk": 1,
     "moe_router_topk_scaling_factor": 2.5,
@@ -71,7 +73,10 @@ CASES = {
     # All experts are chosen, as 16-bit scores tie.
     "bf16 weights": Case(BF16 | GATHER | {"moe_router_topk": 8}),
     "fp64 weights": Case({"moe_router_dtype": "fp64"}, {}),
-    "one rank on stock": Case(OVERLAP | DEEPSEEK, hooked=True),
+    "one rank on stock": Case(
+        OVERLAP | DEEPSEEK | {"moe_router_enable_expert_bias": True}, hooked=True
+    ),
+    "few tokens gathered": Case(GATHER | {"moe_router_topk": 1, "moe_router_pre_softmax": True}),
     "one rank gathers on stock": Case(GATHER | GROUPED, {}, hooked=True),
     "partly frozen": Case(GROUPED, None, {"frozen": "fc1"}),
 }
@@ -84,6 +89,13 @@ ACTIVATIONS = {
     "fused clamped swiglu": {"activation_func_clamp_value": 0.7, "bias_activation_fusion": True},
     "quick geglu": CLAMPED | {"activation_func": quick_gelu, "bias_activation_fusion": True},
 }
+# Stock's local layers take biases only with expert parallelism, and in experts that are whole.
+BIAS = {"add_bias_linear": True}
+BIASED = {
+    "biases": Case(BIAS),
+    "gpt-oss": Case(GROUPED | BIAS | CLAMPED | {"activation_func": quick_gelu}),
+    "clamped before the bias": Case(BIAS | ACTIVATIONS["quick geglu"], served=False),
+}
 LAYOUTS = {
     "EP1": Layout(),
     "EP2": Layout(ep=2),
@@ -94,6 +106,8 @@ LAYOUTS = {
 
 
 def cases_of(layout):
+    if layout == Layout(ep=2):
+        return CASES | BIASED
     return CASES | {name: Case(each) for name, each in ACTIVATIONS.items() if layout.ranks == 1}
 
 
@@ -112,10 +126,11 @@ def run_cases(layout, ours):
         if hooked:
             layer.experts.register_forward_hook(lambda *_, seen=seen: seen.append(True))
         forget_what_ran()
-        results[name] = one_pass(layer, ddp, case.padded)
+        with contextlib.nullcontext() if ours else stock_repairs():
+            results[name] = one_pass(layer, ddp, case.padded)
         assert len(seen) == hooked, name
         row = status_of("MoELayer.forward")
-        assert row.ran == (ours and not hooked), (name, row.reason)
+        assert row.ran == (ours and case.served and not hooked), (name, row.reason)
     assert ours or {row.feature for row in mega_adapt.status() if row.ran} <= {"cpu"}
     return results
 
