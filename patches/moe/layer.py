@@ -27,7 +27,7 @@ def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., A
             return original(self, hidden_states, intermediate_tensors, padding_mask, **routing)
         if padding_mask is not None:
             padding_mask = padding_mask.transpose(0, 1).bool()
-        compute = functools.partial(_compute, self, experts, record, **routing)
+        compute = functools.partial(_compute, self, experts, record, routing)
         if self.moe_layer_recompute and self.training:
             checkpoint = megatron("tensor_parallel").checkpoint
             return checkpoint(compute, False, hidden_states, padding_mask), None
@@ -49,14 +49,13 @@ def _compute(
     layer: Any,
     experts: LocalExperts,
     record: Record,
+    routing: dict[str, Any],
     hidden_states: Tensor,
     padding_mask: Tensor | None,
-    replay_topk_idx: Tensor | None = None,
-    **routing: Any,
 ) -> Tensor:
-    config = layer.config
+    config, routing = layer.config, dict(routing)
     shared = layer.shared_experts_compute(hidden_states)
-    with _replaying(layer.router, replay_topk_idx):
+    with _replaying(layer.router, routing.pop("replay_topk_idx", None)):
         weights, chosen = route(layer.router, hidden_states, padding_mask, record, **routing)
     if config.moe_latent_size:
         hidden_states, _ = layer.fc1_latent_proj(hidden_states)
