@@ -40,6 +40,11 @@ def storage_holders(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def tensor_without_memory(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass of Tensor, whose `__torch_dispatch__` gets every operator."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

@@ -5,6 +5,7 @@ from ..._engine.settings import mebibytes
 
 with deferred_imports(__name__):  # they import torch
     from . import model as _model
+    from . import subclasses as _subclasses
 
 _READS = ("output_layer", "compute_language_model_loss")
 
@@ -28,6 +29,14 @@ HEAD = Feature(
             ("megatron.core.models.hybrid.hybrid_model",),
             _model.fusing_the_head,
             reads=_READS,
+            mode="watch",
+            apart=True,
+            optional=True,
+        ),
+        Patch(
+            "LanguageModule.setup_embeddings_and_output_layer",
+            ("megatron.core.models.common.language_module.language_module",),
+            _subclasses.finding_their_heads,
             mode="watch",
             apart=True,
             optional=True,

@@ -18,11 +18,12 @@ from ...ops.head.linear import check_head, head_for, product_type
 from ...ops.head.per_token import PerToken
 from .._megatron.overrides import overriding
 from ..losses.cross_entropy import options_of
+from ..losses.logits import MTP
 from . import verifying
 from .logits import Deferred
 from .stock_cases import stock_reason
 
-_MTP = "megatron.core.transformer.multi_token_prediction"
+IN_A_SUBCLASS = "_mega_adapt_serves_a_caller"  # on the model, during a method that is served
 
 
 def fusing_the_head(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -33,11 +34,7 @@ def fusing_the_head(original: Callable[..., Any], record: Record) -> Callable[..
 
     def with_fused_head(*args: Any, **kwargs: Any) -> Any:
         call = dict(zip(names[: len(args)], args, strict=False), **kwargs)
-        model, labels = call["self"], call.get("labels")
-        if not (record.enabled and model.post_process and isinstance(labels, Tensor)):
-            return original(*args, **kwargs)
-        if not _is_large(model, labels):
-            record.note("not needed: the logits fit head_memory_mib", warn=False)
+        if not is_wanted(record, model := call["self"], call.get("labels")):
             return original(*args, **kwargs)
         if not record.takes(stock_reason(model, call, namespace)):
             return original(*args, **kwargs)
@@ -51,6 +48,17 @@ def fusing_the_head(original: Callable[..., Any], record: Record) -> Callable[..
     return with_fused_head
 
 
+def is_wanted(record: Record, model: Any, labels: Any) -> bool:
+    """The same answer on each tensor-parallel rank."""
+    if not (record.enabled and isinstance(labels, Tensor) and model.post_process):
+        return False
+    if hasattr(model, IN_A_SUBCLASS):
+        return False
+    if not (large := _is_large(model, labels)):
+        record.note("not needed: the logits fit head_memory_mib", warn=False)
+    return large
+
+
 def _is_large(model: Any, labels: Tensor) -> bool:
     """It asks nothing of the output layer, which one rank may have wrapped."""
     width = model.vocab_size // shard_of(model.pg_collection.tp)[1]
@@ -61,33 +69,49 @@ def _is_large(model: Any, labels: Tensor) -> bool:
 
 class _Steps:
     def __init__(self, record: Record, model: Any) -> None:
-        self._record, self._group = record, model.output_layer.tp_group
-        self._fusion = model.output_layer.gradient_accumulation_fusion
+        self._record, self._layer = record, model.output_layer
         # They come before the main head, and some releases log how often they guess right.
-        logged = hasattr(sys.modules.get(_MTP), "_compute_mtp_acceptance_counts") and model.training
+        logged = hasattr(sys.modules.get(MTP), "_compute_mtp_acceptance_counts") and model.training
         self._guessing_heads = (model.config.mtp_num_layers or 0) if logged else 0
 
     def project(self, input: Tensor, weight: Tensor, sequence_parallel: bool, **_: Any) -> Deferred:
         return Deferred(input, weight, sequence_parallel)
 
     def loss(self, labels: Tensor, logits: Deferred) -> Tensor:
-        hidden, weight, group = logits.hidden, logits.weight, self._group
-        # Stock copies the labels too, so a script may refill their buffer before backward.
-        target = labels.transpose(0, 1).clone(memory_format=torch.contiguous_format)
-        check_head(hidden, weight, target, group, logits.sequence_parallel)
-        options, shared = options_of(len(weight), group)
-        options = options._replace(scale=logits.scale)
-        head = head_for(hidden, weight, target, options, shared, logits.sequence_parallel)
-        head = head._replace(accumulation_fusion=self._fusion)
-        if self._guessing_heads > 0:
-            loss, peaks = PerToken.apply(
-                hidden, weight, target, None, head._replace(with_peaks=True)
-            )
-            logits.peaks = peaks.view(*target.shape, 2)
-        else:
-            loss = PerToken.apply(hidden, weight, target, None, head)
+        loss, logits.peaks = fused_loss(
+            self._record,
+            self._layer,
+            *(labels, logits.hidden, logits.weight, logits.scale, logits.sequence_parallel),
+            with_peaks=self._guessing_heads > 0,
+        )
         self._guessing_heads -= 1
-        if settings.current.verify and verification.is_due(self._record, group):
-            call = verifying.Call(self._record, head, group, hidden, weight, target)
-            verifying.compare(call, loss)
-        return loss.transpose(0, 1).contiguous()
+        return loss
+
+
+def fused_loss(
+    record: Record,
+    layer: Any,
+    labels: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    scale: float | None,
+    sequence_parallel: bool = False,
+    **fields: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The losses in the labels' layout, and the peaks if the `Head`'s fields ask for them."""
+    group, peaks = layer.tp_group, None
+    # Stock copies the labels too, so a script may refill their buffer before backward.
+    target = labels.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    check_head(hidden, weight, target, group, sequence_parallel)
+    options, shared = options_of(len(weight), group)
+    head = head_for(
+        hidden, weight, target, options._replace(scale=scale), shared, sequence_parallel
+    )
+    head = head._replace(accumulation_fusion=layer.gradient_accumulation_fusion, **fields)
+    loss = PerToken.apply(hidden, weight, target, None, head)
+    if head.with_peaks:
+        loss, peaks = loss[0], loss[1].view(*target.shape, 2)
+    if settings.current.verify and verification.is_due(record, group):
+        head = head._replace(with_peaks=False)
+        verifying.compare(verifying.Call(record, head, group, hidden, weight, target), loss)
+    return loss.transpose(0, 1).contiguous(), peaks

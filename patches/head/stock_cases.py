@@ -16,6 +16,7 @@ from ...ops._collectives import shard_of
 from ...ops._packed import gather_texts
 from ..losses import chose_another_loss
 from ..losses.cross_entropy import needs_stock_arithmetic
+from ..losses.logits import is_observed
 
 _LOSSES = (
     "vocab_parallel_cross_entropy",
@@ -23,19 +24,24 @@ _LOSSES = (
     "te_parallel_cross_entropy",
 )
 _TE_OPTIONS = {"cuda_graph_capturable"}  # what a model binds to Transformer Engine's loss
-_OBSERVED = ("output_logits", "mtp_logits")
 
 _agreed: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 
 
-def stock_reason(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) -> str | None:
-    """The same answer on each tensor-parallel rank. `namespace` is that of the model's module."""
+def stock_reason(
+    model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any], known: str | None = None
+) -> str | None:
+    """The same answer on each tensor-parallel rank.
+
+    `namespace` is that of the model's module, and `known` is a reason that this rank has already.
+    """
     if torch.compiler.is_compiling():
         return "the model is under torch.compile"
-    mine, group = next(filter(None, _reasons(model, call, namespace)), None), model.pg_collection.tp
+    mine = known or next(filter(None, _reasons(model, call, namespace)), None)
+    group = model.pg_collection.tp
     if shard_of(group)[1] == 1:
         return mine
-    if not (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
+    if not is_capturing():
         # Every rank arrives: only the settings, the labels' shape and the config lead here. What
         # can differ, such as a hook or an observer, is what the ranks tell each other.
         _agreed[model] = next(filter(None, gather_texts(mine or "", group)), None)
@@ -46,10 +52,15 @@ def stock_reason(model: Any, call: Mapping[str, Any], namespace: Mapping[str, An
     return mine or (agreed and f"on some tensor-parallel rank, {agreed}")
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+
+
 def _reasons(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) -> Iterator[Any]:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
-    layer, config = model.output_layer, model.config
+    layer: Any = getattr(model, "output_layer", None)
+    config = model.config
     yield call.get("output_processor") is not None and "the call has its own output_processor"
     yield type(layer) is not ColumnParallelLinear and f"the output layer is {type(layer).__name__}"
     gathered = call.get("runtime_gather_output")
@@ -74,16 +85,9 @@ def _reasons(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) 
     distilled = config.mtp_num_layers and getattr(config, "mtp_kl_loss_weight", 0) > 0
     yield distilled and "MTP's distillation reads the logits"
     yield config.config_logger_dir and "the config logger stores the logits"
-    yield _is_observed() and "a tensor observer reads the logits"
+    yield is_observed() and "a tensor observer reads the logits"
     for name, function in _steps_skipped(model, namespace):
         yield function is not None and not is_megatrons(function) and f"{name} was replaced"
-
-
-def _is_observed() -> bool:
-    import megatron.core
-
-    observation = getattr(megatron.core, "tensor_observation", None)
-    return observation is not None and any(map(observation.is_observing_tensor, _OBSERVED))
 
 
 def _steps_skipped(model: Any, namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

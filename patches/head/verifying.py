@@ -82,7 +82,7 @@ def _in_stock(call: Call, upstream: Tensor | None) -> tuple[Tensor, Tensor, Tens
             gradient = torch.autograd.grad(loss, logits, upstream.reshape(-1)[rows])[0]
             of_hidden[rows] = gradient @ weight
             of_weight.addmm_(gradient.t().float(), hidden[rows].float())
-    if upstream is not None and head.group is not None:
+    if upstream is not None and head.group is not None and head.sums_shards:
         dist.all_reduce(of_hidden, group=call.group)
     mine = of_hidden.chunk(len(parts))[dist.get_rank(call.group) % len(parts)]
     return torch.cat(losses).view_as(call.target), mine.view_as(call.hidden), of_weight

@@ -15,15 +15,33 @@ from ...kernels.internals import has_forward_hooks
 from ...ops.loss.autograd import Overwrite, nobody_else_reads
 from . import LOSSES
 
+MTP = "megatron.core.transformer.multi_token_prediction"
+_OBSERVED = ("output_logits", "mtp_logits")
 _RECORD = LOSSES.record("LanguageModule.compute_language_model_loss")
 
 
 def called_by_megatron() -> bool:
-    """Whether the nearest caller that is not ours is Megatron."""
+    """Whether the nearest caller that is not ours is Megatron.
+
+    MTP does not count, since it gets its logits from whatever its own caller hands it.
+    """
     frame: Any = sys._getframe(1)
-    while (module := frame.f_globals.get("__name__", "")).startswith("mega_adapt."):
+    while (module := frame.f_globals.get("__name__", "")).startswith(("mega_adapt.", MTP)):
         frame = frame.f_back
     return module.startswith("megatron.core.")
+
+
+def is_observed() -> bool:
+    observation = sys.modules.get("megatron.core.tensor_observation")
+    return observation is not None and any(map(observation.is_observing_tensor, _OBSERVED))
+
+
+def _stay_with_megatron(model: Any, layers: list[torch.nn.Module]) -> bool:
+    steps = [
+        getattr(layer, name, None) for layer in layers for name in ("forward", "_forward_impl")
+    ]
+    steps.append(getattr(model, "_scale_logits", None))
+    return all(step is None or is_megatrons(step) for step in steps) and not is_observed()
 
 
 def _output_layers(model: Any) -> list[torch.nn.Module]:
@@ -41,7 +59,7 @@ def plan(logits: Tensor, model: Any, from_megatron: bool) -> tuple[Overwrite, bo
     elif any(map(has_forward_hooks, layers := _output_layers(model))):
         # It may have started a copy on another stream, which holds no reference that we can see.
         overwrite, reason = False, "the output layer has a forward hook"
-    elif from_megatron and called_by_megatron() and all(is_megatrons(x.forward) for x in layers):
+    elif from_megatron and called_by_megatron() and _stay_with_megatron(model, layers):
         return _unless_held, False
     else:
         overwrite, reason = True, "they pass through code that is not Megatron's"

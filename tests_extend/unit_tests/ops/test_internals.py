@@ -65,6 +65,16 @@ def test_counting_the_holders_of_memory():
     assert internals.storage_holders(alias) == 2
 
 
+def test_a_tensor_without_memory_gets_the_operators():
+    class Named(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, operator, *_):
+            return torch.tensor(operator is torch.ops.aten.neg.default)
+
+    tensor = internals.tensor_without_memory(Named, (2**40,), torch.bool, torch.device("cpu"))
+    assert (len(tensor), type(-tensor), bool(-tensor)) == (2**40, torch.Tensor, True)
+
+
 def test_seeing_a_tensors_hooks():
     tensor = torch.zeros(4, requires_grad=True)
     with tensor.register_hook(print):

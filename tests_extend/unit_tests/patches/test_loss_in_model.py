@@ -1,6 +1,7 @@
 """The loss inside a real GPTModel."""
 
 import copy
+import functools
 import io
 import pickle
 import sys
@@ -37,15 +38,18 @@ def assert_same_training(actual, wanted):
 
 def watch_logits(model):
     """Learns whether the gradient took the logits' memory, without holding on to them."""
-    reused, forward = [], model.output_layer._forward_impl
+    reused, linear = [], tensor_parallel.layers.linear_with_grad_accumulation_and_async_allreduce
 
-    def watched(*args, **kwargs):
-        logits = forward(*args, **kwargs)
-        address = logits.data_ptr()
-        logits.register_hook(lambda gradient: reused.append(gradient.data_ptr() == address))
+    @functools.wraps(linear)
+    def watched(input, weight, *args, **kwargs):
+        logits = linear(input, weight, *args, **kwargs)
+        if weight is model.output_layer.weight:
+            address = logits.data_ptr()
+            logits.register_hook(lambda gradient: reused.append(gradient.data_ptr() == address))
         return logits
 
-    model.output_layer._forward_impl = watched
+    # Anything on the layer itself would count as code that may edit them.
+    tensor_parallel.layers.linear_with_grad_accumulation_and_async_allreduce = watched
     return reused
 
 
@@ -159,11 +163,25 @@ class TestOneRank(DistributedTest):
 
             model.vocab_parallel_cross_entropy = loss
 
+        def wrap_the_product(model):
+            product = model.output_layer._forward_impl
+            model.output_layer._forward_impl = lambda *a, **k: keep(product(*a, **k))
+
+        def replace_the_scale(model):
+            model._scale_logits = keep
+
+        def observe(model):
+            observation = sys.modules["megatron.core.tensor_observation"]
+            kinds = frozenset({"output_logits"})
+            observing = observation.capture_tensor_observations(lambda *a: keep(a[3]), kinds)
+            model.forward = observing(model.forward)
+
         def gradient(model):
             inputs, labels = batch()
             loss = model.bfloat16()(**inputs, labels=labels)
+            assert kept or model is plain
             while kept:
-                kept.pop().detach().zero_()
+                kept.pop().data.zero_()  # which autograd cannot see
             return torch.autograd.grad(loss.sum(), list(model.parameters()))
 
         initialize_model_parallel()
@@ -172,10 +190,24 @@ class TestOneRank(DistributedTest):
         wanted = gradient(plain)
         assert (reused, status_of(MODEL_LOSS).reason) == ([True], "")
         changes = [lambda model: setattr(model, "__class__", Subclass), hook, wrap_the_layer]
-        for change in changes + [wrap_the_loss] * hasattr(plain, "vocab_parallel_cross_entropy"):
+        changes += [wrap_the_loss] * hasattr(plain, "vocab_parallel_cross_entropy")
+        changes += [replace_the_scale] * hasattr(plain, "_scale_logits")
+        changes += [observe] * ("megatron.core.tensor_observation" in sys.modules)
+        for change in *changes, wrap_the_product:
             change(model := small_gpt())
             assert all(map(torch.equal, gradient(model), wanted))
         assert "code that is not Megatron's" in status_of(MODEL_LOSS).reason
+
+    def test_mtps_logits_are_copied_only_if_other_code_runs_it(self):
+        initialize_model_parallel()
+        model, (inputs, labels) = small_gpt(mtp_num_layers=1).bfloat16(), batch()
+        model(**inputs, labels=labels).sum().backward()
+        assert "not Megatron's" not in status_of(MODEL_LOSS).reason
+        gpt = sys.modules[GPTModel.__module__]
+        if original := getattr(gpt, "process_mtp_loss", None):
+            gpt.process_mtp_loss = lambda **arguments: original(**arguments)
+            model(**inputs, labels=labels)
+            assert "not Megatron's" in status_of(MODEL_LOSS).reason
 
     def test_backward_twice_through_a_retained_graph(self):
         initialize_model_parallel()
