@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ..._engine import Record
-from . import tracker
+from . import AUX_LOSSES, tracker
 from .architecture import SEEN
 
+_RECORD = AUX_LOSSES.record("TopKRouter.routing")
 _OF_CLASS = "record", "_sync_metrics", "report"
 _OF_DICT = (
     "_MOE_LAYER_WISE_LOGGING_TRACKER",
@@ -19,23 +20,35 @@ _OF_DICT = (
     "reduce_aux_losses_tracker_across_ranks",
     "track_moe_metrics",
 )
+# Older routers name no group for the z-loss, so each rank logs that of its own tokens.
+_z_loss_is_local = False
 
 
 def watched(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    global _z_loss_is_local
     _require_known_tracker()
-    router = sys.modules[original.__module__].TopKRouter
-    # Older routers name no group for the z-loss, so each rank logs that of its own tokens.
-    z_loss_is_local = "tp_dp_cp_group" not in inspect.unwrap(router.apply_z_loss).__code__.co_names
+    method = inspect.unwrap(sys.modules[original.__module__].TopKRouter.apply_z_loss)
+    _z_loss_is_local = "tp_dp_cp_group" not in method.__code__.co_names
 
     def routing(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        if self.training and torch.is_grad_enabled():
-            SEEN.last = self.config
-            if z_loss_is_local and self.config.moe_z_loss_coeff is not None:
-                _average_z_loss_over(self.tp_dp_cp_group)
+        _learn_from(self)
         return result
 
     return routing
+
+
+def note_routing(router: Any) -> None:
+    """For code that does the work of `TopKRouter.routing` without calling it."""
+    if _RECORD.takes():
+        _learn_from(router)
+
+
+def _learn_from(router: Any) -> None:
+    if router.training and torch.is_grad_enabled():
+        SEEN.last = router.config
+        if router.config.moe_z_loss_coeff is not None and _z_loss_is_local:
+            _average_z_loss_over(router.tp_dp_cp_group)
 
 
 def _average_z_loss_over(group: Any) -> None:

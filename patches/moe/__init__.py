@@ -7,6 +7,7 @@ from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
     from . import layer as _layer
+    from . import router_gating as _router_gating
 
 MOE = Feature(
     "moe",
@@ -20,6 +21,14 @@ MOE = Feature(
             needs=("self", "hidden_states", "intermediate_tensors", "padding_mask"),
             knows=("input_ids", "packed_seq_params", "replay_topk_idx"),
             reads=("attn_tp_group", "moe_layer_recompute"),
+        ),
+        Patch(
+            "router_gating_linear",
+            ("megatron.core.transformer.moe.moe_utils",),
+            _router_gating.without_casts,
+            mode="watch",
+            needs=("inp", "weight", "bias", "router_dtype"),
+            apart=True,
         ),
     ),
 )

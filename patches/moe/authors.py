@@ -9,7 +9,7 @@ from ..._engine.owner import author, is_megatrons
 from ..layers import without_te
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(256, typed=True)  # wrapt's proxy equals the function that it wraps
 def is_known(code: Any) -> bool:
     """Whether Megatron wrote this function or class, or it stands in for Transformer Engine's."""
     # A library's function may wear one of Megatron's decorators.

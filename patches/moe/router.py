@@ -1,15 +1,78 @@
-"""A router's decision, as each token's k weights and k expert ids."""
+"""A router's decision, as each token's k weights and k expert ids.
 
+Megatron's own `forward` runs, with its hooks, jitter and forced balancing. For that one call, our
+kernel takes the place of its `routing` method. With or without it, a rank issues the collectives
+that stock does, so ranks need not agree on which they use.
+"""
+
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..._engine import Record
-from ...ops.moe.routing import from_dense
+from ..._engine import Record, settings
+from ...kernels.moe.routing_options import Routing, Statistics
+from ...ops.moe.routing import choose_experts, from_dense
+from .._megatron.overrides import overriding
+from ..aux_losses.routers import note_routing
+from . import router_cases, router_losses, router_verifying
 
 
 def route(
     router: Any, hidden_states: Tensor, padding_mask: Tensor | None, record: Record, **more: Any
 ) -> tuple[Tensor, Tensor]:
-    """Calls the router, hooks and all. Gives float32 weights, and int32 ids with -1 for none."""
-    return from_dense(*router(hidden_states, padding_mask, **more), router.config.moe_router_topk)
+    """Calls the router. Gives float32 weights, and int32 ids with -1 in an empty slot."""
+    if reason := router_cases.why_stock(router):
+        return _from_stock(router, router(hidden_states, padding_mask, **more), record, reason)
+    with overriding(router, routing=functools.partial(_routing, router, record)):
+        return router(hidden_states, padding_mask, **more)
+
+
+def _routing(
+    router: Any, record: Record, logits: Tensor, padding_mask: Tensor | None = None, **more: Any
+) -> tuple[Tensor, Tensor]:
+    if reason := router_cases.why_stock_for_call(router, logits, padding_mask):
+        dense = type(router).routing(router, logits, padding_mask=padding_mask, **more)
+        return _from_stock(router, dense, record, reason)
+
+    how = _options(router)
+    # A checkpoint's first pass has no gradients, so each token counts once, as in Megatron.
+    counting = torch.is_grad_enabled()
+    training = counting and router.training
+    wanted = Statistics(
+        balance=training and router.is_aux_loss_enabled(),
+        z=training and router.config.moe_z_loss_coeff is not None,
+        load=counting and router.enable_expert_bias,
+        rows=logits.size(1) if router.get_aux_loss_coeff("seq_aux_loss") else 1,
+    )
+    bias = None if how.score == "softmax" else router.expert_bias
+    padding = None if padding_mask is None else padding_mask.reshape(-1)
+    if settings.current.verify:
+        router_verifying.check(record, router, logits, bias, padding, how)
+    decision = choose_experts(logits, bias, padding, how, wanted)
+
+    weights = router_losses.attach(router, decision, logits.shape, padding, more)
+    if decision.load is not None:
+        router.local_tokens_per_expert.add_(decision.load.sum((0, 1)))
+    note_routing(router)
+    return weights, decision.chosen
+
+
+def _options(router: Any) -> Routing:
+    config = router.config
+    return Routing(
+        router.topk,
+        router.score_function,
+        bool(config.moe_router_pre_softmax),
+        config.moe_router_num_groups if config.moe_router_group_topk else 1,
+        config.moe_router_group_topk or 1,
+        float(config.moe_router_topk_scaling_factor or 1),
+    )
+
+
+def _from_stock(
+    router: Any, dense: tuple[Tensor, Tensor], record: Record, reason: str
+) -> tuple[Tensor, Tensor]:
+    record.note(f"the router's own routing is used: {reason}")
+    return from_dense(*dense, router.config.moe_router_topk)

@@ -39,6 +39,9 @@ DUE = {
         case.model["bias_dropout_fusion"] and not case.model["add_bias_linear"]
     ),
     "moe MoELayer.forward": lambda case: "num_moe_experts" in case.model,
+    "moe router_gating_linear": lambda case: (
+        "num_moe_experts" in case.model and case.dtype == "bfloat16"
+    ),
     "pipeline_layers": lambda case: case.pp > 1 or case.noop_chunks,
     "sequence_parallel": lambda case: case.model["sequence_parallel"] and not case.te_spec,
     "aux_losses": lambda case: "num_moe_experts" in case.model,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .options import Activation, Sorting
+from .routing_in_torch import choose_experts, choose_experts_backward  # noqa: F401
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

@@ -54,7 +54,7 @@ SKELETON = {
     "transformer/transformer_block.py": "",
     "transformer/transformer_layer.py": "",
     "transformer/moe/moe_layer.py": "class MoELayer: pass",
-    "transformer/moe/moe_utils.py": "",
+    "transformer/moe/moe_utils.py": "def router_gating_linear(inp, weight, bias, router_dtype): 0",
     "transformer/moe/router.py": "class TopKRouter: pass",
     "models/gpt/gpt_layer_specs.py": "",
     "utils.py": "def drain_embedding_wgrad_compute(): pass",
