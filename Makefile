@@ -61,7 +61,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.aux_losses
+	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.curves
+	$(BIN)/python -m benchmarks.curves --experts 8
 
 clean:
 	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist results *.egg-info

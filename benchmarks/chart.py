@@ -73,7 +73,7 @@ def draw_curves(path: Path) -> None:
     losses.plot(steps, stock, color=OTHERS, linewidth=5, label="stock")
     seeds = np.array([mean for name, mean in means.items() if name.startswith("stock")])
     gaps.fill_between(steps, np.ptp(seeds, axis=0), color=OTHERS, label="spread of 3 stock seeds")
-    for name, colour, style in zip(report["gaps"], (OURS, VARIANT), ("-", "--"), strict=True):
+    for name, colour, style in zip(report["gaps"], (OURS, VARIANT), ("-", "--"), strict=False):
         losses.plot(steps, means[name], style, color=colour, linewidth=1.2, label=name)
         gaps.plot(steps, abs(means[name] - stock), style, color=colour, linewidth=1.2, label=name)
     for axes, label in (losses, "loss"), (gaps, "gap from stock"):

@@ -6,6 +6,8 @@ the spread is the highest of three stock seeds minus the lowest. The command fai
 
 - the mean gap is within the mean spread, and the largest gap within the largest spread;
 - two runs of ours in deterministic mode have the same bits in every loss and final weight.
+
+With `--experts`, every layer is a mixture of that many experts, and each token goes to two.
 """
 
 import argparse
@@ -45,22 +47,32 @@ class Run(NamedTuple):
     deterministic: bool = False
 
 
-_WATCHED = {"losses", "head", "grad_buckets"}
-_OURS = frozenset({"losses", "grad_buckets"})
+_ALWAYS = frozenset({"grad_buckets", "attention", "layers", "optimizer"})
+_WATCHED = _ALWAYS | {"losses", "head", "moe"}
 STOCK_SEEDS = {
     name: Run({"disable": "all"}, frozenset(), offset)
     for offset, name in enumerate(["stock", "stock, second seed", "stock, third seed"])
 }
-COMPARED = {
-    "mega_adapt": Run({}, _OURS),
-    "mega_adapt, head forced on": Run(
-        {"head_memory_mib": 256}, frozenset({"head", "grad_buckets"})
-    ),
-}
-REPEATED = {
-    name: Run({}, _OURS, deterministic=True)
-    for name in ("mega_adapt, deterministic", "mega_adapt, deterministic again")
-}
+REPEATED = "mega_adapt, deterministic", "mega_adapt, deterministic again"
+
+
+def runs_of(args: argparse.Namespace) -> dict[str, Run]:
+    ours = Run({}, _ALWAYS | ({"losses", "moe"} if args.experts else {"losses"}))
+    head = {"mega_adapt, head forced on": Run({"head_memory_mib": 256}, _ALWAYS | {"head"})}
+    repeated = dict.fromkeys(REPEATED, ours._replace(deterministic=True))
+    return {**STOCK_SEEDS, "mega_adapt": ours, **({} if args.experts else head), **repeated}
+
+
+def moe_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "num_moe_experts": args.experts,
+        "moe_ffn_hidden_size": args.hidden,
+        "moe_router_topk": 2,
+        "moe_router_dtype": "fp32",
+        "moe_aux_loss_coeff": 0.01,
+        "moe_z_loss_coeff": 0.001,
+        "moe_token_dispatcher_type": "alltoall",
+    }
 
 
 def train(run: Run, args: argparse.Namespace, rows: np.ndarray) -> dict[str, Any]:
@@ -75,6 +87,7 @@ def train(run: Run, args: argparse.Namespace, rows: np.ndarray) -> dict[str, Any
         hidden_size=args.hidden,
         num_attention_heads=args.heads,
         deterministic_mode=run.deterministic,
+        **(moe_options(args) if args.experts else {}),
     )
     model = train_gpt.build_model(config, args.vocab_size, args.seq_length)
     precision = {"bf16": config.bf16, "params_dtype": config.params_dtype}
@@ -115,11 +128,14 @@ def summary(distances: np.ndarray) -> dict[str, float]:
     return {"mean": distances.mean(), "largest": distances.max(), "last": distances[-1]}
 
 
-def judge(results: dict[str, dict[str, Any]]) -> tuple[dict[str, Any], list[str]]:
+def judge(
+    runs: dict[str, Run], results: dict[str, dict[str, Any]]
+) -> tuple[dict[str, Any], list[str]]:
     """The figures, and the claims that they do not bear out."""
     means = {name: chart.running_mean(run["losses"], WINDOW) for name, run in results.items()}
     spread = summary(np.ptp([means[name] for name in STOCK_SEEDS], axis=0))
-    gaps = {name: summary(abs(means[name] - means["stock"])) for name in COMPARED}
+    compared = [name for name in runs if name not in (*STOCK_SEEDS, *REPEATED)]
+    gaps = {name: summary(abs(means[name] - means["stock"])) for name in compared}
     first, second = (results[name] for name in REPEATED)
     identical = {part: first[part] == second[part] for part in ("losses", "weights")}
     failures = [
@@ -129,7 +145,7 @@ def judge(results: dict[str, dict[str, Any]]) -> tuple[dict[str, Any], list[str]
         if not gap[figure] <= spread[figure]
     ]
     failures += [f"deterministic runs differ in their {p}" for p in identical if not identical[p]]
-    for name, run in (STOCK_SEEDS | COMPARED | REPEATED).items():
+    for name, run in runs.items():
         ran = set(results[name]["ran"])
         if not (ran >= run.features if run.features else not ran):
             failures.append(f"{name}: ran {sorted(ran)}, and is meant for {sorted(run.features)}")
@@ -154,6 +170,7 @@ def parse_args() -> tuple[argparse.Namespace, np.ndarray]:
     parser.add_argument("--text", type=Path, help="default: torch's Python sources")
     for flag, default in SIZES.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help="default: %(default)s")
+    parser.add_argument("--experts", type=int, help="makes every layer an MoE")
     parser.add_argument("--lr", type=float, default=3e-4, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=1234)
     parser.add_argument("--jobs", type=int, default=7, help="runs at once, in about 5 GiB each")
@@ -162,6 +179,8 @@ def parse_args() -> tuple[argparse.Namespace, np.ndarray]:
         parser.error(f"--{small[0]} must be at least 1")
     if args.steps < WINDOW or args.vocab_size < 256:
         parser.error(f"--steps must be at least {WINDOW}, and --vocab-size at least 256")
+    if args.experts is not None and args.experts < 2:
+        parser.error("--experts must be at least 2")
     measure.require_gpu()
     count = args.steps * args.micro_batch_size
     try:
@@ -172,14 +191,14 @@ def parse_args() -> tuple[argparse.Namespace, np.ndarray]:
 
 def main() -> None:
     args, rows = parse_args()
-    runs = STOCK_SEEDS | COMPARED | REPEATED
+    runs = runs_of(args)
     with ThreadPoolExecutor(args.jobs) as pool:
         pending = {name: pool.submit(train_apart, run, args, rows) for name, run in runs.items()}
         results = {name: future.result() for name, future in pending.items()}
-    figures, failures = judge(results)
+    figures, failures = judge(runs, results)
     show(results, figures)
     flags = {name: value for name, value in vars(args).items() if isinstance(value, int | float)}
-    path = args.out / "curves.json"
+    path = args.out / ("curves_moe.json" if args.experts else "curves.json")
     measure.save(path, flags=flags, window=WINDOW, **figures, runs=results)
     chart.draw_curves(path)
     if failures:
