@@ -63,6 +63,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.aux_losses
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.curves
+	$(ON_RELEASES) 0.19.2 $(BIN)/python -m benchmarks.rl  # verl's engine imports on none newer
 	$(BIN)/python -m benchmarks.curves --experts 8
 
 clean:
