@@ -31,7 +31,7 @@ else:
 from megatron.core import distributed, optimizer, parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
 from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
-from megatron.core.transformer import TransformerConfig, cuda_graphs  # noqa: E402
+from megatron.core.transformer import TransformerConfig, cuda_graphs, transformer_layer  # noqa: E402
 from megatron.core.transformer.module import Float16Module  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 
@@ -81,6 +81,9 @@ def weights_of(model):
 
 def build(config):
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, TE)
+    if getattr(config, "cuda_graph_modules", None):  # only this class graphs a part of an MoE
+        for layer in spec.layer_specs:
+            layer.module = transformer_layer.MoETransformerLayer
     mtp = config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, TE)
     model = GPTModel(
         config,
@@ -164,7 +167,7 @@ def train(scenario):
         ddp.disable_forward_pre_hook()
     if graphs:
         layer = model.decoder.layers[0]
-        manager = layer.cudagraph_manager_router if layer.is_moe_layer else layer.cudagraph_manager
+        manager = getattr(layer, "cudagraph_manager_router", None) or layer.cudagraph_manager
         assert manager.cudagraph_runners[0].cudagraph_created
         cuda_graphs.delete_cuda_graphs()
         cuda_graphs.CudaGraphManager.global_capture_stream = None  # for the next model

@@ -26,6 +26,8 @@ _MOE = {
     "moe_router_force_load_balancing": True,
 }
 _ALL_TO_ALL = _MOE | {"moe_token_dispatcher_type": "alltoall"}
+# A graph's warm-up would take draws of its own, so here each token goes to every expert.
+_GRAPHED = _ALL_TO_ALL | {"moe_router_force_load_balancing": False, "moe_router_topk": 4}
 
 SCENARIOS = {
     "data-parallel": {"buckets": {"overlap_param_gather": True}},
@@ -101,9 +103,13 @@ SCENARIOS = {
     # Last, since Megatron's graphs leave the process on a stream of their own.
     "cuda-graphs": {"config": {"cuda_graph_impl": "local"}},
     "cuda-graphs-of-routers": {
-        "config": _ALL_TO_ALL
-        | {"moe_router_force_load_balancing": False, "moe_router_topk": 4}
-        | {"cuda_graph_impl": "local", "cuda_graph_modules": ["moe_router"]},
+        "config": _GRAPHED | {"cuda_graph_impl": "local", "cuda_graph_modules": ["moe_router"]},
+        "settings": ("loss",),
+    },
+    # Stock cannot capture these, as it waits for the GPU.
+    "cuda-graphs-of-experts": {
+        "config": _GRAPHED,
+        "ours": {"cuda_graph_impl": "local"},
         "settings": ("loss",),
     },
 }

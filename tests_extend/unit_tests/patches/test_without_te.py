@@ -165,7 +165,10 @@ class TestModules(DistributedTest):
         # The same weights in the same order: each of GPT's layers is two of the hybrid's.
         for source, target in zip(gpt.parameters(), model.parameters(), strict=True):
             target.data.copy_(source)
-        (loss, found), expected = loss_and_gradients(model), loss_and_gradients(gpt)
+        loss, found = loss_and_gradients(model)
+        assert status_of("MoELayer.forward").ran
+        with mega_adapt.stock():
+            expected = loss_and_gradients(gpt)
         found = dict(zip(expected[1], found.values(), strict=True))
         assert_alike((loss, found), expected, 1e-5, "hybrid")
 
