@@ -60,8 +60,14 @@ def _multiply(
 
 
 @triton.jit
-def _halves(tile: tl.tensor) -> tl.tuple:
-    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+def pieces_of(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """Splits the columns, for free. What follows a product then needs fewer registers."""
+    if COUNT == 1:
+        pieces = (tile,)
+    else:
+        left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+        pieces = pieces_of(left, COUNT // 2) + pieces_of(right, COUNT // 2)
+    return pieces
 
 
 @triton.jit
@@ -105,7 +111,7 @@ def _activated_kernel(
         product += tl.load(biases + expert * (parts * WIDTH) + source)[None, :]
     product = product.to(tokens.dtype.element_ty)  # as backward will see it
     if GATED:
-        a, b = _halves(product)
+        a, b = pieces_of(product, 2)
     else:
         a, b = product, product
     column = nth * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -145,6 +151,7 @@ def _activated_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     expert, start, end, nth = _tile(tiles, WIDTH, COLUMNS)
     if start == end:
@@ -156,20 +163,22 @@ def _activated_backward_kernel(
     columns = matrix + wrapped(column, WIDTH, COLUMNS) * COLUMN_STRIDE
     d_after = _multiply(token, columns, HIDDEN, STRIDE, DEPTH).to(upstream.dtype.element_ty)
 
-    line = row.to(tl.int64)[:, None]
-    inside = (row < end)[:, None] & (column < WIDTH)[None, :]
-    place = line * (2 * WIDTH if GATED else WIDTH) + column[None, :]
-    a = tl.load(before + place, mask=inside, other=0.0).to(tl.float32)
-    b = tl.load(before + place + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else a
-    value, along_a, along_b = activate(a, b, FUNCTION, GATED, CLAMP, OFFSET)
-    weight = tl.load(weights + slot).to(tl.float32)[:, None]
-    tl.store(after + line * WIDTH + column[None, :], value * weight, mask=inside)
-    tl.store(d_before + place, d_after * weight * along_a, mask=inside)
-    if GATED:
-        tl.store(d_before + place + WIDTH, d_after * weight * along_b, mask=inside)
+    line, weight = row.to(tl.int64)[:, None], tl.load(weights + slot).to(tl.float32)[:, None]
+    pieces, d_weight = pieces_of(d_after, COLUMNS // PIECE), tl.zeros((ROWS,), tl.float32)
+    for i in tl.static_range(COLUMNS // PIECE):
+        own = nth * COLUMNS + i * PIECE + tl.arange(0, PIECE)[None, :]
+        inside = (row < end)[:, None] & (own < WIDTH)
+        place = line * (2 * WIDTH if GATED else WIDTH) + own
+        a = tl.load(before + place, mask=inside, other=0.0).to(tl.float32)
+        b = tl.load(before + place + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else a
+        value, along_a, along_b = activate(a, b, FUNCTION, GATED, CLAMP, OFFSET)
+        tl.store(after + line * WIDTH + own, value * weight, mask=inside)
+        tl.store(d_before + place, pieces[i] * weight * along_a, mask=inside)
+        if GATED:
+            tl.store(d_before + place + WIDTH, pieces[i] * weight * along_b, mask=inside)
+        d_weight += tl.sum(pieces[i] * value, 1)  # past the edge, value is 0
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    share = d_weights + slot.to(tl.int64) * across + nth
-    tl.store(share, tl.sum(d_after * value, 1), mask=row < end)  # past the edge, value is 0
+    tl.store(d_weights + slot.to(tl.int64) * across + nth, d_weight, mask=row < end)
 
 
 @triton.jit
@@ -248,7 +257,7 @@ def activated_product_backward(
     launch(
         _programs(sorting, width, tiling.columns),
         (*operands, before, d_before, shares, after),
-        (*sizes, *activation, TILE_ROWS, tiling.columns, tiling.depth),
+        (*sizes, *activation, TILE_ROWS, tiling.columns, tiling.depth, tiling.piece),
     )
     return d_before, shares.sum(-1), after
 

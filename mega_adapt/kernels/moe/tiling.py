@@ -16,13 +16,14 @@ class Tiling(NamedTuple):
     depth: int  # of one step along the summed dimension
     warps: int
     stages: int
+    piece: int = 32  # the columns that are finished at a time
 
 
 _HOPPER: dict[Product, Tiling] = {
     "activated": Tiling(256, 64, 8, 4),
-    "activated_backward": Tiling(128, 64, 8, 3),
+    "activated_backward": Tiling(256, 64, 8, 4),
     "combined": Tiling(256, 64, 8, 4),
-    "weight_gradients": Tiling(256, 64, 8, 4),
+    "weight_gradients": Tiling(256, 64, 8, 4, 64),
 }
 # These fit in 64 KiB of shared memory.
 _ELSEWHERE = Tiling(128, 32, 8, 4)

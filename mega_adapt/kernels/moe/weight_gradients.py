@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .options import Sorting
-from .products import wrapped
+from .products import pieces_of, wrapped
 from .table import ABSENT, table_of
 from .tiling import tiled
 
@@ -36,6 +36,7 @@ def _weight_gradients_kernel(
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1)
     start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
@@ -44,9 +45,9 @@ def _weight_gradients_kernel(
         return
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     line = tl.program_id(0) // across * LINES + tl.arange(0, LINES)
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    first_column = tl.program_id(0) % across * COLUMNS
     left += wrapped(line, HEIGHT, LINES)[None, :]
-    right += wrapped(column, WIDTH, COLUMNS)[None, :]
+    right += wrapped(first_column + tl.arange(0, COLUMNS), WIDTH, COLUMNS)[None, :]
 
     along = tl.arange(0, DEPTH)
     gradient = tl.zeros((LINES, COLUMNS), tl.float32)
@@ -61,11 +62,13 @@ def _weight_gradients_kernel(
         slot = tl.load(slot_of_row + row + DEPTH, mask=row + DEPTH < end, other=0)
         gradient = tl.dot(a.T, b, gradient, input_precision="ieee")
 
-    total = totals + distance + line[:, None] * WIDTH + column[None, :]
-    exists = (line < HEIGHT)[:, None] & (column < WIDTH)[None, :]
-    if ADD:
-        gradient += tl.load(total, mask=exists).to(tl.float32)
-    tl.store(total, gradient, mask=exists)
+    pieces = pieces_of(gradient, COLUMNS // PIECE)
+    for i in tl.static_range(COLUMNS // PIECE):
+        column = first_column + i * PIECE + tl.arange(0, PIECE)[None, :]
+        total = totals + distance + line[:, None] * WIDTH + column
+        exists = (line < HEIGHT)[:, None] & (column < WIDTH)
+        earlier = tl.load(total, mask=exists).to(tl.float32) if ADD else 0.0
+        tl.store(total, earlier + pieces[i], mask=exists)
 
 
 def weight_gradients(
@@ -84,8 +87,9 @@ def weight_gradients(
     columns = min(tiling.columns, max(1 << (width - 1).bit_length(), 16))
     sides = (tokens, rows) if tokens_first else (rows, tokens)
     sizes = sorting.row_of_slot.size(1), height, width
+    tile = _LINES, columns, tiling.depth, min(tiling.piece, columns)
     launch(
         (-(-height // _LINES) * -(-width // columns), len(totals)),
         (*sides, sorting.slot_of_row, sorting.offsets, first, distances),
-        (*sizes, tokens_first, add, multiple, ABSENT, _LINES, columns, tiling.depth),
+        (*sizes, tokens_first, add, multiple, ABSENT, *tile),
     )
