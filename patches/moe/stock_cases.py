@@ -17,6 +17,7 @@ _DISPATCHER_STAGES = (
     "finalize_layer_output",
 )
 _PERMUTATIONS = ("permute", "unpermute", "sort_chunks_by_idxs")
+_ROUTING = ("forward", "routing")
 _WHOLE_PASS = ["route", "expert_compute", "postprocess"]
 
 # Releases keep adding fields that begin so. Any that is not served must be at its default.
@@ -96,4 +97,4 @@ def _may_exceed_top_k(layer: Any) -> str | None:
     """The other dispatcher holds every router to k experts a token, as we do."""
     if type(layer.token_dispatcher).__name__ != "MoEAllGatherTokenDispatcher":
         return None
-    return other_class(layer.router, ("TopKRouter",)) or replaced(layer.router, ("forward",))
+    return other_class(layer.router, ("TopKRouter",)) or replaced(layer.router, _ROUTING)
