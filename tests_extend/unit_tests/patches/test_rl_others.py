@@ -84,12 +84,11 @@ class TestFunctions(DistributedTest):
             found, _ = both(shard(logits, group), log_prob_keep_mask=shard(kept, group))
         torch.testing.assert_close(found[:, 0], policy(logits.where(kept, -torch.inf), labels)[0])
 
-        reloadable.monkey_patch_torch_dist()  # from here on, groups are slime's proxies
-        for proxy in None, dist.new_group([0, 1], backend="nccl"):
+        reloadable.monkey_patch_torch_dist()  # which unwraps slime's proxies of groups
+        for proxy in None, reloadable.ReloadableProcessGroup(group, [0, 1]):
             with served(target):
                 found, entropy = both(shard(logits, dist.group.WORLD), tp_group=proxy)
             torch.testing.assert_close((found[:, 0], entropy), policy(logits, labels))
-        assert isinstance(proxy, reloadable.ReloadableProcessGroup)
 
     @needs("nemo_rl.distributed")
     def test_nemo_rl(self):
