@@ -108,7 +108,7 @@ def main() -> None:
     turns.start(read_row("te"))
     halves = checked(Steps(options.tokens, options.layers))
     resting = torch.cuda.memory_allocated() / 2**20
-    times = measure.interleaved(halves, options.rounds, warm_up=1)
+    times = measure.interleaved(halves, options.rounds, warm_up=0)  # the check was one
 
     rows = {}
     for row in (row for row in ROWS if f"{row}: score" in times):
