@@ -64,7 +64,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.curves
 	$(ON_RELEASES) 0.19.2 $(BIN)/python -m benchmarks.rl  # verl's engine imports on none newer
-	$(BIN)/python -m benchmarks.curves --experts 8
+	$(BIN)/python -m benchmarks.curves --experts 8 --layers 2 --seq-length 512 --vocab-size 8192 --steps 400
 
 clean:
 	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist results *.egg-info

@@ -22,10 +22,8 @@ from typing import Any, NamedTuple
 import mega_adapt
 import numpy as np
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from benchmarks import chart, corpus, measure
-from examples import train_gpt
+from benchmarks import chart, measure
 
 WINDOW = 25  # steps in a running mean
 WARM_UP = 20
@@ -75,8 +73,19 @@ def moe_options(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def train(run: Run, args: argparse.Namespace, rows: np.ndarray) -> dict[str, Any]:
+def train(run: Run, args: argparse.Namespace) -> dict[str, Any]:
     mega_adapt.configure(**run.settings)
+    # Only now, so that nothing of ours is installed in a stock run.
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    from benchmarks import corpus
+    from examples import train_gpt
+
+    count = args.steps * args.micro_batch_size
+    try:
+        rows = corpus.rows(count, args.seq_length, args.vocab_size, args.text)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot train on this text: {error}")
     if run.deterministic:  # as Megatron's --deterministic-mode does
         os.environ.update(CUBLAS_WORKSPACE_CONFIG=":4096:8", NCCL_ALGO="Ring")
         torch.use_deterministic_algorithms(True)
@@ -95,7 +104,7 @@ def train(run: Run, args: argparse.Namespace, rows: np.ndarray) -> dict[str, Any
         OptimizerConfig(lr=args.lr, adam_beta2=0.95, **precision), [model]
     )
     losses = []
-    for step, batch in enumerate(torch.tensor(rows).cuda().split(args.micro_batch_size), 1):
+    for step, batch in enumerate(rows.cuda().split(args.micro_batch_size), 1):
         for group in optimizer.param_groups:
             group["lr"] = args.lr * min(step / WARM_UP, 1)
         model.zero_grad_buffer()
@@ -118,10 +127,10 @@ def train(run: Run, args: argparse.Namespace, rows: np.ndarray) -> dict[str, Any
     return result
 
 
-def train_apart(run: Run, args: argparse.Namespace, rows: np.ndarray) -> dict[str, Any]:
+def train_apart(run: Run, args: argparse.Namespace) -> dict[str, Any]:
     """In a process of its own, since cuBLAS and NCCL read their variables once."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(train, run, args, rows).result()
+        return process.submit(train, run, args).result()
 
 
 def summary(distances: np.ndarray) -> dict[str, float]:
@@ -165,7 +174,7 @@ def show(results: dict[str, dict[str, Any]], figures: dict[str, Any]) -> None:
         print(f"deterministic mode, {part}: {'identical bits' if same else 'different'}")
 
 
-def parse_args() -> tuple[argparse.Namespace, np.ndarray]:
+def parse_args() -> argparse.Namespace:
     parser = measure.options_parser(__doc__)
     parser.add_argument("--text", type=Path, help="default: torch's Python sources")
     for flag, default in SIZES.items():
@@ -182,18 +191,14 @@ def parse_args() -> tuple[argparse.Namespace, np.ndarray]:
     if args.experts is not None and args.experts < 2:
         parser.error("--experts must be at least 2")
     measure.require_gpu()
-    count = args.steps * args.micro_batch_size
-    try:
-        return args, corpus.rows(count, args.seq_length, args.vocab_size, args.text).numpy()
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+    return args
 
 
 def main() -> None:
-    args, rows = parse_args()
+    args = parse_args()
     runs = runs_of(args)
     with ThreadPoolExecutor(args.jobs) as pool:
-        pending = {name: pool.submit(train_apart, run, args, rows) for name, run in runs.items()}
+        pending = {name: pool.submit(train_apart, run, args) for name, run in runs.items()}
         results = {name: future.result() for name, future in pending.items()}
     figures, failures = judge(runs, results)
     show(results, figures)

@@ -20,7 +20,7 @@ from triton.language.extra import libdevice
 from ..launch import Launcher
 from .routing_options import Decision, Routing, Statistics
 
-_TILE = 4096  # logits in a program
+_TILE = 1024  # logits in a program, unless one token has more
 _OUT = tl.constexpr(-(2**31))  # ranks below every float
 # A score's last bit can decide the choice, so a GPU uses the functions that torch does.
 _HAS_LIBDEVICE = tl.constexpr(os.environ.get("TRITON_INTERPRET") != "1")
@@ -265,8 +265,8 @@ def _routing_backward_kernel(
     tl.store(d_logits + token * EXPERTS + expert, dx, mask=exists & present)
 
 
-_routing = Launcher(_routing_kernel, num_warps=8)
-_routing_backward = Launcher(_routing_backward_kernel, num_warps=8)
+_routing = Launcher(_routing_kernel, num_warps=4)
+_routing_backward = Launcher(_routing_backward_kernel, num_warps=4)
 
 
 def _power_of_two(least: int) -> int:
@@ -279,7 +279,7 @@ def choose_experts(
     experts, rows = logits.size(-1), wanted.rows
     tokens, group_width = logits.numel() // experts, _power_of_two(experts // how.groups)
     width = group_width * _power_of_two(how.groups)
-    block = _TILE // width
+    block = max(_TILE // width, 1)
     blocks = math.ceil(tokens // rows / block)
     new, parts = logits.new_empty, (blocks, rows, experts)
     decision = Decision(
@@ -307,7 +307,7 @@ def choose_experts_backward(
 ) -> Tensor:
     """The parts of a sum have one gradient, and only the first block's is read."""
     tokens, experts, d_logits = len(chosen), logits.size(-1), torch.empty_like(logits)
-    block = _TILE // (width := _power_of_two(experts))
+    block = max(_TILE // (width := _power_of_two(experts)), 1)
     strides = (0, 0) if d_shares is None else d_shares.stride()[1:]
     _routing_backward(
         math.ceil(tokens // rows / block) * rows,

@@ -97,6 +97,11 @@ def test_random_options_match_float64(kernels, seed):
     assert_as_float64(kernels, logits, bias, padding, how, rows)
 
 
+def test_a_token_may_be_wider_than_a_programs_tile(kernels):
+    how = Routing(4, "sigmoid", groups=3, group_topk=2)
+    assert_as_float64(kernels, randn(3, 1, 3 * 257), None, None, how, 1)
+
+
 @pytest.mark.parametrize("kernels", ["triton"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("how", KINDS, ids=str)
