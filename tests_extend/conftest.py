@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests_extend.machine import ON_GPU
@@ -18,6 +20,10 @@ def pytest_collection_modifyitems(items):
         marked = item.get_closest_marker("slow_when_interpreted")
         if marked and not ON_GPU and item.callspec.params["kernels"] == "triton":
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all of torch and Megatron
 
 
 @pytest.fixture(params=["triton"] if ON_GPU else ["torch", "triton"])

@@ -28,6 +28,25 @@ def _number(bound):
     return bound.handle.data.item() if hasattr(bound, "handle") else int(bound)
 
 
+def _prepare_the_interpreter_once_per_launch():
+    """Triton patches its language anew at each call of a helper, which is half of a test's time."""
+    from triton.runtime import interpreter
+
+    patch, launch, ready = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if id(function.__globals__) in ready:
+            return None
+        ready.add(id(function.__globals__))
+        return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        ready.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 if not ON_GPU:
     mega_adapt.configure(cpu=True)
     # Triton picks its interpreter at import. Each test then picks the kernels or their twins.
@@ -37,3 +56,4 @@ if not ON_GPU:
             importlib.import_module(module.name)
             if module.name.startswith("mega_adapt.kernels.moe."):
                 sys.modules[module.name].range = run_time_range
+    _prepare_the_interpreter_once_per_launch()

@@ -22,20 +22,31 @@ TORCHRUN = (
 )
 # torch and Triton read such variables at import, so a fork would miss them.
 _READ_AT_IMPORT = "TORCH", "PYTORCH", "TRITON", "CUDA_VISIBLE", "OMP"
+_MEGATRON = "mega_adapt", "megatron.core.models.gpt", "megatron.training"
+
+
+def _environment(path=()):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MEGA_ADAPT_")}
+    folders = [*map(str, path), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**inherited, "PYTHONPATH": os.pathsep.join(folders)}
 
 
 @functools.cache
-def _warm_python():
-    """The path of a command that acts as `python` does, and saves five seconds of imports."""
+def _warm_python(settings=None):
+    """The path of a command that acts as `python` does, and saves five seconds of imports.
+
+    With `settings`, it has imported mega_adapt and Megatron under them, and saves five more.
+    """
+    starter, modules = (sys.executable, ()) if settings is None else (_warm_python(), _MEGATRON)
     folder = Path(tempfile.mkdtemp())
     address, command = str(folder / "socket"), folder / "python"
     one_thread = dict.fromkeys(["OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], "1")
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         server = subprocess.Popen(
-            [sys.executable, warm_python.__file__, str(listener.fileno())],
-            env={**os.environ, **one_thread, "TRITON_INTERPRET": "0"},
+            [starter, warm_python.__file__, *modules],
+            env={**_environment(), **one_thread, "TRITON_INTERPRET": "0", **dict(settings or ())},
             stdin=subprocess.PIPE,
-            pass_fds=[listener.fileno()],
+            stdout=listener,
         )
     atexit.register(shutil.rmtree, folder)
     atexit.register(server.communicate)
@@ -48,20 +59,25 @@ def _warm_python():
     return str(command)
 
 
-def python(*arguments, path=(), cwd=None, fails=False, cold=False, **variables):
+def python(*arguments, path=(), cwd=None, fails=False, cold=False, hot=False, **variables):
     """Returns the finished process, having checked how it ended.
 
     The process, like each rank that torchrun starts in it, finds torch imported already. Pass
-    `cold=True` for an interpreter that has imported nothing.
+    `cold=True` for an interpreter that has imported nothing, and `hot=True` for one that
+    may have imported mega_adapt and Megatron too.
     """
     arguments = [str(argument) for argument in arguments]
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MEGA_ADAPT_")}
-    folders = [*map(str, path), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**inherited, "PYTHONPATH": os.pathsep.join(folders), **variables}
+    environment = {**_environment(path), **variables}
     has_options = arguments[0].startswith("-") and arguments[0] not in ("-c", "-m")
     sets_torch = any(name.startswith(_READ_AT_IMPORT) for name in variables)
     cold = cold or has_options or sets_torch or environment.get("TRITON_INTERPRET") == "1"
-    command = sys.executable if cold else _warm_python()
+    if cold:
+        command = sys.executable
+    elif hot and not ON_GPU:  # there, the import may start CUDA, which a fork cannot inherit
+        ours = (pair for pair in variables.items() if pair[0].startswith("MEGA_ADAPT_"))
+        command = _warm_python(frozenset(ours))
+    else:
+        command = _warm_python()
     result = subprocess.run(
         [command, *arguments],
         env={**environment, "PYTHON_EXEC": command},  # what torchrun starts
@@ -91,7 +107,7 @@ def under_torchrun(tmp_path, ranks, script, *flags, **settings):
         "pathlib.Path(__file__).with_name(os.environ['RANK']).write_text(' '.join(sorted(ran)))\n"
     )
     command = "-m", "mega_adapt", "run", tmp_path / "ranks.py", *flags
-    result = python(*TORCHRUN, ranks, *command, **HERE, **settings)
+    result = python(*TORCHRUN, ranks, *command, hot=True, **HERE, **settings)
     return result, [(tmp_path / str(rank)).read_text() for rank in range(ranks)]
 
 

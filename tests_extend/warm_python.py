@@ -1,10 +1,11 @@
 """A stand-in for the `python` command whose processes start with torch already imported.
 
-`python warm_python.py FD` imports torch once, and forks for each client that connects to the
-listening socket FD. It imports neither mega_adapt nor Megatron, so that a fork can import them in
-any order and under any settings.
+`python warm_python.py MODULES` imports torch and those modules once, and forks for each client of
+the listening socket that is its standard output. Unless asked to, it imports neither mega_adapt nor
+Megatron, so that a fork can import them in any order and under any settings.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -16,6 +17,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from types import ModuleType
 
 # The slow part of importing Megatron.
@@ -96,13 +98,36 @@ def run_as_python(arguments):
         runpy.run_path(first, run_name="__main__")
 
 
+def run_and_end_at_once(arguments):
+    """Taking torch's modules apart would cost most processes more than their work does."""
+    try:
+        run_as_python(arguments)
+        code = 0
+    except SystemExit as ending:
+        code = ending.code or 0
+    except BaseException:
+        code = traceback.format_exc().rstrip()
+    if not isinstance(code, int):
+        print(code, file=sys.stderr)
+        code = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
 def main():
+    listener = socket.socket(fileno=os.dup(1))
+    os.dup2(2, 1)
     gc.disable()
-    for name in PRELOADED:
-        importlib.import_module(name)
+    for name in *PRELOADED, *sys.argv[1:]:
+        with contextlib.suppress(ModuleNotFoundError):  # some releases lack megatron.training
+            importlib.import_module(name)
+    sys.stdout.flush()
     gc.freeze()  # or a fork's first collection would copy every page
     gc.enable()
-    connection = accept_in_a_fork(socket.socket(fileno=int(sys.argv[1])))
+    connection = accept_in_a_fork(listener)
     os.setsid()
     _, streams, _, _ = socket.recv_fds(connection, 1, 3)
     with connection.makefile() as lines:
@@ -114,7 +139,7 @@ def main():
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
-    run_as_python(arguments)
+    run_and_end_at_once(arguments)
 
 
 if __name__ == "__main__":

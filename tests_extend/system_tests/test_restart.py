@@ -36,5 +36,5 @@ JOB = """
 
 def test_the_restart_trains_after_a_rank_died_early(tmp_path):
     write_files(tmp_path, {"job.py": JOB})
-    result = python(*TORCHRUN, 2, "--max-restarts", 1, "job.py", cwd=tmp_path, **HERE)
+    result = python(*TORCHRUN, 2, "--max-restarts", 1, "job.py", cwd=tmp_path, hot=True, **HERE)
     assert result.stdout.count("trained in attempt 1") == 2
