@@ -82,10 +82,11 @@ class Comparison:
         }
 
     def time(self, options: argparse.Namespace) -> None:
-        # The experts' products have hundreds of shapes, and cuBLAS plans each when it first meets
+        # Stock's experts multiply in hundreds of shapes, and cuBLAS plans each when it first meets
         # it. So an untimed turn goes first, through the very steps that the timed ones repeat.
-        for row in self.field if self.model.experts else ():
-            self._call(turns.take, row, 1.5 * options.seconds)
+        for row in self.field:
+            if self.model.experts and "moe" not in row.features:
+                self._call(turns.take, row, 1.5 * options.seconds)
         for index, row in schedule(self.field, options.rounds, options.other_rounds):
             turn = self.taken[row][index] = self._call(turns.take, row, options.seconds)
             print(f"  {row.name}: {', '.join(f'{ms:.0f}' for ms in turn.ms)} ms", flush=True)
