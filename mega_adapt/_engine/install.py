@@ -78,6 +78,8 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
     origin = lookup.package_of(getattr(original, "__module__", None))
     if parent is module and (origin == package or record.patch.fingerprints):
         references.rebind(original, record.installed, None if verdict.late else package)
+    if parent is module and record.patch.fingerprints:  # an `apply` has torch's names
+        record.installed.__module__, record.installed.__qualname__ = module.__name__, name
     if verdict.holders:
         record.note(f"the original is still held by {verdict.holders}")
 

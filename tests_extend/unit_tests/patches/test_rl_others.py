@@ -92,7 +92,10 @@ class TestFunctions(DistributedTest):
 
     @needs("nemo_rl.distributed")
     def test_nemo_rl(self):
+        mega_adapt.configure(disable="rl")  # so that an inherited `apply` is patched late
         from nemo_rl.distributed import model_utils as nemo
+
+        mega_adapt.configure(disable=None)
 
         def log_probs(group, chunk_size, logits, labels):
             start = group.rank() * logits.size(-1)

@@ -4,6 +4,7 @@ Importing verl takes seconds and changes the process, so one test runs every che
 """
 
 import functools
+import pickle
 import random
 
 import mega_adapt
@@ -42,6 +43,7 @@ class TestFunctions(DistributedTest):
         held = functools.partial(verl.vocab_parallel_entropy_with_chunking)
         mega_adapt.configure(disable=None)
         assert "held by a partial" in status_of(held.func.__name__, "rl").reason
+        assert pickle.loads(pickle.dumps(linear_cross_entropy)) is linear_cross_entropy  # for Ray
 
         for group in frameworks.tensor_parallel_groups():
             random_shapes_and_types(group)
