@@ -7,6 +7,7 @@ import mega_adapt
 import torch
 from mega_adapt._engine.process import PROCESS
 from megatron.core import parallel_state, tensor_parallel
+from torch.utils._pytree import tree_map_only
 
 
 def initialize_model_parallel(*args, seed=1234, **kwargs):
@@ -28,6 +29,11 @@ def status_of(name, feature=None):
         and (row.feature == feature if feature else row.feature != "user")
     )
     return row
+
+
+def as_arrays(value):
+    """For what ranks return. A tensor would travel as a handle to its rank's memory."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu().numpy(), value)
 
 
 def forget_what_ran():

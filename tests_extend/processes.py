@@ -22,7 +22,12 @@ TORCHRUN = (
 )
 # torch and Triton read such variables at import, so a fork would miss them.
 _READ_AT_IMPORT = "TORCH", "PYTORCH", "TRITON", "CUDA_VISIBLE", "OMP"
-_MEGATRON = "mega_adapt", "megatron.core.models.gpt", "megatron.training"
+_MEGATRON = (
+    "mega_adapt",
+    "megatron.core.models.gpt",
+    "megatron.core.tokenizers.text",
+    "megatron.training",
+)
 
 
 def _environment(path=()):

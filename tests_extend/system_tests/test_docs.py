@@ -1,5 +1,6 @@
 """The manual's Python samples and its `plan` command, run as they are printed."""
 
+import functools
 import re
 import shlex
 import shutil
@@ -26,6 +27,7 @@ from tests_extend.pipelines import small_config
 from tests_extend.processes import python, run_code, write_files
 from tests_extend.reference import policy, problem, shard
 from tests_extend.unit_tests.common import DistributedTest
+from tests_extend.unit_tests.launcher import run_on_ranks
 
 
 def samples(page, language="python"):
@@ -143,7 +145,7 @@ def rl(scoring, gathering):
         data=data,
         mesh=DeviceMesh.from_group(dist.group.WORLD, DEVICE, mesh_dim_names=("dp",)),
     )
-    assert data.batch["rank"].tolist() == list(range(8))
+    assert data.batch["rank"].tolist() == list(range(dist.get_world_size()))
 
 
 def without_te(sample):
@@ -172,12 +174,10 @@ def test_no_page_with_samples_is_left_out():
     assert {page for page in pages if samples(page)} == PAGES.keys()
 
 
-class TestSamples(DistributedTest):
-    world_size = 8
-
-    @pytest.mark.parametrize("page", PAGES)
-    def test_they_do_what_the_page_says(self, page):
-        PAGES[page](*samples(page))
+@pytest.mark.parametrize("page", PAGES)
+def test_the_samples_do_what_the_page_says(page):
+    ranks = 8 if page == "docs/parallel_state.md" else 2  # its samples spell out eight ranks
+    run_on_ranks(functools.partial(PAGES[page], *samples(page)), ranks)
 
 
 def test_the_feature_of_the_development_page_passes_its_test(tmp_path):

@@ -58,7 +58,7 @@ def installed(wheel, tmp_path):
     return functools.partial(python, "-S", **away)  # -S hides the packages of this environment
 
 
-def test_the_wheel_holds_every_file_and_runs_the_example(wheel, installed, tmp_path):
+def test_the_wheel_holds_every_file(wheel, installed, tmp_path):
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == {
         *(str(file.relative_to(ROOT)) for file in (ROOT / "mega_adapt").rglob("*.py")),
         *(f"mega_adapt/{file.relative_to(ROOT)}" for file in (ROOT / "patches").rglob("*.py")),
@@ -66,6 +66,10 @@ def test_the_wheel_holds_every_file_and_runs_the_example(wheel, installed, tmp_p
     found = installed("-c", "import mega_adapt.patches as p; print(p.__file__)").stdout
     assert found.startswith(f"{tmp_path / 'site'}{os.sep}")
     assert "No module named 'pytest'" in installed("-c", "import pytest", fails=True).stderr
+
+
+@pytest.mark.slow
+def test_the_example_learns_after_a_plain_pip_install(installed, tmp_path):
     result = installed(shutil.copy(EXAMPLE, tmp_path), *SMALL, "--steps", 20)
     assert "losses active" in result.stderr
     first, last = printed_losses(result.stdout)
@@ -76,13 +80,19 @@ def test_the_wheel_holds_every_file_and_runs_the_example(wheel, installed, tmp_p
 def test_save_works_after_a_plain_pip_install(installed, tmp_path):
     script = shutil.copy(ROOT / "examples" / "pretrain.py", tmp_path)
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    installed(script, "--train-iters", 1, "--save", "saved", **alone)
+    result = installed(script, "--train-iters", 1, "--save", "saved", **alone)
+    assert "losses active" in result.stderr
     assert (tmp_path / "saved" / "latest_checkpointed_iteration.txt").read_text() == "1"
     assert list((tmp_path / "saved" / "iter_0000001").glob("*.distcp"))
 
 
 @pytest.mark.parametrize(
-    "torch_version", ["2.8.0a0+5228986c39.nv25.6", "2.9.0a0+145a3a7bda.nv25.10", "2.11.0a0+eb65b36"]
+    "torch_version",
+    [
+        "2.8.0a0+5228986c39.nv25.6",
+        pytest.param("2.9.0a0+145a3a7bda.nv25.10", marks=pytest.mark.slow),
+        pytest.param("2.11.0a0+eb65b36", marks=pytest.mark.slow),
+    ],
 )
 def test_pip_leaves_a_containers_torch_and_triton_alone(tmp_path, torch_version):
     """With no index, pip fails if it wants anything but what is there."""

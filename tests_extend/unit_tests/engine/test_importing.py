@@ -54,7 +54,7 @@ def test_importing_first_and_again_patches_once_with_the_signatures_kept():
         f"{NO_STALE_COPY}"
         "assert all(inspect.signature(f) == inspect.signature(f.__wrapped__) for f in copies)\n"
         "print(sys.modules['torch'].cuda.is_initialized())\n",
-        cold=True,
+        cold=ON_GPU,
     )
     if ON_GPU:  # where CUDA starts, it must be Megatron's own doing
         stock = "import torch, megatron.core.models.gpt; print(torch.cuda.is_initialized())"

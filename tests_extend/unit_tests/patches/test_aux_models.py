@@ -24,6 +24,7 @@ from tests_extend.aux_losses import (
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.machine import DEVICE
 from tests_extend.unit_tests.common import DistributedTest
+from tests_extend.unit_tests.launcher import run_on_ranks
 
 NAMES = [BALANCE, "seq_load_balancing_loss", "global_load_balancing_loss", "z_loss"]
 RECOMPUTED = {
@@ -70,19 +71,30 @@ def step(replicas=1, **options):
     return config
 
 
+DENSE = {"num_layers": 8, "moe_layer_freq": [0, 1, 1, 1, 1, 0, 1, 1]}
+
+
+@pytest.fixture
+def expected():
+    """At TP2, on two ranks: eight would only repeat it."""
+
+    def on_one_stage():
+        initialize_model_parallel(2, 1)
+        return stock_layers(num_layers=8), stock_layers(**DENSE)
+
+    return run_on_ranks(on_one_stage, 2)[0]
+
+
 class TestEightRanks(DistributedTest):
     world_size = 8
 
-    def test_an_uneven_split_with_empty_and_dense_stages_logs_the_pp1_values(self):
+    def test_an_uneven_split_with_empty_and_dense_stages_logs_the_pp1_values(self, expected):
         # The first stage holds layer 5 alone, so it has no router in the second and third models.
-        dense = {"num_layers": 8, "moe_layer_freq": [0, 1, 1, 1, 1, 0, 1, 1]}
-        initialize_model_parallel(2, 1)
-        expected = stock_layers(num_layers=8), stock_layers(**dense)
         initialize_model_parallel(2, 4, virtual_pipeline_model_parallel_size=2)
         split = {"pipeline_num_transformer_layers": [[0, 1], [1, 1], [1, 1], [3, 0]]}
         assert_logs(logged(step(num_layers=8, **split)), expected[0], 8)
 
-        config = step(**dense, **split, **RECOMPUTED)
+        config = step(**DENSE, **split, **RECOMPUTED)
         assert bool(tracker()) == (parallel_state.get_pipeline_model_parallel_rank() != 0)
         assert_logs(logged(config, force_initialize=True, track_names=NAMES), expected[1], 6)
 

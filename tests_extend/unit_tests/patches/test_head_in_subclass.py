@@ -2,12 +2,14 @@
 
 import copy
 import functools
+from unittest import mock
 
 import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt._engine.process import PROCESS
+from mega_adapt.patches.head import subclasses
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -18,7 +20,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from tests_extend.commons import forget_what_ran, initialize_model_parallel, status_of
+from tests_extend.commons import as_arrays, forget_what_ran, initialize_model_parallel, status_of
 from tests_extend.machine import DEVICE
 from tests_extend.models import VOCAB_SIZE, batch, loss_and_gradients, small_gpt
 from tests_extend.pipelines import small_config
@@ -121,13 +123,17 @@ def softcap(logits):
     return torch.tanh(logits / 2) * 2
 
 
+def compiled_softcap(logits, seen):
+    return (softcap if is_stock() else torch.compile(softcap, backend="eager"))(logits)
+
+
 FUSED, WHOLE, BOTH = "", "reads or changes its logits", "made whole after their loss"
 CASES = {
     "untouched": (FUSED, {}),
     "scaled": (FUSED, {"before": lambda x, _: 3 * x.contiguous().float() / 0.7}),
     "guessed at": (FUSED, {"before": guess}),
     "capped": (WHOLE, {"before": lambda x, _: softcap(x)}),
-    "compiled": (WHOLE, {"before": lambda x, _: torch.compile(softcap, backend="aot_eager")(x)}),
+    "compiled": (WHOLE, {"before": compiled_softcap}),
     "negated": (WHOLE, {"before": lambda x, _: x * -1}),
     "in a list": (WHOLE, {"before": lambda x, _: torch.stack([x, x]).sum(0)}),
     "edited in place": (WHOLE, {"before": lambda x, _: x.mul_(0.5)}),
@@ -155,9 +161,9 @@ def every_case():
         trained = loss_and_gradients(model)
         for weight in model.parameters():  # as an optimizer's step does, unseen by autograd
             weight.data.zero_()
-        results[name] = trained, [torch.as_tensor(each).detach().cpu() + 0 for each in model.seen]
+        results[name] = trained, model.seen
         statuses[name] = status_of(HEAD).ran, status_of(HEAD).reason
-    return results, statuses
+    return as_arrays(results), statuses
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
@@ -241,6 +247,17 @@ class TestTwoRanks(DistributedTest):
         assert_same(*stock_and_ours(run))
         assert status_of(HEAD).reason == status_of("GPTModel._postprocess").reason == ""
         assert "hidden gradients within" in status_of(HEAD).verified
+
+    def test_inside_a_captured_graph_the_ranks_ask_each_other_nothing(self):
+        initialize_model_parallel(2)
+        model = small_gpt(OwnHead)
+        with (
+            mock.patch.object(subclasses, "is_capturing", return_value=True),
+            mock.patch.object(subclasses, "gather_texts", None),
+            mock.patch.object(subclasses, "stock_reason", None),
+        ):
+            assert_same(*stock_and_ours(lambda: loss_and_gradients(model), False))
+        assert "CUDA graph" in status_of(HEAD).reason
 
     def test_a_mamba_model_under_its_old_name(self):
         initialize_model_parallel(2)

@@ -1,5 +1,6 @@
 """Our two flags, through Megatron's own parse_args and validate_args."""
 
+import functools
 import inspect
 import os
 import re
@@ -12,9 +13,10 @@ import pytest
 from megatron.core import parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
-from tests_extend.commons import initialize_model_parallel, status_of
+from tests_extend.commons import as_arrays, initialize_model_parallel, status_of
 from tests_extend.pipelines import Pipeline, assert_same_steps, small_config
 from tests_extend.unit_tests.common import DistributedTest
+from tests_extend.unit_tests.launcher import run_on_ranks
 
 arguments = pytest.importorskip("megatron.training.arguments")
 
@@ -28,8 +30,13 @@ MODEL = """--num-layers 8 --hidden-size 16 --num-attention-heads 2 --seq-length 
     --tensor-model-parallel-size 2 --pipeline-model-parallel-size 4"""
 
 
+# Megatron reads its configs' source for the help texts at each parse, which is most of the time.
+source_of = functools.cache(inspect.getsource)
+
+
 def parsed(flags=""):
-    with mock.patch.object(sys, "argv", ["train.py", *MODEL.split(), *flags.split()]):
+    words = ["train.py", *MODEL.split(), *flags.split()]
+    with mock.patch.object(sys, "argv", words), mock.patch("inspect.getsource", source_of):
         args = arguments.parse_args()
     args.world_size = 8
     return args
@@ -137,20 +144,25 @@ def test_checkpoint_arguments_bring_their_noop_layers():
     assert args.noop_layers == {3}
 
 
-class TestThroughMegatron(DistributedTest):
-    world_size = 8
+def test_tp2_pp4_trains_as_one_stage_does():
+    def trained(flags):
+        args = validated(parsed(f"--sequence-parallel {flags}"))
+        pipeline = Pipeline(arguments.core_transformer_config_from_args(args), tied=True)
+        return pipeline.layer_numbers(), as_arrays([pipeline.step(seed) for seed in range(3)])
 
-    def test_tp2_pp4_trains_as_one_stage_does(self):
-        def trained(flags):
-            args = validated(parsed(f"--sequence-parallel {flags}"))
-            pipeline = Pipeline(arguments.core_transformer_config_from_args(args), tied=True)
-            return pipeline.layer_numbers(), [pipeline.step(seed) for seed in range(3)]
-
+    def with_the_split():
         numbers, found = trained(f"{SPLIT} {MATRIX} --num-layers-per-virtual-pipeline-stage 1")
         assert numbers == [[[], [6]], [[1], [7]], [[2], [8]], [[3, 4, 5], []]]
         assert status_of("validate_args", "pipeline_layers").ran
+        return found
+
+    def on_one_stage():
         with mega_adapt.stock():
-            assert_same_steps(found, trained("--pipeline-model-parallel-size 1")[1])
+            return trained("--pipeline-model-parallel-size 1")[1]
+
+    expected = run_on_ranks(on_one_stage, 2)  # more ranks would only repeat it
+    for rank, found in enumerate(run_on_ranks(with_the_split, 8)):
+        assert_same_steps(found, expected[rank % 2])
 
 
 class TestBuilder(DistributedTest):

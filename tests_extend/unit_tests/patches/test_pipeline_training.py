@@ -9,9 +9,10 @@ from megatron.core import dist_checkpointing
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
-from tests_extend.commons import initialize_model_parallel, status_of
+from tests_extend.commons import as_arrays, initialize_model_parallel, status_of
 from tests_extend.pipelines import Pipeline, assert_same_steps, small_config
 from tests_extend.unit_tests.common import DistributedTest
+from tests_extend.unit_tests.launcher import run_on_ranks
 
 MOE = {"num_moe_experts": 2, "moe_router_topk": 2, "moe_aux_loss_coeff": 0.01}
 FULL_RECOMPUTE = {
@@ -25,18 +26,26 @@ def check_against_one_stage(split, noop_layers=(), tp=1, tied=False, steps=2, **
     """The reference has none of our options: its no-op layers are simply not there."""
     layers = sum(map(sum, split))
     real = [index for index in range(layers) if index not in noop_layers]
-    ours = {"pipeline_num_transformer_layers": str(split), "noop_layers": noop_layers}
-    pipeline = Pipeline(small_config(layers, tp, len(split), **ours, **options), tied)
-    by_chunk = zip(*pipeline.layer_numbers(), strict=True)
-    assert [n - 1 for column in by_chunk for numbers in column for n in numbers] == real
-    found = [pipeline.step(seed) for seed in range(steps)]
-    assert status_of("TransformerBlock._build_layers").ran
 
-    if "moe_layer_freq" in options:
-        options["moe_layer_freq"] = [options["moe_layer_freq"][index] for index in real]
-    with mega_adapt.stock():
-        reference = Pipeline(small_config(len(real), tp, **options), tied)
-        assert_same_steps(found, [reference.step(seed) for seed in range(steps)])
+    def with_the_split():
+        ours = {"pipeline_num_transformer_layers": str(split), "noop_layers": noop_layers}
+        pipeline = Pipeline(small_config(layers, tp, len(split), **ours, **options), tied)
+        by_chunk = zip(*pipeline.layer_numbers(), strict=True)
+        assert [n - 1 for column in by_chunk for numbers in column for n in numbers] == real
+        found = [pipeline.step(seed) for seed in range(steps)]
+        assert status_of("TransformerBlock._build_layers").ran
+        return as_arrays(found)
+
+    def on_one_stage():
+        if "moe_layer_freq" in options:
+            options["moe_layer_freq"] = [options["moe_layer_freq"][index] for index in real]
+        with mega_adapt.stock():
+            reference = Pipeline(small_config(len(real), tp, **options), tied)
+            return as_arrays([reference.step(seed) for seed in range(steps)])
+
+    expected = run_on_ranks(on_one_stage, tp)  # more ranks would only repeat it
+    for rank, found in enumerate(run_on_ranks(with_the_split, tp * len(split))):
+        assert_same_steps(found, expected[rank % tp])
 
 
 CASES = {
@@ -88,23 +97,25 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_losses_and_gradients_equal_one_stages(case):
+    check_against_one_stage(**CASES[case])
+
+
+@pytest.mark.slow
+def test_random_splits():
+    draw = random.Random(0)
+    for _ in range(4):
+        chunks = draw.randint(1, 3)
+        split = [[draw.choice([0, 0, 1, 2]) for _ in range(chunks)] for _ in range(4)]
+        split[draw.randrange(4)][0] += 2
+        layers = sum(map(sum, split))
+        noop_layers = draw.sample(range(layers), draw.randrange(layers))
+        check_against_one_stage(split, noop_layers, tied=draw.random() < 0.5, steps=1)
+
+
 class TestSplits(DistributedTest):
     world_size = 4
-
-    @pytest.mark.parametrize("case", CASES)
-    def test_losses_and_gradients_equal_one_stages(self, case):
-        check_against_one_stage(**CASES[case])
-
-    @pytest.mark.slow
-    def test_random_splits(self):
-        draw = random.Random(0)
-        for _ in range(4):
-            chunks = draw.randint(1, 3)
-            split = [[draw.choice([0, 0, 1, 2]) for _ in range(chunks)] for _ in range(4)]
-            split[draw.randrange(4)][0] += 2
-            layers = sum(map(sum, split))
-            noop_layers = draw.sample(range(layers), draw.randrange(layers))
-            check_against_one_stage(split, noop_layers, tied=draw.random() < 0.5, steps=1)
 
     def test_chunks_that_megatron_was_not_told_of_are_refused(self):
         initialize_model_parallel(1, 4)
