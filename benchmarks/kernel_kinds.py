@@ -13,14 +13,15 @@ import torch
 # The first pattern that is in a kernel's name gives its kind.
 KINDS = {
     "attention": r"sdpa|flash|fmha|cudnn|softmax_warp|cunn_SoftMax|masked_fill",
-    "products": r"nvjet|gemm|cutlass|cublas|splitKreduce",
+    "products": r"nvjet|gemm|cutlass|cublas|splitKreduce|_product_kernel|_weight_gradients|^_activated_",
     "loss": r"cross_entropy|online_softmax|^scan_kernel|^_gradient_kernel|^_combine_kernel",
     "NaN check": r"_scale_and_square|NormTwoOps",
     "optimizer": r"multi_tensor|adam|^cleanup|^_sum_of_squares",
     "norms": r"rmsnorm|rms_norm|layer_norm|GammaBeta|^_norm_",
     "activations": r"swiglu|silu|^_fwd_kernel|^_bwd_kernel|^_activation_",
     "rotary positions": r"rope|^_rotary_",
-    "MoE routing": r"permute|sort_chunks|row_id_map|topk|router|moe_aux|score_for",
+    "MoE routing": r"permute|sort_chunks|row_id_map|topk|router|moe_aux|score_for"
+    r"|^_routing_|^_count_kernel|^_place_kernel|^_gather_|^_combine_rows",
     "collectives": r"nccl",
     "adds, copies and fills": r"Functor_add|_add_\d|copy|Memcpy|Memset|FillFunctor",
 }

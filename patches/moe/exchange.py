@@ -68,6 +68,8 @@ def _by_all_to_all(
     sizes_arrived.synchronize()  # the layer's one wait, behind which the GPU gathers the rows
     sent, arriving = sizes[tp_rank, ep_rank].tolist(), sizes[:, :, ep_rank].tolist()
     received, by_shard = arriving[tp_rank], list(map(sum, arriving))
+    if sum(sent) < len(rows):  # a hook on the router left slots empty
+        rows, row_weights = rows[: sum(sent)], row_weights[: sum(sent)]
 
     rows = _all_to_all(dispatcher, rows, received, sent)
     # Releases differ in where this goes, and that decides the order of backward's collectives.

@@ -196,7 +196,26 @@ class TestOneRank(DistributedTest):
                 one_pass(layer, ddp)
 
 
-class TestDistributedOptimizer(DistributedTest):
+class TestTwoRanks(DistributedTest):
+    def test_a_hook_may_take_experts_from_a_token(self):
+        layout, figures = Layout(ep=2), {}
+        initialize_model_parallel(**layout.sizes)
+
+        def thinned(router, inputs, result):
+            kept = torch.arange(result[1].numel(), device=DEVICE).view_as(result[1]) % 3 > 0
+            return result[0] * kept, result[1] & kept
+
+        # Of stock's dispatchers, only the second can do it.
+        for dispatcher, block in (
+            ("alltoall", contextlib.nullcontext),
+            ("allgather", mega_adapt.stock),
+        ):
+            layer, ddp = build(config_of(layout, moe_token_dispatcher_type=dispatcher))
+            with layer.router.register_forward_hook(thinned), block():
+                figures[dispatcher], _ = one_pass(layer, ddp)
+        assert status_of(FORWARD).ran
+        torch.testing.assert_close(*figures.values(), rtol=1e-4, atol=1e-4)
+
     @pytest.mark.parametrize("options", [{}, GROUPED], ids=["sequential", "grouped"])
     def test_the_experts_wait_for_their_weights_to_be_gathered(self, options):
         initialize_model_parallel()
