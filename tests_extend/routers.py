@@ -95,19 +95,19 @@ def build(kind=TopKRouter, **options):
     return router
 
 
-def by_itself(router, hidden, padding):
-    probs, routing_map = router(hidden, padding)
+def by_itself(router, hidden, padding, **more):
+    probs, routing_map = router(hidden, padding, **more)
     return probs * routing_map, routing_map.float()
 
 
-def through_route(router, hidden, padding):
-    weights, chosen = route(router, hidden, padding, RECORD)
+def through_route(router, hidden, padding, **more):
+    weights, chosen = route(router, hidden, padding, RECORD, **more)
     assert (weights.dtype, chosen.dtype) == (torch.float32, torch.int32)
     empty, columns = weights.new_zeros(len(chosen), router.num_experts + 1), chosen.long() + 1
     return empty.scatter(1, columns, weights)[:, 1:], empty.scatter(1, columns, 1.0)[:, 1:]
 
 
-def run(router, call, padded=False, mode="train", rows=2):
+def run(router, call, padded=False, mode="train", rows=2, **more):
     """Two microbatches, which differ by rank. Returns all that came of them."""
     tracker().clear()
     torch.manual_seed(dist.get_rank())
@@ -125,7 +125,7 @@ def run(router, call, padded=False, mode="train", rows=2):
         hidden = hidden.to(router.weight).requires_grad_()
         upstream = torch.randn(9 * rows, router.num_experts, generator=generator).to(DEVICE)
         padding = (torch.rand(rows, 9, generator=generator) < 0.3).t().to(DEVICE)
-        forward = functools.partial(call, router, padding=padding if padded else None)
+        forward = functools.partial(call, router, padding=padding if padded else None, **more)
         with mock.patch.object(dist, "all_reduce", all_reduce):
             with torch.set_grad_enabled(mode != "no_grad"):
                 if mode == "recompute":

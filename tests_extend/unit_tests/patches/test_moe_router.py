@@ -16,6 +16,7 @@ from mega_adapt.ops.moe import routing
 from mega_adapt.patches.aux_losses.architecture import SEEN
 from mega_adapt.patches.moe import router_cases, router_verifying
 from mega_adapt.patches.moe.router import route
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe import router as megatron
 from megatron.core.transformer.moe.router import TopKRouter
@@ -63,6 +64,13 @@ class TestOnTwoRanks(DistributedTest):
             options, how = routers.draw_options(f"{layout} {seed}")
             assert_as_stock(options, **how)
 
+    @pytest.mark.skipif(not hasattr(TopKRouter, "_get_aux_loss_groups"), reason="an older router")
+    def test_a_pack_may_bring_its_own_context_parallel_group(self):
+        initialize_model_parallel()
+        pack = PackedSeqParams(local_cp_size=2, cp_group=dist.group.WORLD)
+        options = EVERY_LOSS | {"calculate_per_token_loss": True}
+        assert_as_stock(options, padded=True, packed_seq_params=pack)
+
     def test_one_rank_alone_may_use_megatrons_routing(self):
         initialize_model_parallel(2)
         hooked = dist.get_rank() == 1
@@ -95,6 +103,14 @@ class TestOnOneRank(DistributedTest):
         assert_as_stock({"moe_enable_routing_replay": True}, "replays")
         assert_as_stock({"moe_expert_capacity_factor": 0.5}, "drops tokens")
         assert_as_stock({"num_moe_experts": 1025}, "more than 1024")
+        if "moe_num_hash_layers" in routers.FIELDS:
+            hashed = {"moe_num_hash_layers": 2, "hash_moe_vocab_size": 18}
+            ids = torch.arange(18, device=DEVICE).view(2, 9)
+            assert_as_stock(hashed, "hash", input_ids=ids)
+        if hasattr(TopKRouter, "quantile_balancing"):
+            assert_as_stock(
+                {"moe_router_load_balancing_type": "quantile_balancing"}, "quantile", rows=4
+            )
 
         def halve(router):
             router.register_forward_hook(lambda _, __, result: (result[0] / 2, result[1]))
