@@ -30,13 +30,18 @@ class Problem:
         self.masked = self.target.masked_fill(prompts, -100)
         self.upstream = torch.rand(tokens, device="cuda") / tokens
 
+    def product(self) -> Tensor:
+        return self.hidden @ self.weight.T
+
     def products(self) -> None:
-        logits = self.hidden @ self.weight.T
+        logits = self.product()
         logits @ self.weight
         total = self.main_grad
         torch.addmm(total, logits.T, self.hidden, out_dtype=torch.float32, out=total)
 
-    def run(self, head: Head) -> tuple[Tensor, Tensor]:
+    def run(self, head: Head) -> tuple[Tensor, ...]:
+        if head.scoring:
+            return (head.losses(self.hidden, self.weight, self.target),)
         hidden, weight = (each.detach().requires_grad_() for each in (self.hidden, self.weight))
         weight.main_grad = self.main_grad
         losses = head.losses(hidden, weight, self.masked if head.masked else self.target)
@@ -62,7 +67,7 @@ class Problem:
             of_weight += torch.mm(gradient.T, hidden, out_dtype=torch.float32)
         losses, of_hidden = (torch.cat(each).float() for each in zip(*parts, strict=True))
         wanted = losses if found[0].dim() else (losses * shares).sum(), of_hidden, of_weight
-        pairs = zip(found, wanted, strict=True)
+        pairs = zip(found[:1] if head.scoring else found, wanted, strict=False)
         return max(((mine - true).norm() / true.norm()).item() for mine, true in pairs)
 
 
@@ -88,10 +93,11 @@ def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float)
             print(f"{name} is left out: {error!r:.300}")
         if ours and not errors[name] < 4e-3:  # a rounding to bf16
             sys.exit(f"{name} is wrong by {errors[name]:.2g}, so it is not timed.")
-    logits = problem.hidden @ problem.weight.T
+    logits = problem.product()
     copy = torch.empty_like(logits)
     runs = {name: partial(problem.run, field[name]) for name in errors}
-    runs |= {"products": problem.products, "copy": partial(copy.copy_, logits)}
+    runs |= {"products": problem.products, "one product": problem.product}
+    runs["copy"] = partial(copy.copy_, logits)
     calls = {}
     for name, run in runs.items():
         set_budget(field.get(name))
@@ -105,9 +111,10 @@ def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float)
     print(f"\n{shape}: the products take {products:.2f} ms, and the loss's floor {floor:.2f}")
     for name, result in results.items():
         ms, result["error"] = result["ms"], round(errors.get(name, 0.0), 5)
+        scoring = name == "one product" or (name in field and field[name].scoring)
+        ratio = ms / (results["one product"]["ms"] if scoring else products)
         print(
-            f"{name:32}{ms:8.2f} ms{ms / products:7.3f}x{ms / (products + floor):7.3f}x with the "
-            f"floor{result['mib']:7.0f} MiB  error {result['error']:.4f}"
+            f"{name:32}{ms:8.2f} ms{ratio:7.3f}x{result['mib']:7.0f} MiB  error {result['error']}"
         )
     return {"shape": shape, "loss_floor_ms": round(floor, 3), "rivals": results}
 

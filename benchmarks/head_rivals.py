@@ -16,6 +16,7 @@ class Head(NamedTuple):
     losses: Callable[[Tensor, Tensor, Tensor], Tensor]  # per token, or their mean
     budget_mib: float | None = CHUNKED_MIB
     masked: bool = False  # every other stretch of labels is -100
+    scoring: bool = False  # forward alone, without gradients
 
 
 def _mean(*tensors: Tensor) -> Tensor:
@@ -28,6 +29,10 @@ def _from_log_probs(function: Callable[..., Any]) -> Callable[..., Tensor]:
         return 0 * entropy - log_probs  # so that backward differentiates both
 
     return losses
+
+
+def _scored(*tensors: Tensor) -> Tensor:
+    return -mega_adapt.ops.linear_log_probs_and_entropy(*tensors)[0]
 
 
 def ours() -> dict[str, Head]:
@@ -43,6 +48,8 @@ def ours() -> dict[str, Head]:
         "any upstream, half the budget": Head(per_token, CHUNKED_MIB / 2),
         "weights known, half masked": Head(_mean, masked=True),
         "any upstream, half masked": Head(per_token, masked=True),
+        "scoring": Head(per_token, scoring=True),
+        "scoring, with entropy": Head(_scored, scoring=True),
     }
 
 

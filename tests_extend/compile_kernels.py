@@ -29,7 +29,8 @@ FEATURES = [module.name for module in pkgutil.iter_modules(launches.__path__)]
 def compiled_for_h100(launcher, tensors, scalars):
     """Triton itself picks the variant, and is told of a device that it then never touches."""
     driver = mock.Mock(get_current_target=lambda: H100, get_current_device=lambda: 0)
-    with mock.patch.object(type(triton.runtime.driver), "active", driver, create=True):
+    active = property(lambda _: driver)  # on Triton 3.4, it must outrank the instance's own
+    with mock.patch.object(type(triton.runtime.driver), "active", active, create=True):
         return launcher.kernel.warmup(*tensors, *scalars, grid=(1,), **launcher.options)
 
 

@@ -21,10 +21,11 @@ class Launcher:
     Triton compiles a variant for each set of constexprs, of types, and of integers and addresses
     that are multiples of 16 or are 1. It works that out anew at every call; this does so faster.
     Every parameter is given, the first tensor is never None, and all tensors are on its device.
+    With `takes_descriptors`, the other tensors may be TMA descriptors, which only Triton can pass.
     """
 
-    def __init__(self, kernel: Any, **options: Any) -> None:
-        self.kernel, self.options = kernel, options
+    def __init__(self, kernel: Any, takes_descriptors: bool = False, **options: Any) -> None:
+        self.kernel, self.options, self._takes_descriptors = kernel, options, takes_descriptors
         parameters = inspect.signature(kernel.fn).parameters.values()
         constant = ["constexpr" in str(parameter.annotation) for parameter in parameters]
         if constant != sorted(constant):
@@ -40,6 +41,9 @@ class Launcher:
         if device != current_device():
             with torch.cuda.device(device):
                 return self(grid, tensors, scalars)
+        if self._takes_descriptors:
+            self._through_triton(grid, tensors, scalars)
+            return
 
         variable = len(scalars) - self._constants
         traits: list[Any] = [device, scalars[variable:]]

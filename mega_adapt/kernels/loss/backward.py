@@ -53,7 +53,9 @@ def gradient_of(
         gradient = tl.where(hit, gradient - 1.0, gradient)
     else:
         gradient = tl.where(hit, gradient - (1.0 - smoothing), gradient) - smoothing / vocab_size
-    factor = tl.load(upstream + row)
+    factor = 1.0
+    if upstream is not None:
+        factor = tl.load(upstream + row)
     if scale is not None:
         factor *= scale
     gradient *= factor

@@ -33,7 +33,7 @@ _DEPTH, _LANES = 8, 1024
 
 
 @triton.jit
-def _rebased(totals: tl.tensor, moments: tl.tensor, drop: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def rebased(totals: tl.tensor, moments: tl.tensor, drop: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The sums measured from a higher peak. `drop` is the old peak minus the new one."""
     shrink = exp(drop)
     return totals * shrink, (moments - totals * tl.maximum(drop, -FAR)) * shrink
@@ -44,7 +44,7 @@ def _merge(
     peaks: tl.tensor, totals: tl.tensor, moments: tl.tensor, ENTROPY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     peak = tl.max(peaks, 0)
-    totals, moments = _rebased(totals, moments, peaks - peak)
+    totals, moments = rebased(totals, moments, peaks - peak)
     moment = 0.0
     if ENTROPY:
         moment = tl.sum(moments, 0)
@@ -57,6 +57,43 @@ def _regapped(
 ) -> tl.tensor:
     """The gap of columns that make up `share` of the vocabulary, measured from a new peak."""
     return gap + share * (new_peak - tl.where(share > 0, old_peak, new_peak))
+
+
+@triton.jit
+def fault_of(
+    label: tl.tensor,
+    temperature: tl.tensor,
+    row: tl.tensor,
+    vocab_size: tl.tensor,
+    ignore_index: tl.tensor,
+) -> tl.tensor:
+    fault = tl.where((label >= 0) & (label < vocab_size), 0.0, 1.0)
+    if temperature is not None:
+        divisor = tl.load(temperature + row)
+        fault = tl.where((divisor > 0) & (divisor < float("inf")), fault, 2.0)
+    return tl.where(is_ignored(label, ignore_index), 0.0, fault)
+
+
+@triton.jit
+def store_statistics(
+    out: tl.tensor,
+    row: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    moment: tl.tensor,
+    picked: tl.tensor,
+    gap: tl.tensor,
+    width: tl.tensor,
+    fault: tl.tensor,
+) -> None:
+    out += row * STATISTICS
+    tl.store(out + PEAK, peak)
+    tl.store(out + TOTAL, total)
+    tl.store(out + MOMENT, moment)
+    tl.store(out + PICKED, picked)
+    tl.store(out + GAP, gap)
+    tl.store(out + WIDTH, width * 1.0)
+    tl.store(out + FAULT, fault)
 
 
 @triton.jit
@@ -153,10 +190,10 @@ def scan_kernel(
         new_peaks = tl.maximum(peaks, tl.max(x, 0))
         below = x - new_peaks[None, :]
         terms = exp(below)
-        totals, rebased = _rebased(totals, moments, peaks - new_peaks)
+        totals, older = rebased(totals, moments, peaks - new_peaks)
         totals += tl.sum(terms, 0)
         if ENTROPY:
-            moments = rebased - tl.sum(terms * tl.maximum(below, -FAR), 0)
+            moments = older - tl.sum(terms * tl.maximum(below, -FAR), 0)
         if smoothing is not None:
             gaps = _regapped(gaps, shares / vocab_size, peaks, new_peaks)
             gaps -= tl.sum(tl.where(real, below * (1.0 / vocab_size), 0.0), 0)
@@ -169,18 +206,9 @@ def scan_kernel(
     if smoothing is not None:
         gap = tl.sum(_regapped(gaps, shares / vocab_size, peaks, peak), 0)
     ignored = is_ignored(label, ignore_index)
-    fault = tl.where(ignored | ((label >= 0) & (label < vocab_size)), 0.0, 1.0)
-    if temperature is not None:
-        fault = tl.where(ignored | ((divisor > 0) & (divisor < float("inf"))), fault, 2.0)
+    fault = fault_of(label, temperature, row, vocab_size, ignore_index)
     if loss is None:
-        out += row * STATISTICS
-        tl.store(out + PEAK, peak)
-        tl.store(out + TOTAL, total)
-        tl.store(out + MOMENT, moment)
-        tl.store(out + PICKED, picked)
-        tl.store(out + GAP, gap)
-        tl.store(out + WIDTH, width * 1.0)
-        tl.store(out + FAULT, fault)
+        store_statistics(out, row, peak, total, moment, picked, gap, width, fault)
     else:
         tl.device_assert(fault != 1, LABEL_OUT_OF_RANGE)
         tl.device_assert(fault != 2, BAD_TEMPERATURE)

@@ -4,6 +4,7 @@ Every rank of the group reaches those: they depend on the call's arguments alone
 the hidden states, which the ranks share, need a gradient. Megatron's linear layer assumes the same.
 """
 
+import enum
 import functools
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from ...kernels.loss.options import Options
 from .._collectives import Group, all_gather, reduce_scatter
 from ..grads.products import add_weight_gradient, weight_gradient
+from ..loss import rows as loss
 from .chunks import ALL
 
 Rows = Tensor | slice  # a chunk's token numbers
@@ -32,6 +34,14 @@ class Head(NamedTuple):
     sums_shards: bool = True  # or the caller adds up the shards' parts of hidden's gradient
 
 
+class Keep(enum.Enum):
+    """What a chunk must leave in `space`."""
+
+    NOTHING = enum.auto()
+    LOGITS = enum.auto()
+    ANY_FORM = enum.auto()  # or whatever `factors` turns into their gradient
+
+
 def select(per_token: Any, rows: Rows) -> Any:
     if per_token is None or rows is ALL:
         return per_token
@@ -48,17 +58,17 @@ class Projection:
             hidden = mine.new_empty((len(mine) * dist.get_world_size(head.group), *mine.shape[1:]))
             all_gather(hidden, mine, head.group)
         self.hidden, self.weight = hidden.reshape(-1, hidden.size(-1)), weight.to(head.dtype)
-        self._head = head
+        self.head = head
         self.of_hidden: Tensor | None = None
         self.of_weight: Tensor | None = None  # in fp32, unless there is only one chunk
 
     @functools.cached_property
     def space(self) -> Tensor:
-        return self.hidden.new_empty(self._head.chunk, len(self.weight))
+        return self.hidden.new_empty(self.head.chunk, len(self.weight))
 
     @functools.cached_property
     def _copies(self) -> Tensor:
-        return self.hidden.new_empty(self._head.chunk, self.hidden.size(1))
+        return self.hidden.new_empty(self.head.chunk, self.hidden.size(1))
 
     def inputs(self, rows: Rows) -> Tensor:
         if isinstance(rows, slice):
@@ -68,21 +78,62 @@ class Projection:
     def logits(self, inputs: Tensor) -> Tensor:
         return torch.mm(inputs, self.weight.t(), out=self.space[: len(inputs)])
 
-    def add_gradients(self, rows: Rows, inputs: Tensor, gradient: Tensor) -> None:
+    def statistics(
+        self, inputs: Tensor, labels: Tensor, temperature: Tensor | None, keep: Keep
+    ) -> Tensor:
+        return loss.statistics(self.logits(inputs), labels, temperature, self.head.options)
+
+    def factors(self, normalizer: Tensor, rows: Rows) -> Tensor | None:
+        """The last chunk's rows times these are their gradient. None if it left logits."""
+        return None
+
+    def most_rows_again(self) -> int:
+        return self.head.chunk
+
+    def project_again(self, rows: Rows, per_token: list[Any]) -> None:
+        """Adds the gradients of rows that were not kept."""
+        inputs = self.inputs(rows)
+        arguments: Any = *per_token, self.head.options, True
+        self.add_gradients(rows, inputs, loss.gradient(self.logits(inputs), *arguments))
+
+    def loss_and_gradient(
+        self, inputs: Tensor, labels: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The losses, and the factors, if any, of the gradient that is now in `space`."""
+        logits, head = self.logits(inputs), self.head
+        return loss.loss_and_gradient(logits, labels, shares, head.options, head.group), None
+
+    def add_gradients(
+        self, rows: Rows, inputs: Tensor, gradient: Tensor, factors: Tensor | None = None
+    ) -> None:
+        """The rows' factors go into the products' small operand and small result."""
+        if self.head.of_weight:
+            if factors is not None:
+                inputs = torch.mul(inputs, factors[:, None], out=self._copies[: len(inputs)])
+            self._add_to_weights(rows, inputs, gradient)
+        if self.head.of_hidden:
+            self._add_to_hiddens(rows, inputs, gradient, factors)
+
+    def _add_to_weights(self, rows: Rows, inputs: Tensor, gradient: Tensor) -> None:
         if self.of_weight is not None:
             add_weight_gradient(inputs, gradient, self.of_weight)
-        elif self._head.of_weight:
+        else:
             alone = rows is ALL
             self.of_weight = gradient.t() @ inputs if alone else weight_gradient(inputs, gradient)
-        if not self._head.of_hidden:
-            return
+
+    def _add_to_hiddens(
+        self, rows: Rows, inputs: Tensor, gradient: Tensor, factors: Tensor | None
+    ) -> None:
         if self.of_hidden is None:
             make = inputs.new_empty if isinstance(rows, slice) else inputs.new_zeros
             self.of_hidden = make(self.hidden.shape)
-        if isinstance(rows, slice):
-            torch.mm(gradient, self.weight, out=select(self.of_hidden, rows))
-        else:
-            self.of_hidden.index_copy_(0, rows, torch.mm(gradient, self.weight, out=inputs))
+        out = select(self.of_hidden, rows) if isinstance(rows, slice) else inputs
+        if factors is None:
+            torch.mm(gradient, self.weight, out=out)
+        else:  # in fp32, so that it is still rounded only once
+            torch.mul(weight_gradient(self.weight, gradient.t()), factors[:, None], out=out)
+        if isinstance(rows, Tensor):
+            self.of_hidden.index_copy_(0, rows, out)
 
 
 def summed_over_shards(gradient: Tensor, head: Head) -> Tensor:

@@ -12,7 +12,8 @@ from ..grads.main_grad import main_grad_of, stand_in_gradient
 from ..loss import rows as loss
 from ..loss.checks import refuse_second_derivative
 from .chunks import even_size, wanted_first
-from .projection import Head, Projection, select, summed_over_shards
+from .fused import projection_for
+from .projection import Head, select, summed_over_shards
 
 
 def _fake_forward(hidden: Tensor, weight: Tensor, _: Tensor, shares: Tensor, head: Head) -> Any:
@@ -25,15 +26,14 @@ def _fake_forward(hidden: Tensor, weight: Tensor, _: Tensor, shares: Tensor, hea
 def _forward(
     hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor, head: Head
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    projection, losses = Projection(hidden, weight, head), torch.zeros_like(shares)
+    projection, losses = projection_for(hidden, weight, len(labels), head), torch.zeros_like(shares)
     # Each chunk makes a collective, so all ranks take the rows that any of them wants.
     wanted = loss.wanted_by_any_rank(labels.contiguous(), len(weight), head.options, head.group)
     for rows in wanted_first(wanted, even_size(len(labels), head.chunk), head.chunk):
-        logits = projection.logits(inputs := projection.inputs(rows))
-        per_token = select(labels, rows), select(shares, rows)
-        found = loss.loss_and_gradient(logits, *per_token, head.options, head.group)
+        inputs, per_token = projection.inputs(rows), (select(labels, rows), select(shares, rows))
+        found, factors = projection.loss_and_gradient(inputs, *per_token)
         losses.index_copy_(0, rows, found)
-        projection.add_gradients(rows, inputs, logits)
+        projection.add_gradients(rows, inputs, projection.space[: len(rows)], factors)
     return (losses * shares).sum(), projection.of_hidden, projection.of_weight
 
 

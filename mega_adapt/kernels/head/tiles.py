@@ -1,0 +1,126 @@
+"""A tile of logits in registers. Every kernel makes them here, so all get the same bits."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..loss.logits import EXACT
+from ..loss.options import Options
+
+# Kernels may read only constexpr globals.
+ROWS, COLUMNS, DEPTH = map(tl.constexpr, (128, 256, 64))
+TILED = {"num_warps": 8, "num_stages": 4, **EXACT}
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Compiles no variant for a size or a vector's address. They would gain nothing."""
+    names = inspect.signature(function).parameters
+    sizes = "tokens", "width", "real_width", "choices", "vocab_size", "shard_start"
+    vectors = "target", "temperature", "normalizer", "upstream", "entropy_upstream"
+    return triton.jit(
+        function,
+        do_not_specialize=[name for name in sizes if name in names],
+        do_not_specialize_on_alignment=[name for name in vectors if name in names],
+    )
+
+
+def descriptors(
+    hidden: Tensor, weight: Tensor, out: Tensor | None
+) -> tuple[TensorDescriptor | None, ...]:
+    """The copy engine reads zeros past a matrix's edges, and drops what is written there."""
+    blocks = (ROWS, DEPTH), (COLUMNS, DEPTH), (ROWS, COLUMNS // 2)
+    return tuple(
+        None if matrix is None else TensorDescriptor.from_tensor(matrix, [n.value for n in block])
+        for matrix, block in zip((hidden, weight, out), blocks, strict=True)
+    )
+
+
+def real_width_of(weight: Tensor, options: Options) -> int:
+    """This shard's columns that are not padding."""
+    return min(max(options.vocab_size - options.shard_start, 0), len(weight))
+
+
+@functools.cache
+def programs(device: torch.device) -> int:
+    """One for each multiprocessor. Each takes tile after tile, and loads ahead across them."""
+    is_cuda = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_cuda else 2
+
+
+@triton.jit
+def count_tiles(tokens: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return (tokens + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS)
+
+
+@triton.jit
+def corner(
+    tile: tl.tensor, tokens: tl.tensor, width: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's first row and column. A band of rows shares each read of the weight."""
+    band: tl.constexpr = 32 if SIZE <= 1024 else 16  # its hidden states must stay in the L2 cache
+    per_band = band * ((width + COLUMNS - 1) // COLUMNS)
+    first = tile // per_band * band
+    height = tl.minimum((tokens + ROWS - 1) // ROWS - first, band)
+    return (first + tile % per_band % height) * ROWS, tile % per_band // height * COLUMNS
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """To the nearest 16-bit value, ties to even, as stock's logits are; the result stays in fp32.
+
+    Subtracting a multiple of x pushes its low bits out; adding one would fail just below a power
+    of 2. A conversion would occupy the unit that exp needs.
+    """
+    multiple: tl.constexpr = 2.0 ** (23 - dtype.fp_mantissa_width)
+    return tl.fma(x, multiple, tl.fma(x, -multiple, x))
+
+
+@triton.jit
+def logits_at(
+    hidden: tl.tensor, weight: tl.tensor, row: tl.tensor, column: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    sums = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
+    for start in range(0, SIZE, DEPTH):
+        sums = tl.dot(hidden.load([row, start]), weight.load([column, start]).T, sums)
+    # Keep this ahead of any branch: Triton 3.6 waits for the product only where it is first used.
+    return rounded(sums, hidden.dtype)
+
+
+@triton.jit
+def load_or_one(vector: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    if vector is None:
+        return 1.0
+    else:
+        return tl.load(vector + rows)
+
+
+@triton.jit
+def tempered(values: tl.tensor, scale: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    if scale is not None:
+        values *= scale / temperature
+    return values
+
+
+@triton.jit
+def without_padding(
+    values: tl.tensor, column: tl.tensor, real_width: tl.tensor, FILL: tl.constexpr
+) -> tl.tensor:
+    if column + COLUMNS > real_width:
+        values = tl.where(tl.arange(0, COLUMNS)[None, :] < real_width - column, values, FILL)
+    return values
+
+
+@triton.jit
+def store_tile(out: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor) -> None:
+    """In halves, which leaves shared memory for a fourth stage of loads."""
+    halves = tl.reshape(values.to(out.dtype), [ROWS, 2, COLUMNS // 2])
+    left, right = tl.split(tl.permute(halves, [0, 2, 1]))
+    out.store([row, column], left)
+    out.store([row, column + COLUMNS // 2], right)
