@@ -1,6 +1,8 @@
 import torch
 from mega_adapt.kernels.moe import in_triton
 from mega_adapt.kernels.moe.options import Activation
+from mega_adapt.kernels.moe.streamed_product import streamed_product
+from mega_adapt.kernels.moe.table import located
 
 
 def launch(dtype=torch.bfloat16, hidden=96, width=48):
@@ -11,4 +13,5 @@ def launch(dtype=torch.bfloat16, hidden=96, width=48):
     in_triton.combined_product(after, sorting, second, True)
     in_triton.activated_product_backward(tokens, weights, sorting, second, swiglu, before)
     in_triton.weight_gradients(after, tokens, sorting, second.float(), True, True)
+    streamed_product(after, sorting, *located(second), True, tokens)
     in_triton.gather(tokens, sorting.slot_of_row, 2)

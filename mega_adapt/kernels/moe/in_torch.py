@@ -26,9 +26,7 @@ def sort(chosen: Tensor, experts: int) -> Sorting:
     keys, order = chosen.where(used, experts).flatten().sort(stable=True)
     offsets = torch.searchsorted(keys, torch.arange(experts + 1, device=keys.device)).int()
     row_of_slot = order.argsort().view_as(chosen).where(used, -1).int()
-    return Sorting(
-        offsets.diff(), offsets, order.where(keys < experts, -1).int(), row_of_slot, None
-    )
+    return Sorting(offsets.diff(), offsets, order.where(keys < experts, -1).int(), row_of_slot)
 
 
 def gather(tokens: Tensor, slot_of_row: Tensor, k: int) -> Tensor:

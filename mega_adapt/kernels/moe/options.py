@@ -26,4 +26,6 @@ class Sorting(NamedTuple):
     offsets: Tensor  # [experts + 1]: where each one's rows start, and where the last one's end
     slot_of_row: Tensor  # [tokens * k], and -1 past the last row
     row_of_slot: Tensor  # [tokens, k], and -1 for an empty slot
-    tiles: Tensor | None  # for the Triton kernels, [tiles, 3]: an expert, a first row and an end
+    # For the Triton kernels:
+    tiles: Tensor | None = None  # [tiles, 3]: an expert, a first row and an end
+    tiles_used: Tensor | None = None  # [1]: the rest are empty

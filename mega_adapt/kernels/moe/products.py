@@ -17,8 +17,9 @@ from torch import Tensor
 from .activation import activate
 from .options import TILE_ROWS, Activation, Sorting
 from .rows import combine
-from .table import table_of
-from .tiling import tiled
+from .streamed_product import can_stream, streamed_product
+from .table import located
+from .tiling import pieces_of, tiled, wrapped
 
 
 @triton.jit
@@ -27,12 +28,6 @@ def _tile(tiles: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tu
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     cell = tiles + 3 * (tl.program_id(0) // across)
     return tl.load(cell), tl.load(cell + 1), tl.load(cell + 2), tl.program_id(0) % across
-
-
-@triton.jit
-def wrapped(column: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Past the edge, a tile loads other columns again, and needs no mask."""
-    return column if WIDTH % COLUMNS == 0 else column % WIDTH
 
 
 @triton.jit
@@ -57,17 +52,6 @@ def _multiply(
         left += DEPTH
         right += DEPTH * STRIDE
     return total
-
-
-@triton.jit
-def pieces_of(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """Splits the columns, for free. What follows a product then needs fewer registers."""
-    if COUNT == 1:
-        pieces = (tile,)
-    else:
-        left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
-        pieces = pieces_of(left, COUNT // 2) + pieces_of(right, COUNT // 2)
-    return pieces
 
 
 @triton.jit
@@ -219,16 +203,15 @@ def activated_product(
     keep_input: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """`after`, and `before` if it is asked for."""
-    first, parts = matrices[0], 1 + activation.gated
-    width, hidden = first.size(0) // parts, first.size(1)
+    (matrix, table), parts = located(matrices), 1 + activation.gated
+    width, hidden = matrix.size(0) // parts, matrix.size(1)
     count = sorting.slot_of_row.size(0)
     after = tokens.new_empty(count, width)
     before = tokens.new_empty(count, parts * width) if keep_input else None
     launch, tiling = tiled(_activated_kernel, "activated", tokens)
-    distances, multiple = table_of(matrices, first)
     columns = tiling.columns // parts
-    operands = tokens, weights, sorting.slot_of_row, sorting.tiles, first, distances
-    sizes = weights.size(1), hidden, width, *first.stride(), multiple
+    operands = tokens, weights, sorting.slot_of_row, sorting.tiles, matrix, table.distances
+    sizes = weights.size(1), hidden, width, *matrix.stride(), table.multiple
     launch(
         _programs(sorting, width, columns),
         (*operands, biases, after, before),
@@ -246,14 +229,13 @@ def activated_product_backward(
     before: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From the output's gradient and the second matrices: `d_before`, `d_weights` and `after`."""
-    first = matrices[0]
-    hidden, width = first.shape
+    matrix, table = located(matrices)
+    hidden, width = matrix.shape
     launch, tiling = tiled(_activated_backward_kernel, "activated_backward", upstream)
-    distances, multiple = table_of(matrices, first)
     d_before, after = torch.empty_like(before), before.new_empty(before.size(0), width)
     shares = weights.new_zeros(*weights.shape, -(-width // tiling.columns), dtype=torch.float32)
-    operands = upstream, weights, sorting.slot_of_row, sorting.tiles, first, distances
-    sizes = weights.size(1), hidden, width, *first.stride()[::-1], multiple
+    operands = upstream, weights, sorting.slot_of_row, sorting.tiles, matrix, table.distances
+    sizes = weights.size(1), hidden, width, *matrix.stride()[::-1], table.multiple
     launch(
         _programs(sorting, width, tiling.columns),
         (*operands, before, d_before, shares, after),
@@ -266,16 +248,19 @@ def combined_product(
     rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
 ) -> Tensor:
     """For each token, the sum over its rows of row @ matrix, or of row @ matrix.T."""
-    first, step = matrices[0], 1 if transposed else -1
-    width, length = first.shape[::step]
+    (matrix, table), step = located(matrices), 1 if transposed else -1
+    width, length = matrix.shape[::step]
     products = rows.new_empty(rows.size(0), width)
-    launch, tiling = tiled(_product_kernel, "combined", rows)
-    distances, multiple = table_of(matrices, first)
-    launch(
-        _programs(sorting, width, tiling.columns),
-        (rows, sorting.tiles, first, distances, products),
-        (length, width, *first.stride()[::step], multiple, TILE_ROWS, tiling.columns, tiling.depth),
-    )
+    if can_stream(rows, matrix, table):
+        streamed_product(rows, sorting, matrix, table, transposed, products)
+    else:
+        launch, tiling = tiled(_product_kernel, "combined", rows)
+        sizes = length, width, *matrix.stride()[::step], table.multiple
+        launch(
+            _programs(sorting, width, tiling.columns),
+            (rows, sorting.tiles, matrix, table.distances, products),
+            (*sizes, TILE_ROWS, tiling.columns, tiling.depth),
+        )
     return combine(products, sorting.row_of_slot)
 
 

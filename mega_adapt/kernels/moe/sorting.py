@@ -52,6 +52,7 @@ def _place_kernel(
     slot_of_row: tl.tensor,
     row_of_slot: tl.tensor,
     tiles: tl.tensor,
+    tiles_used: tl.tensor,
     slots: tl.tensor,
     run: tl.tensor,
     tile_count: tl.tensor,
@@ -86,6 +87,7 @@ def _place_kernel(
     # Tiles that no expert needs get zeros, and so no rows.
     needed = tl.where(expert < EXPERTS, (count + TILE_ROWS - 1) // TILE_ROWS, 0)
     first_tile = tl.cumsum(needed, 0) - needed
+    tl.store(tiles_used, tl.sum(needed), mask=program == 0)
     for start in range(program * BLOCK, tile_count, programs * BLOCK):
         tile = start + lane
         nth = tile[:, None] - first_tile
@@ -106,7 +108,7 @@ def sort(chosen: Tensor, experts: int) -> Sorting:
     run = block * max(-(-slots // (block * _PROGRAMS)), 1)
     programs = max(-(-slots // run), 1)
     tile_count = min(slots // TILE_ROWS + experts, slots)
-    shapes = (programs, bins), experts, experts + 1, slots, chosen.shape, (tile_count, 3)
+    shapes = (programs, bins), experts, experts + 1, slots, chosen.shape, (tile_count, 3), 1
     run_counts, *results = (chosen.new_empty(shape, dtype=torch.int32) for shape in shapes)
     sizes = experts, bins, block
     _count(programs, (chosen, run_counts), (slots, run, *sizes))

@@ -4,6 +4,8 @@ import functools
 from typing import Any, Literal, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from ..launch import Launcher
@@ -21,7 +23,7 @@ class Tiling(NamedTuple):
 
 _HOPPER: dict[Product, Tiling] = {
     "activated": Tiling(256, 64, 8, 4),
-    "activated_backward": Tiling(256, 64, 8, 4),
+    "activated_backward": Tiling(256, 64, 8, 4, 64),
     "combined": Tiling(256, 64, 8, 4),
     "weight_gradients": Tiling(256, 64, 8, 4, 64),
 }
@@ -31,7 +33,7 @@ _FP32 = Tiling(64, 16, 8, 3)
 
 
 @functools.cache
-def _is_hopper(device: int) -> bool:
+def is_hopper(device: int) -> bool:
     return (
         device >= 0 and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
     )
@@ -46,5 +48,22 @@ def tiled(kernel: Any, product: Product, operand: Tensor) -> tuple[Launcher, Til
     if operand.dtype == torch.float32:
         tiling = _FP32
     else:
-        tiling = _HOPPER[product] if _is_hopper(operand.get_device()) else _ELSEWHERE
+        tiling = _HOPPER[product] if is_hopper(operand.get_device()) else _ELSEWHERE
     return _launcher(kernel, tiling.warps, tiling.stages), tiling
+
+
+@triton.jit
+def wrapped(column: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Past the edge, a tile loads other columns again, and needs no mask."""
+    return column if WIDTH % COLUMNS == 0 else column % WIDTH
+
+
+@triton.jit
+def pieces_of(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """Splits the columns, for free. What follows a product then needs fewer registers."""
+    if COUNT == 1:
+        pieces = (tile,)
+    else:
+        left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+        pieces = pieces_of(left, COUNT // 2) + pieces_of(right, COUNT // 2)
+    return pieces

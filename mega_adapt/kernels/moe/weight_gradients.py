@@ -11,9 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .options import Sorting
-from .products import pieces_of, wrapped
-from .table import ABSENT, table_of
-from .tiling import tiled
+from .table import located
+from .tiling import pieces_of, tiled, wrapped
 
 _LINES = 128
 
@@ -32,7 +31,6 @@ def _weight_gradients_kernel(
     TOKENS_FIRST: tl.constexpr,
     ADD: tl.constexpr,
     MULTIPLE: tl.constexpr,
-    ABSENT: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -41,7 +39,7 @@ def _weight_gradients_kernel(
     expert = tl.program_id(1)
     start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
     distance = tl.multiple_of(tl.load(distances + expert), MULTIPLE)
-    if (distance == ABSENT) | ((start == end) & ADD):
+    if (distance < 0) | ((start == end) & ADD):
         return
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     line = tl.program_id(0) // across * LINES + tl.arange(0, LINES)
@@ -80,16 +78,15 @@ def weight_gradients(
     add: bool,
 ) -> None:
     """The totals are contiguous and of one type. An expert with None is skipped."""
-    first = next(total for total in totals if total is not None)
-    height, width = first.shape
+    lowest, table = located(totals)
+    height, width = lowest.shape
     launch, tiling = tiled(_weight_gradients_kernel, "weight_gradients", rows)
-    distances, multiple = table_of(totals, first)
     columns = min(tiling.columns, max(1 << (width - 1).bit_length(), 16))
     sides = (tokens, rows) if tokens_first else (rows, tokens)
     sizes = sorting.row_of_slot.size(1), height, width
     tile = _LINES, columns, tiling.depth, min(tiling.piece, columns)
     launch(
         (-(-height // _LINES) * -(-width // columns), len(totals)),
-        (*sides, sorting.slot_of_row, sorting.offsets, first, distances),
-        (*sizes, tokens_first, add, multiple, ABSENT, *tile),
+        (*sides, sorting.slot_of_row, sorting.offsets, lowest, table.distances),
+        (*sizes, tokens_first, add, table.multiple, *tile),
     )

@@ -5,6 +5,8 @@ import random
 
 import pytest
 import torch
+from mega_adapt.kernels.internals import triton_is_known
+from mega_adapt.kernels.moe import products, streamed_product
 from mega_adapt.ops.moe.experts import Activation, run_experts
 from mega_adapt.ops.moe.sorting import combine_rows, gather_rows, gather_weights, sort_by_expert
 from torch.utils.checkpoint import checkpoint
@@ -20,7 +22,8 @@ from tests_extend.experts import (
     leaves,
     run,
 )
-from tests_extend.machine import DEVICE, ON_GPU
+from tests_extend.machine import DEVICE, ON_GPU, run_time_range
+from tests_extend.reference import counting
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
@@ -204,6 +207,23 @@ class TestWhereTheMatricesLie:
             [output, *(x.grad for x in leaves(it))], expected(it), strict=True
         ):
             assert_near(found, wanted, HALF)
+
+    @pytest.mark.skipif(not triton_is_known(), reason="this Triton keeps to plain loads")
+    def test_hoppers_copy_engine_reaches_them_all(self, monkeypatch):
+        if not ON_GPU:
+            monkeypatch.setenv("TRITON_INTERPRET", "1")
+            monkeypatch.setattr("triton.runtime.interpreter.range", run_time_range, raising=False)
+            monkeypatch.setattr(streamed_product, "is_hopper", lambda device: True)
+        elif torch.cuda.get_device_capability()[0] != 9:
+            pytest.skip("the kernel runs on Hopper")
+        it = layer(count=300 if ON_GPU else 50, hidden=272, width=48)
+        for matrices in it.first, it.second:
+            for matrix, place in zip(matrices, torch.stack(matrices).detach(), strict=True):
+                matrix.data = place
+            matrices.append(matrices.pop(0))
+        with counting(products, ["streamed_product"]) as calls:
+            check(it, "triton")
+        assert calls["streamed_product"] == 2
 
     @pytest.mark.parametrize("transposed", [[0, 1, 2], [1]])
     @pytest.mark.slow_when_interpreted
