@@ -1,9 +1,19 @@
-"""The experts' activations on a tile in registers. options.Activation gives the formula."""
+"""The experts' activations, whose formula is in options.Activation.
 
+Forward is a part of the first product. Backward is a pass of its own, which is no slower. It reads
+`before` and `d_after`, and writes `d_before`, and `after` again for the second matrices' gradients.
+"""
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ..launch import Launcher
 from ..layers.activation import value_and_slope
+from .options import Activation, Sorting
+
+_ROWS, _COLUMNS = 4, 256
 
 
 @triton.jit
@@ -44,3 +54,57 @@ def activate(
         value, along_a = gate * linear, tl.where(a > CLAMP, 0.0, slope * linear)
         along_b = tl.where(tl.abs(b) > CLAMP, 0.0, gate)
     return value, along_a, along_b
+
+
+@triton.jit
+def _activation_backward_kernel(
+    after: tl.tensor,  # arrives holding d_after
+    before: tl.tensor,
+    weights: tl.tensor,
+    slot_of_row: tl.tensor,
+    d_before: tl.tensor,
+    d_weights: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    slot = tl.load(slot_of_row + row, mask=row < count, other=-1)
+    weight = tl.load(weights + slot, mask=slot >= 0, other=0.0).to(tl.float32)
+    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        inside = (slot >= 0) & (column < WIDTH)
+        place = row * (2 * WIDTH if GATED else WIDTH) + column
+        d_after = tl.load(after + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+        a = tl.load(before + place, mask=inside, other=0.0).to(tl.float32)
+        b = tl.load(before + place + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else a
+        value, along_a, along_b = activate(a, b, FUNCTION, GATED, CLAMP, OFFSET)
+        d_weight += d_after * value
+        tl.store(d_before + place, d_after * weight * along_a, mask=inside)
+        if GATED:
+            tl.store(d_before + place + WIDTH, d_after * weight * along_b, mask=inside)
+        tl.store(after + row * WIDTH + column, value * weight, mask=inside)
+    tl.store(d_weights + slot, tl.sum(d_weight, 1)[:, None], mask=slot >= 0)
+
+
+_activation_backward = Launcher(_activation_backward_kernel, num_warps=4)
+
+
+def activation_backward(
+    d_after: Tensor, before: Tensor, weights: Tensor, sorting: Sorting, activation: Activation
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`d_before`, `d_weights`, and `after`, which takes the memory of `d_after`."""
+    (count, width), d_before = d_after.shape, torch.empty_like(before)
+    d_weights = torch.zeros_like(weights)
+    _activation_backward(
+        -(-count // _ROWS),
+        (d_after, before, weights, sorting.slot_of_row, d_before, d_weights),
+        (count, width, *activation, _ROWS, _COLUMNS),
+    )
+    return d_before, d_weights, d_after

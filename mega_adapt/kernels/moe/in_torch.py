@@ -29,8 +29,8 @@ def sort(chosen: Tensor, experts: int) -> Sorting:
     return Sorting(offsets.diff(), offsets, order.where(keys < experts, -1).int(), row_of_slot)
 
 
-def gather(tokens: Tensor, slot_of_row: Tensor, k: int) -> Tensor:
-    return _with_zero_row(tokens)[slot_of_row // k]
+def gather(tokens: Tensor, slot_of_row: Tensor, row_of_slot: Tensor) -> Tensor:
+    return _with_zero_row(tokens)[slot_of_row // row_of_slot.size(1)]
 
 
 def combine(rows: Tensor, row_of_slot: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def activated_product(
     activation: Activation,
     keep_input: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    rows = gather(tokens, sorting.slot_of_row, weights.size(1))
+    rows = gather(tokens, sorting.slot_of_row, sorting.row_of_slot)
     before = _grouped(rows, sorting, matrices, transposed=True)
     if biases is not None:
         for bias, span in zip(biases, _spans(sorting), strict=True):
@@ -56,41 +56,24 @@ def activated_product(
     return after.to(tokens.dtype), before if keep_input else None
 
 
-def activated_product_backward(
-    upstream: Tensor,
-    weights: Tensor,
-    sorting: Sorting,
-    matrices: Sequence[Tensor],
-    activation: Activation,
-    before: Tensor,
+def activation_backward(
+    d_after: Tensor, before: Tensor, weights: Tensor, sorting: Sorting, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows = gather(upstream, sorting.slot_of_row, weights.size(1))
-    d_after = _grouped(rows, sorting, matrices, transposed=False)
     leaves = before.detach().float(), _of_rows(weights.detach(), sorting)
     with torch.enable_grad():
         after = _activate(leaves[0].requires_grad_(), activation) * leaves[1].requires_grad_()
-    d_before, d_weights = torch.autograd.grad(after, leaves, d_after)
+    d_before, d_weights = torch.autograd.grad(after, leaves, d_after.float())
     d_weights = _with_zero_row(d_weights)[sorting.row_of_slot, 0]
     return d_before.to(before.dtype), d_weights, after.detach().to(before.dtype)
 
 
-def combined_product(
-    rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
-) -> Tensor:
-    products = _grouped(rows, sorting, matrices, transposed)
-    return combine(products.to(rows.dtype), sorting.row_of_slot)
+def product(rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool) -> Tensor:
+    return _grouped(rows, sorting, matrices, transposed).to(rows.dtype)
 
 
 def weight_gradients(
-    rows: Tensor,
-    tokens: Tensor,
-    sorting: Sorting,
-    totals: Sequence[Tensor | None],
-    tokens_first: bool,
-    add: bool,
+    left: Tensor, right: Tensor, sorting: Sorting, totals: Sequence[Tensor | None], add: bool
 ) -> None:
-    gathered = gather(tokens, sorting.slot_of_row, sorting.row_of_slot.size(1))
-    left, right = (gathered, rows) if tokens_first else (rows, gathered)
     for total, span in zip(totals, _spans(sorting), strict=True):
         if total is not None:
             gradient = left[span].float().t() @ right[span].float()
@@ -103,7 +86,7 @@ def _with_zero_row(rows: Tensor) -> Tensor:
 
 
 def _of_rows(weights: Tensor, sorting: Sorting) -> Tensor:
-    return gather(weights.reshape(-1, 1).float(), sorting.slot_of_row, 1)
+    return _with_zero_row(weights.reshape(-1, 1).float())[sorting.slot_of_row]
 
 
 def _spans(sorting: Sorting) -> Iterator[slice]:

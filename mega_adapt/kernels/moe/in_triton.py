@@ -1,6 +1,7 @@
 """The experts' kernels. They sum in fp32 and in a fixed order, and never make the host wait."""
 
-from .products import activated_product, activated_product_backward, combined_product
+from .activation import activation_backward
+from .products import activated_product, product
 from .routing import choose_experts, choose_experts_backward
 from .rows import combine, gather
 from .sorting import sort
@@ -8,12 +9,12 @@ from .weight_gradients import weight_gradients
 
 __all__ = [
     "activated_product",
-    "activated_product_backward",
+    "activation_backward",
     "choose_experts",
     "choose_experts_backward",
     "combine",
-    "combined_product",
     "gather",
+    "product",
     "sort",
     "weight_gradients",
 ]

@@ -1,4 +1,4 @@
-"""Copies each token to its rows, and sums each token's rows. Both move every row once."""
+"""Copies each token to its rows, and sums each token's rows. Each token and row moves once."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ _BLOCK = 1024
 def _block(
     count: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """The lines and columns of this program's part of a result, and which of them exist."""
+    """This program's tokens and columns, and which of them exist."""
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     lines: tl.constexpr = BLOCK // COLUMNS
     line = (tl.program_id(0) // across).to(tl.int64) * lines + tl.arange(0, lines)[:, None]
@@ -22,24 +22,31 @@ def _block(
 
 
 @triton.jit
-def _gather_kernel(
+def _gather_rows_kernel(
     tokens: tl.tensor,
     slot_of_row: tl.tensor,
+    row_of_slot: tl.tensor,
     rows: tl.tensor,
+    row_count: tl.tensor,
     count: tl.tensor,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column, inside = _block(count, WIDTH, COLUMNS, BLOCK)
-    slot = tl.load(slot_of_row + row, mask=row < count, other=-1).to(tl.int64)
-    values = tl.load(tokens + slot // K * WIDTH + column, mask=inside & (slot >= 0), other=0.0)
-    tl.store(rows + row * WIDTH + column, values, mask=inside)
+    token, column, inside = _block(count, WIDTH, COLUMNS, BLOCK)
+    values = tl.load(tokens + token * WIDTH + column, mask=inside)
+    for j in tl.static_range(K):
+        slot = token * K + j
+        row = tl.load(row_of_slot + slot, mask=token < count, other=-1).to(tl.int64)
+        tl.store(rows + row * WIDTH + column, values, mask=inside & (row >= 0) & (row < row_count))
+        # The row with this slot's number may be one that no slot fills.
+        unused = tl.load(slot_of_row + slot, mask=slot < row_count, other=0) < 0
+        tl.store(rows + slot * WIDTH + column, 0.0, mask=inside & unused)
 
 
 @triton.jit
-def _combine_kernel(
+def _combine_rows_kernel(
     rows: tl.tensor,
     row_of_slot: tl.tensor,
     tokens: tl.tensor,
@@ -58,22 +65,26 @@ def _combine_kernel(
     tl.store(tokens + token * WIDTH + column, total, mask=inside)
 
 
-_gather = Launcher(_gather_kernel, num_warps=4)
-_combine = Launcher(_combine_kernel, num_warps=4)
+_gather = Launcher(_gather_rows_kernel, num_warps=4)
+_combine = Launcher(_combine_rows_kernel, num_warps=4)
 
 
-def gather(tokens: Tensor, slot_of_row: Tensor, k: int) -> Tensor:
-    return _launch(_gather, tokens, slot_of_row, k)
+def gather(tokens: Tensor, slot_of_row: Tensor, row_of_slot: Tensor) -> Tensor:
+    rows = tokens.new_empty(slot_of_row.size(0), tokens.size(1))
+    programs, sizes = _blocks(row_of_slot, tokens.size(1))
+    _gather(programs, (tokens.contiguous(), slot_of_row, row_of_slot, rows), (rows.size(0), *sizes))
+    return rows
 
 
 def combine(rows: Tensor, row_of_slot: Tensor) -> Tensor:
-    return _launch(_combine, rows, row_of_slot, row_of_slot.size(1))
+    tokens = rows.new_empty(row_of_slot.size(0), rows.size(1))
+    programs, sizes = _blocks(row_of_slot, rows.size(1))
+    _combine(programs, (rows.contiguous(), row_of_slot, tokens), sizes)
+    return tokens
 
 
-def _launch(kernel: Launcher, source: Tensor, index: Tensor, k: int) -> Tensor:
-    count, width = index.size(0), source.size(1)
-    result = source.new_empty(count, width)
+def _blocks(row_of_slot: Tensor, width: int) -> tuple[int, tuple[int, ...]]:
+    count, k = row_of_slot.shape
     columns = min(1 << (width - 1).bit_length(), _BLOCK)
     programs = -(-count // (_BLOCK // columns)) * -(-width // columns)
-    kernel(programs, (source.contiguous(), index, result), (count, k, width, columns, _BLOCK))
-    return result
+    return programs, (count, k, width, columns, _BLOCK)

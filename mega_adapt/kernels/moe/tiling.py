@@ -1,7 +1,7 @@
-"""How each product is cut into tiles, on each kind of GPU."""
+"""How the products are cut into tiles, on each kind of GPU."""
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,23 +10,15 @@ from torch import Tensor
 
 from ..launch import Launcher
 
-Product = Literal["activated", "activated_backward", "combined", "weight_gradients"]
-
 
 class Tiling(NamedTuple):
     columns: int
     depth: int  # of one step along the summed dimension
     warps: int
     stages: int
-    piece: int = 32  # the columns that are finished at a time
 
 
-_HOPPER: dict[Product, Tiling] = {
-    "activated": Tiling(256, 64, 8, 4),
-    "activated_backward": Tiling(256, 64, 8, 4, 64),
-    "combined": Tiling(256, 64, 8, 4),
-    "weight_gradients": Tiling(256, 64, 8, 4, 64),
-}
+_HOPPER = Tiling(256, 64, 8, 4)
 # These fit in 64 KiB of shared memory.
 _ELSEWHERE = Tiling(128, 32, 8, 4)
 _FP32 = Tiling(64, 16, 8, 3)
@@ -44,11 +36,11 @@ def _launcher(kernel: Any, warps: int, stages: int) -> Launcher:
     return Launcher(kernel, num_warps=warps, num_stages=stages)
 
 
-def tiled(kernel: Any, product: Product, operand: Tensor) -> tuple[Launcher, Tiling]:
+def tiled(kernel: Any, operand: Tensor) -> tuple[Launcher, Tiling]:
     if operand.dtype == torch.float32:
         tiling = _FP32
     else:
-        tiling = _HOPPER[product] if is_hopper(operand.get_device()) else _ELSEWHERE
+        tiling = _HOPPER if is_hopper(operand.get_device()) else _ELSEWHERE
     return _launcher(kernel, tiling.warps, tiling.stages), tiling
 
 
@@ -59,11 +51,20 @@ def wrapped(column: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl
 
 
 @triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
 def pieces_of(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """Splits the columns, for free. What follows a product then needs fewer registers."""
+    """Splits the columns in 1, 2 or 4, for free. What follows then needs fewer registers."""
     if COUNT == 1:
         pieces = (tile,)
+    elif COUNT == 2:
+        pieces = _halves(tile)
     else:
-        left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
-        pieces = pieces_of(left, COUNT // 2) + pieces_of(right, COUNT // 2)
+        left, right = _halves(tile)
+        a, b = _halves(left)
+        c, d = _halves(right)
+        pieces = a, b, c, d
     return pieces

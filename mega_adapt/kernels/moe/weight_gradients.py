@@ -1,7 +1,7 @@
 """Each expert's total (+)= left.T @ right over its rows, for all experts in one launch.
 
-One side is sorted rows, and the other is tokens, gathered as they are loaded. A program sums all
-of an expert's rows for one tile of the total, so nothing else writes there.
+A program sums all of an expert's rows for one tile of the total, so nothing else writes there. Both
+sides are sorted rows: gathering tokens inside this loop stalls it for longer than a copy takes.
 """
 
 from collections.abc import Sequence
@@ -10,25 +10,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import hopper
 from .options import Sorting
 from .table import located
 from .tiling import pieces_of, tiled, wrapped
 
-_LINES = 128
+_LINES, _PIECE = 128, 64
 
 
 @triton.jit
 def _weight_gradients_kernel(
     left: tl.tensor,
     right: tl.tensor,
-    slot_of_row: tl.tensor,
     offsets: tl.tensor,
     totals: tl.tensor,
     distances: tl.tensor,
-    K: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    TOKENS_FIRST: tl.constexpr,
     ADD: tl.constexpr,
     MULTIPLE: tl.constexpr,
     LINES: tl.constexpr,
@@ -47,17 +45,11 @@ def _weight_gradients_kernel(
     left += wrapped(line, HEIGHT, LINES)[None, :]
     right += wrapped(first_column + tl.arange(0, COLUMNS), WIDTH, COLUMNS)[None, :]
 
-    along = tl.arange(0, DEPTH)
     gradient = tl.zeros((LINES, COLUMNS), tl.float32)
-    slot = tl.load(slot_of_row + start + along, mask=start + along < end, other=0)
     for first in range(start, end, DEPTH):
-        row = first + along
-        token, own = (slot // K).to(tl.int64)[:, None], row.to(tl.int64)[:, None]
-        inside = (row < end)[:, None]
-        a = tl.load(left + (token if TOKENS_FIRST else own) * HEIGHT, mask=inside, other=0.0)
-        b = tl.load(right + (own if TOKENS_FIRST else token) * WIDTH, mask=inside, other=0.0)
-        # A step early, or Triton would spend half of its stages on these.
-        slot = tl.load(slot_of_row + row + DEPTH, mask=row + DEPTH < end, other=0)
+        row = first + tl.arange(0, DEPTH)[:, None]
+        a = tl.load(left + row.to(tl.int64) * HEIGHT, mask=row < end, other=0.0)
+        b = tl.load(right + row.to(tl.int64) * WIDTH, mask=row < end, other=0.0)
         gradient = tl.dot(a.T, b, gradient, input_precision="ieee")
 
     pieces = pieces_of(gradient, COLUMNS // PIECE)
@@ -70,23 +62,17 @@ def _weight_gradients_kernel(
 
 
 def weight_gradients(
-    rows: Tensor,
-    tokens: Tensor,
-    sorting: Sorting,
-    totals: Sequence[Tensor | None],
-    tokens_first: bool,
-    add: bool,
+    left: Tensor, right: Tensor, sorting: Sorting, totals: Sequence[Tensor | None], add: bool
 ) -> None:
     """The totals are contiguous and of one type. An expert with None is skipped."""
     lowest, table = located(totals)
+    if hopper.serves(left, lowest, table):
+        return hopper.weight_gradients(left, right, sorting, lowest, table, add)
     height, width = lowest.shape
-    launch, tiling = tiled(_weight_gradients_kernel, "weight_gradients", rows)
+    launch, tiling = tiled(_weight_gradients_kernel, left)
     columns = min(tiling.columns, max(1 << (width - 1).bit_length(), 16))
-    sides = (tokens, rows) if tokens_first else (rows, tokens)
-    sizes = sorting.row_of_slot.size(1), height, width
-    tile = _LINES, columns, tiling.depth, min(tiling.piece, columns)
     launch(
         (-(-height // _LINES) * -(-width // columns), len(totals)),
-        (*sides, sorting.slot_of_row, sorting.offsets, lowest, table.distances),
-        (*sizes, tokens_first, add, table.multiple, *tile),
+        (left, right, sorting.offsets, lowest, table.distances),
+        (height, width, add, table.multiple, _LINES, columns, tiling.depth, min(_PIECE, columns)),
     )

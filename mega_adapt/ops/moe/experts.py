@@ -1,6 +1,7 @@
 """All of a rank's experts as one operation: sort, two grouped products, and combine."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -119,38 +120,46 @@ class _Experts(torch.autograd.Function):
             ctx.save_for_backward(tokens, weights, before, *parameters)
             # Saved-tensor hooks hand back copies, which lack main_grad.
             ctx.parameters, ctx.sorting = parameters, sorting
-        return kernels.combined_product(after, sorting, second, True)
+        return kernels.combine(kernels.product(after, sorting, second, True), sorting.row_of_slot)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weights, before, *saved = ctx.saved_tensors
         sorting: Sorting = ctx.sorting
-        kernels, upstream = kernels_for("moe", tokens), upstream.contiguous()
+        kernels, places = kernels_for("moe", tokens), (sorting.slot_of_row, sorting.row_of_slot)
         first, second = _matrices(saved, tokens, ctx.activation)
         _, for_tokens, for_weights, for_biases, *for_parameters = ctx.needs_input_grad
 
-        def gradients(half: int, rows: Tensor, of_tokens: Tensor) -> list[Tensor | None]:
-            def compute(totals: Sequence[Tensor | None], add: bool) -> None:
-                kernels.weight_gradients(rows, of_tokens, sorting, totals, half == 1, add)
-
+        def gradients(half: int, left: Tensor, right: Tensor) -> list[Tensor | None]:
             parameters, needed = _halves(ctx.parameters)[half], _halves(for_parameters)[half]
+            compute = partial(kernels.weight_gradients, left, right, sorting)
             return deliver(parameters, needed, ctx.fusion, compute)
 
-        d_before, d_weights, after = kernels.activated_product_backward(
-            upstream, weights, sorting, second, ctx.activation, before
+        # Each of the three tensors of [rows, hidden] is freed before the next is made.
+        d_rows = kernels.gather(upstream, *places)
+        d_before, d_weights, after = kernels.activation_backward(
+            kernels.product(d_rows, sorting, second, False),
+            before,
+            weights,
+            sorting,
+            ctx.activation,
         )
-        d_second = gradients(1, after, upstream)
-        del after
-        d_first = gradients(0, d_before, tokens)
-        d_tokens = kernels.combined_product(d_before, sorting, first, False) if for_tokens else None
+        d_second = gradients(1, d_rows, after)
+        del d_rows, after
+        d_tokens, d_first = None, list[Tensor | None]([None] * len(first))
+        if any(_halves(for_parameters)[0]):
+            d_first = gradients(0, d_before, kernels.gather(tokens, *places))
+        if for_tokens:
+            d_rows = kernels.product(d_before, sorting, first, False)
+            d_tokens = kernels.combine(d_rows, sorting.row_of_slot)
         d_biases = _sums_by_expert(d_before, sorting) if for_biases else None
         return None, d_tokens, d_weights if for_weights else None, d_biases, *d_first, *d_second
 
 
 def _sums_by_expert(rows: Tensor, sorting: Sorting) -> Tensor:
     """A bias is the weight of an input that is always 1. The narrowest product has 16 of those."""
-    ones = rows.new_ones(sorting.row_of_slot.size(0), 16)
+    ones = rows.new_ones(rows.size(0), 16)
     sums = rows.new_empty(sorting.counts.size(0), rows.size(1), 16)
-    kernels_for("moe", rows).weight_gradients(rows, ones, sorting, sums.unbind(), False, False)
+    kernels_for("moe", rows).weight_gradients(rows, ones, sorting, sums.unbind(), False)
     return sums[..., 0].contiguous()

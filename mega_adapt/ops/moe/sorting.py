@@ -51,7 +51,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, slot_of_row: Tensor, row_of_slot: Tensor) -> Tensor:
         ctx.save_for_backward(slot_of_row, row_of_slot)
-        return kernels_for("moe", tokens).gather(tokens, slot_of_row, row_of_slot.size(1))
+        return kernels_for("moe", tokens).gather(tokens, slot_of_row, row_of_slot)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:

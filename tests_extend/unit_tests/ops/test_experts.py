@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from mega_adapt.kernels.internals import triton_is_known
-from mega_adapt.kernels.moe import products, streamed_product
+from mega_adapt.kernels.moe import hopper
 from mega_adapt.ops.moe.experts import Activation, run_experts
 from mega_adapt.ops.moe.sorting import combine_rows, gather_rows, gather_weights, sort_by_expert
 from torch.utils.checkpoint import checkpoint
@@ -213,17 +213,26 @@ class TestWhereTheMatricesLie:
         if not ON_GPU:
             monkeypatch.setenv("TRITON_INTERPRET", "1")
             monkeypatch.setattr("triton.runtime.interpreter.range", run_time_range, raising=False)
-            monkeypatch.setattr(streamed_product, "is_hopper", lambda device: True)
+            monkeypatch.setattr(hopper, "is_hopper", lambda device: True)
         elif torch.cuda.get_device_capability()[0] != 9:
             pytest.skip("the kernel runs on Hopper")
-        it = layer(count=300 if ON_GPU else 50, hidden=272, width=48)
+        it = layer(count=900 if ON_GPU else 50, hidden=272, width=144 if ON_GPU else 48)
         for matrices in it.first, it.second:
             for matrix, place in zip(matrices, torch.stack(matrices).detach(), strict=True):
                 matrix.data = place
             matrices.append(matrices.pop(0))
-        with counting(products, ["streamed_product"]) as calls:
+        with counting(hopper, ["product", "weight_gradients"]) as calls:
             check(it, "triton")
-        assert calls["streamed_product"] == 2
+        assert calls == {"product": 3, "weight_gradients": 2}
+        if not ON_GPU:  # the interpreter cannot add through a descriptor
+            return
+        as_ddp_does(it)
+        for matrices in it.first, it.second:
+            totals = torch.stack([matrix.main_grad for matrix in matrices])
+            for matrix, total in zip(matrices[::-1], totals, strict=True):
+                matrix.main_grad = total
+        run(it).backward(it.upstream)
+        assert_main_grads(it, expected(it)[3:])
 
     @pytest.mark.parametrize("transposed", [[0, 1, 2], [1]])
     @pytest.mark.slow_when_interpreted
