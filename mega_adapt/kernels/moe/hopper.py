@@ -115,8 +115,10 @@ def _hopper_weight_gradients_kernel(
         totals.store(place, tile)
 
 
-_weight_gradients = Launcher(_hopper_weight_gradients_kernel, num_warps=8, num_stages=4)
-_product = Launcher(_hopper_product_kernel, num_warps=8, num_stages=4)
+_weight_gradients = Launcher(
+    _hopper_weight_gradients_kernel, takes_descriptors=True, num_warps=8, num_stages=4
+)
+_product = Launcher(_hopper_product_kernel, takes_descriptors=True, num_warps=8, num_stages=4)
 
 
 def serves(rows: Tensor, matrix: Tensor, table: Table) -> bool:

@@ -66,5 +66,5 @@ def pieces_of(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
         left, right = _halves(tile)
         a, b = _halves(left)
         c, d = _halves(right)
-        pieces = a, b, c, d
+        pieces = a, b, c, d  # type: ignore[assignment]
     return pieces
