@@ -1,4 +1,4 @@
-"""The projection and its loss, forward and backward in bf16 into an fp32 `main_grad`."""
+"""The projection and its loss in bf16: training into an fp32 `main_grad`, or scoring."""
 
 import sys
 from collections.abc import Callable
@@ -93,11 +93,8 @@ def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float)
             print(f"{name} is left out: {error!r:.300}")
         if ours and not errors[name] < 4e-3:  # a rounding to bf16
             sys.exit(f"{name} is wrong by {errors[name]:.2g}, so it is not timed.")
-    logits = problem.product()
-    copy = torch.empty_like(logits)
     runs = {name: partial(problem.run, field[name]) for name in errors}
     runs |= {"products": problem.products, "one product": problem.product}
-    runs["copy"] = partial(copy.copy_, logits)
     calls = {}
     for name, run in runs.items():
         set_budget(field.get(name))
@@ -105,18 +102,17 @@ def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float)
         calls[name] = measure.calls_lasting(run, turn_ms)
     turns = {name: partial(repeat, run, calls[name]) for name, run in runs.items()}
     results = measure.interleaved(
-        turns, 5, calls=calls, prepare=lambda name: set_budget(field.get(name))
+        turns, 5, calls=calls, prepare=lambda name: set_budget(field.get(name)), warm_up=1
     )
-    floor, products = 1.5 * results.pop("copy")["ms"], results["products"]["ms"]
-    print(f"\n{shape}: the products take {products:.2f} ms, and the loss's floor {floor:.2f}")
+    print(f"\ntokens, hidden size and vocabulary: {shape}")
     for name, result in results.items():
         ms, result["error"] = result["ms"], round(errors.get(name, 0.0), 5)
         scoring = name == "one product" or (name in field and field[name].scoring)
-        ratio = ms / (results["one product"]["ms"] if scoring else products)
+        ratio = ms / results["one product" if scoring else "products"]["ms"]
         print(
             f"{name:32}{ms:8.2f} ms{ratio:7.3f}x{result['mib']:7.0f} MiB  error {result['error']}"
         )
-    return {"shape": shape, "loss_floor_ms": round(floor, 3), "rivals": results}
+    return {"shape": shape, "rivals": results}
 
 
 def growth() -> dict[str, Any]:
@@ -129,7 +125,7 @@ def growth() -> dict[str, Any]:
         for name, head in heads.items()
         for tokens, problem in problems.items()
     }
-    results = measure.interleaved(turns, 3)
+    results = measure.interleaved(turns, 3, warm_up=1)
     print()
     for name, result in results.items():
         tokens = int(name.split()[-1])
