@@ -77,9 +77,10 @@ def exact_problem(tokens, size=72, vocab=296, dtype=torch.bfloat16, spread=3.0, 
     return [each.to(DEVICE) for each in (hidden.to(dtype), weight.to(dtype), target, upstream)]
 
 
-def in_float64(hidden, weight, function, upstreams):
-    """`function`'s results on the rounded logits, and the gradients of the two matrices."""
-    dtype, hidden, weight = hidden.dtype, hidden.detach().double(), weight.detach().double()
+def in_float64(hidden, weight, function, upstreams, rounded=True):
+    """`function`'s results on the logits, and the gradients of the two matrices."""
+    dtype = hidden.dtype if rounded else torch.float64
+    hidden, weight = hidden.detach().double(), weight.detach().double()
     logits = (hidden @ weight.T).to(dtype).double().requires_grad_()
     results = function(logits)
     gradient = torch.autograd.grad(results, logits, [each.double() for each in upstreams])[0]

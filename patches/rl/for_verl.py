@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops._collectives import Group
+from ...ops.head.linear import product_type
 from ...ops.rl import policy
 from ..losses.cross_entropy import tensor_parallel_group
 from .serving import Call, entropy_type
@@ -17,6 +18,7 @@ from .serving import Call, entropy_type
 Function = Callable[..., Any]
 
 _PADDING_TEMPERATURE = 1e-8  # what verl's engine puts in place of 0
+_TF32_EPSILON = 2**-10  # its kernel multiplies fp32 in that type
 
 
 def log_probs(original: Function, record: Record) -> Function:
@@ -97,12 +99,13 @@ def fused_head(original: Function, record: Record) -> Function:
 
         def ours(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
             rows = hidden.flatten(0, -2), weight, labels.flatten()
-            return policy.from_hidden(*rows, dist_process_group, temperature)
+            return policy.from_hidden(*rows, dist_process_group, temperature, rounded=False)
 
         reason = _odd_temperature(temperature)
         if str(reduction).lower() != "none":
             reason = f"the reduction is {reduction}"
-        call = Call(record, dist_process_group, stock, ours, reason)
+        rounding = _TF32_EPSILON if getattr(hidden, "dtype", None) == torch.float32 else 0.0
+        call = Call(record, dist_process_group, stock, ours, reason, rounding)
         return call.on_hidden(hidden, weight, labels)
 
     return linear_cross_entropy
@@ -118,14 +121,16 @@ def chunked_head(original: Function, record: Record) -> Function:
     ) -> tuple[Tensor, Tensor]:
         def ours(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
             labels = labels.reshape(hidden.shape[:-1])
-            log_probs, entropy = policy.from_hidden(hidden, weight, labels, None, temperature)
+            log_probs, entropy = policy.from_hidden(
+                hidden, weight, labels, None, temperature, rounded=True
+            )
             return log_probs, entropy.to(hidden.dtype)
 
         reason = _odd_temperature(temperature)
         if (backend := getattr(self, "impl_backend", "torch")) != "torch":
             reason = f"the backend is {backend}"
         stock = functools.partial(original, self, temperature=temperature)
-        call = Call(record, None, stock, ours, reason)
+        call = Call(record, None, stock, ours, reason, torch.finfo(product_type(hidden_states)).eps)
         return call.on_hidden(hidden_states, vocab_weights, input_ids)
 
     return forward

@@ -27,6 +27,7 @@ class Call(NamedTuple):
     stock: Callable[..., Any]
     ours: Callable[..., Any]
     reason: str | None = None  # why the framework's other arguments need its own code
+    rounding: float = 0.0  # the epsilon to which stock's own product rounds its logits
 
     def on_logits(self, logits: Tensor, *per_token: Tensor) -> Any:
         """`per_token` are the labels and then the temperatures, as far as there are any."""

@@ -18,16 +18,14 @@ from ..._engine import verification
 from ..._engine.process import stock as in_stock
 from ...ops._collectives import shard_of
 from ...ops._difference import PIECE, difference, tolerance
-from ...ops.head.linear import product_type
 
 if TYPE_CHECKING:
     from .serving import Call
 
 # The frameworks' entropy subtracts two sums of the logits' size, so it is this far off in fp32.
 _CANCELLATION = 1e-3
-# verl's fused head keeps logits in fp32. Ours rounds them, as an output layer does, and the
-# rounding of a logit of 16 moves its probability by 8 roundings.
-_LOGIT_ROUNDINGS = 8
+# How many of stock's roundings a result may be off by, for logits of up to 64.
+_ROUNDINGS = {"values": 64, "gradients": 8}
 
 
 def compared(call: "Call", inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> Any:
@@ -61,9 +59,6 @@ class _Comparison:
         kind, first = inputs[0].device.type, inputs[0]
         autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._autocast = torch.autocast(*autocast)  # backward runs outside the caller's
-        self._tolerance = _CANCELLATION + tolerance(first.dtype)
-        if self._is_head:
-            self._tolerance = _CANCELLATION + _LOGIT_ROUNDINGS * tolerance(product_type(first)) / 2
         width = len(inputs[1]) if self._is_head else first.size(-1)
         # Stock's results mean nothing for a label outside the vocabulary, or at verl's padding.
         self._counted = first.new_ones(first.shape[:-1], dtype=torch.bool)
@@ -79,7 +74,7 @@ class _Comparison:
             wanted = self._run(self._stock, piece)[1]
             for ours, stock in zip(results, wanted, strict=True):
                 found, true = (self._only_counted(each, piece) for each in (piece(ours), stock))
-                self._judge("values", difference(found, true, 8.0 if self._is_head else 1.0))
+                self._judge("values", difference(found, true, 1.0), found.dtype)
 
     @torch.enable_grad()
     def of_gradients(self, upstreams: dict[int, Tensor | None]) -> None:
@@ -93,7 +88,7 @@ class _Comparison:
             # Where the policy is sure, the gradient of its logits is a difference that cancels.
             floor = 0 if self._is_head else 0.1 * sum(each.norm() for each in given.values())
             for found, true in zip(ours, stock, strict=True):
-                self._judge("gradients", _norm_difference(found, true, floor))
+                self._judge("gradients", _norm_difference(found, true, floor), found.dtype)
 
     def _pieces(self) -> Iterator[Callable[[Tensor], Tensor]]:
         """Functions that each cut the same positions out of any tensor with a value per token."""
@@ -130,10 +125,11 @@ class _Comparison:
     def _only_counted(self, tensor: Tensor, piece: Any) -> Tensor:
         return tensor.where(piece(self._counted).reshape(tensor.shape), 0).contiguous()
 
-    def _judge(self, what: str, found: Tensor) -> None:
+    def _judge(self, what: str, found: Tensor, dtype: torch.dtype) -> None:
         if shard_of(self._call.group)[1] > 1:
             dist.all_reduce(found, dist.ReduceOp.MAX, self._call.group)
-        verification.judge(self._call.record, what, found.item(), self._tolerance)
+        allowed = tolerance(dtype) + _CANCELLATION + _ROUNDINGS[what] * self._call.rounding
+        verification.judge(self._call.record, what, found.item(), allowed)
 
 
 def _norm_difference(ours: Tensor, stock: Tensor, floor: Tensor | float) -> Tensor:

@@ -10,7 +10,7 @@ def launch():
     target, upstream, normalizer = torch.empty(2).long(), torch.empty(2), torch.empty(2, 3)
     plain, with_entropy = (
         Options(512, 0, *[None] * 5),
-        Options(500, 0, -100, None, 0.5, None, None, True),
+        Options(500, 0, -100, None, 0.5, None, None, True, True),
     )
     _, samples = in_triton.statistics(hidden, weight, target, None, plain, out, True)
     in_triton.factors(hidden, weight, target, normalizer, samples, plain, out)

@@ -61,6 +61,7 @@ def _gradient_product_kernel(
     scale: tl.tensor,
     z_loss: tl.tensor,
     SIZE: tl.constexpr,
+    UNROUNDED: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> None:
     count = count_tiles(tokens, width)
@@ -75,7 +76,7 @@ def _gradient_product_kernel(
         peak = tl.load(normalizer + rows * NORMALIZER + PEAK)
         total = tl.load(normalizer + rows * NORMALIZER + TOTAL)
         moment = tl.load(normalizer + rows * NORMALIZER + MOMENT)
-        logits = logits_at(hidden, weight, row, column, SIZE)
+        logits = logits_at(hidden, weight, row, column, SIZE, UNROUNDED)
         done += PROGRAMS
         row, column = corner(done, tokens, width, SIZE)
         slope = tempered(1.0 / total, scale, divisor)
@@ -124,7 +125,8 @@ def _project(
 ) -> None:
     (tokens, size), grid = hidden.shape, tiles.programs(hidden.device)
     sizes = tokens, len(weight), tiles.real_width_of(weight, options)
-    scalars = *sizes, options.ignore_index, options.scale, options.z_loss, size, grid
+    terms = options.ignore_index, options.scale, options.z_loss
+    scalars = *sizes, *terms, size, options.unrounded, grid
     _product_launcher(grid, (*vectors, *tiles.descriptors(hidden, weight, out)), scalars)
 
 

@@ -51,6 +51,7 @@ def _statistics_kernel(
     real_width: tl.tensor,
     scale: tl.tensor,
     SIZE: tl.constexpr,
+    UNROUNDED: tl.constexpr,
     PROGRAMS: tl.constexpr,
     ENTROPY: tl.constexpr,
 ) -> None:
@@ -62,7 +63,7 @@ def _statistics_kernel(
         safe_rows = tl.minimum(row + tl.arange(0, ROWS), tokens - 1)
         divisor = load_or_one(temperature, safe_rows[:, None])
         highest_sample = load_or_one(samples, 2 * safe_rows + 1)
-        logits = logits_at(hidden, weight, row, column, SIZE)
+        logits = logits_at(hidden, weight, row, column, SIZE, UNROUNDED)
         done += PROGRAMS
         row, column = corner(done, tokens, width, SIZE)
         if out is not None and samples is None:
@@ -153,7 +154,8 @@ def statistics(
     sizes = tokens, width, tiles.real_width_of(weight, options)
     vectors = partials, temperature, samples if exponentials else None
     matrices = tiles.descriptors(hidden, weight, out)
-    _statistics_launcher(grid, (*vectors, *matrices), (*sizes, options.scale, size, grid, entropy))
+    constants = size, options.unrounded, grid, entropy
+    _statistics_launcher(grid, (*vectors, *matrices), (*sizes, options.scale, *constants))
 
     merged = samples.new_empty((tokens, layout.STATISTICS))
     vocabulary = options.vocab_size, options.shard_start, options.ignore_index

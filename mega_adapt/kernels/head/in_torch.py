@@ -8,6 +8,10 @@ from ..loss import in_torch as loss
 from ..loss.options import TOTAL, Options
 
 
+def _logits(hidden: Tensor, weight: Tensor, options: Options) -> Tensor:
+    return hidden.float() @ weight.float().t() if options.unrounded else hidden @ weight.t()
+
+
 def statistics(
     hidden: Tensor,
     weight: Tensor,
@@ -17,14 +21,16 @@ def statistics(
     out: Tensor | None,
     exponentials: bool,
 ) -> tuple[Tensor, Tensor]:
-    found = loss.shard_statistics(hidden @ weight.t(), target, temperature, out, options)
+    logits = _logits(hidden, weight, options)
+    found = loss.shard_statistics(logits, target, temperature, out, options)
     return found, found
 
 
 def gradient(
     hidden: Tensor, weight: Tensor, per_token: tuple[Any, ...], options: Options, out: Tensor
 ) -> Tensor:
-    return loss.gradient(out.copy_(hidden @ weight.t()), per_token, options, overwrite=True)
+    logits = _logits(hidden, weight, options)
+    return out.copy_(loss.gradient(logits, per_token, options, overwrite=True))
 
 
 def factors(

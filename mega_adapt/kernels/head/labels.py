@@ -26,6 +26,7 @@ def _sample_kernel(
     choices: tl.tensor,
     shard_start: tl.tensor,
     SIZE: tl.constexpr,
+    UNROUNDED: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """Projects a few rows on each other's labels. It sums in the tiles' order, for their bits."""
@@ -39,7 +40,7 @@ def _sample_kernel(
         left = tl.load(hidden + rows[:, None] * SIZE + depth, depth < SIZE, 0.0)
         right = tl.load(weight + columns[:, None] * SIZE + depth, depth < SIZE, 0.0)
         sums = tl.dot(left, right.T, sums)
-    logits = rounded(sums, hidden.dtype.element_ty)
+    logits = rounded(sums, hidden.dtype.element_ty, UNROUNDED)
     own = lanes[:, None] == lanes[None, :]
     tl.store(samples + 2 * rows, tl.sum(tl.where(own, logits, 0.0), 1))
     tl.store(samples + 2 * rows + 1, tl.max(logits, 1))
@@ -87,7 +88,7 @@ def sample(hidden: Tensor, weight: Tensor, target: Tensor, options: Options) -> 
     """Two logits of each row: its label's, and the highest of a few that include it."""
     (tokens, size), choices = hidden.shape, max(tiles.real_width_of(weight, options), 1)
     samples = hidden.new_empty((tokens, 2), dtype=torch.float32)
-    scalars = tokens, choices, options.shard_start, size, _LANES
+    scalars = tokens, choices, options.shard_start, size, options.unrounded, _LANES
     _sample_launcher(-(-tokens // _LANES), (hidden, weight, target, samples), scalars)
     return samples
 

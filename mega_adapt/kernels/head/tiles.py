@@ -72,25 +72,30 @@ def corner(
 
 
 @triton.jit
-def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def rounded(x: tl.tensor, dtype: tl.constexpr, UNROUNDED: tl.constexpr) -> tl.tensor:
     """To the nearest 16-bit value, ties to even, as stock's logits are; the result stays in fp32.
 
     Subtracting a multiple of x pushes its low bits out; adding one would fail just below a power
     of 2. A conversion would occupy the unit that exp needs.
     """
-    multiple: tl.constexpr = 2.0 ** (23 - dtype.fp_mantissa_width)
+    multiple: tl.constexpr = 1.0 if UNROUNDED else 2.0 ** (23 - dtype.fp_mantissa_width)
     return tl.fma(x, multiple, tl.fma(x, -multiple, x))
 
 
 @triton.jit
 def logits_at(
-    hidden: tl.tensor, weight: tl.tensor, row: tl.tensor, column: tl.tensor, SIZE: tl.constexpr
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    SIZE: tl.constexpr,
+    UNROUNDED: tl.constexpr,
 ) -> tl.tensor:
     sums = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     for start in range(0, SIZE, DEPTH):
         sums = tl.dot(hidden.load([row, start]), weight.load([column, start]).T, sums)
     # Keep this ahead of any branch: Triton 3.6 waits for the product only where it is first used.
-    return rounded(sums, hidden.dtype)
+    return rounded(sums, hidden.dtype, UNROUNDED)
 
 
 @triton.jit

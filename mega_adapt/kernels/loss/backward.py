@@ -130,5 +130,5 @@ def gradient(
     source, rows = addressed_by_row(logits)
     out = None if overwrite or source is not logits else source.new_empty(source.shape)
     programs = per_token[0].numel() * -(-rows[-1] // _BLOCK)
-    _launcher(programs, (source, *per_token, out), (*rows, *options[:-1], _BLOCK))
+    _launcher(programs, (source, *per_token, out), (*rows, *options.terms, _BLOCK))
     return source if out is None else out

@@ -268,7 +268,7 @@ def _results(target: Tensor, options: Options) -> Results:
 def _scan(options: Options, logits: Tensor, target: Tensor, *tensors: Tensor | None) -> None:
     logits, rows = addressed_by_row(logits)
     padded = options.shard_start + rows[-1] > options.vocab_size
-    scalars = *rows, *options, padded, _DEPTH, _LANES
+    scalars = *rows, *options.terms, options.entropy, padded, _DEPTH, _LANES
     _scan_launcher(target.numel(), (logits, target, *tensors), scalars)
 
 

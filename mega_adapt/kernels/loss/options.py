@@ -19,6 +19,12 @@ class Options(NamedTuple):
     softcap: float | None
     z_loss: float | None
     entropy: bool = False  # whether the entropy is a second result
+    unrounded: bool = False  # whether a head's logits stay in fp32, whatever its operands' type
+
+    @property
+    def terms(self) -> tuple[object, ...]:
+        """The fields up to `z_loss`, in the order that the kernels take them."""
+        return self[:7]
 
 
 # The fp32 statistics of one row of one shard, which the shards exchange.

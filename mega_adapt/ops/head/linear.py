@@ -59,7 +59,8 @@ def head_for(
     hidden: Tensor, weight: Tensor, target: Tensor, options: Options, group: Group, split: bool
 ) -> Head:
     dtype, training = product_type(weight), torch.is_grad_enabled()
-    chunk = rows_per_chunk(target.numel(), weight, dtype)
+    # An unrounded logit takes 4 bytes, and its gradient 2 more.
+    chunk = rows_per_chunk(target.numel(), weight, torch.float64 if options.unrounded else dtype)
     gradients = training and hidden.requires_grad, training and weight.requires_grad
     return Head(options, group, bool(split) and group is not None, dtype, chunk, *gradients)
 

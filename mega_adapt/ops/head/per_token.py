@@ -23,7 +23,7 @@ from .projection import Head, Keep, Rows, select, summed_over_shards
 
 
 def _what_to_keep(tokens: int, head: Head, compiled: bool) -> Keep:
-    if not (head.of_hidden or head.of_weight):
+    if not (head.of_hidden or head.of_weight) or head.options.unrounded:  # `space` would round
         return Keep.NOTHING
     if not compiled:
         return Keep.ANY_FORM

@@ -76,6 +76,8 @@ class Projection:
         return torch.index_select(self.hidden, 0, rows, out=self._copies[: len(rows)])
 
     def logits(self, inputs: Tensor) -> Tensor:
+        if self.head.options.unrounded:
+            return weight_gradient(self.weight.t(), inputs.t())  # a product into fp32
         return torch.mm(inputs, self.weight.t(), out=self.space[: len(inputs)])
 
     def statistics(
@@ -94,7 +96,8 @@ class Projection:
         """Adds the gradients of rows that were not kept."""
         inputs = self.inputs(rows)
         arguments: Any = *per_token, self.head.options, True
-        self.add_gradients(rows, inputs, loss.gradient(self.logits(inputs), *arguments))
+        gradient = loss.gradient(self.logits(inputs), *arguments)
+        self.add_gradients(rows, inputs, gradient.to(inputs.dtype))
 
     def loss_and_gradient(
         self, inputs: Tensor, labels: Tensor, shares: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...kernels.loss.options import Options
 from .._collectives import Group
-from ..head.linear import head_for
+from ..head.linear import head_for, product_type
 from ..head.per_token import PerToken
 from ..loss.autograd import differentiable_loss, nobody_else_reads
 from ..loss.checks import checked_options, with_entropy
@@ -38,12 +38,16 @@ def entropy_from_logits(logits: Tensor, group: Group) -> Tensor:
 
 
 def from_hidden(
-    hidden: Tensor, weight: Tensor, labels: Tensor, group: Group, temperature: float
+    hidden: Tensor, weight: Tensor, labels: Tensor, group: Group, temperature: float, rounded: bool
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of `hidden` is this shard's part alone. The caller sums it over the group."""
+    """The gradient of `hidden` is this shard's part alone. The caller sums it over the group.
+
+    The logits are `rounded` to the operands' type, or stay in fp32.
+    """
     options, group = _options(len(weight), group)
     target, known = _within_vocabulary(labels, options)
     temperatures, options = with_entropy(options, temperature, target)
+    options = options._replace(unrounded=not rounded and product_type(weight).itemsize == 2)
     head = head_for(hidden, weight, target, options, group, False)._replace(sums_shards=False)
     loss, entropy = PerToken.apply(hidden, weight, target, temperatures, head)
     return (-loss).where(known, 0.0), entropy

@@ -15,6 +15,7 @@ from mega_adapt.ops.grads.products import add_weight_gradient
 from mega_adapt.ops.head import fused
 from mega_adapt.ops.head.linear import head_for
 from mega_adapt.ops.head.per_token import PerToken
+from mega_adapt.ops.rl.policy import from_hidden
 from packaging.version import Version
 
 from tests_extend.fused_heads import assert_each_row_near, exact_problem, fusing, in_float64
@@ -87,6 +88,22 @@ def test_every_keyword_and_which_kernels_run(kernels, call, dtype, mib, expected
     with budget(mib):
         _, calls = check(kernels, problem, call, vocab_size=250, **{"logit_scale": 0.7} | options)
     assert calls == expected
+
+
+@pytest.mark.parametrize(("chosen", "mib"), [(True, 0), (True, 1), (False, 0), (False, 1)])
+def test_logits_may_stay_unrounded_as_in_verls_fused_head(kernels, chosen, mib):
+    hidden, weight, target, upstream = exact_problem(24, spread=10.0)
+    upstreams, reference = [upstream, upstream.cos()], partial(policy, target=target)
+    wanted, of_hidden, of_weight = in_float64(hidden, weight, reference, upstreams, rounded=False)
+    hidden, weight = leaves(hidden, weight)
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    with budget(mib), fusing(kernels, chosen) as calls:
+        found = from_hidden(hidden, weight, target, None, 1.0, rounded=False)
+        torch.autograd.backward(found, upstreams)
+    assert bool(calls["gradient"]) == chosen
+    torch.testing.assert_close([each.double() for each in found], wanted, **LOSS_TOLERANCE)
+    assert_each_row_near(hidden.grad, of_hidden, BF16, floor=1e-5)
+    assert_each_row_near(weight.main_grad, of_weight, BF16, floor=1e-5)
 
 
 @pytest.mark.parametrize("call", ["none", "entropy"])

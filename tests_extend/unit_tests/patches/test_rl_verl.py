@@ -24,7 +24,8 @@ pytestmark = pytest.mark.skipif(not lookup.find_spec("verl"), reason="verl is no
 
 LOG_PROBS = "vocab_parallel_log_probs_from_logits"
 ENTROPY = "vocab_parallel_entropy"
-# Of the norm. The head rounds its logits to the weight's type.
+# Of the norm. verl's fused head rounds only its gradients, and its chunked head its logits too.
+FUSED_TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 5e-3}
 HEAD_TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 
 
@@ -143,11 +144,12 @@ def the_fused_head_leaves_the_sum_over_shards_to_its_caller(group):
             with mega_adapt.stock():
                 stock, stock_gradients = differentiated(fused, hidden, rows)
             frameworks.assert_same_kind(results + gradients, stock + stock_gradients)
-            assert_near(results + gradients, stock + stock_gradients, HEAD_TOLERANCE[dtype])
+            assert_near(results, stock, FUSED_TOLERANCE[torch.float32])
+            assert_near(gradients, stock_gradients, FUSED_TOLERANCE[dtype])
         true, (of_hidden, of_weight) = differentiated(exact, hidden.double(), weight.double())
         dist.all_reduce(gradients[0], group=group)
-        wanted = [*true, of_hidden, shard(of_weight.T, group).T]
-        assert_near(results + gradients, wanted, HEAD_TOLERANCE[dtype])
+        assert_near(results, true, FUSED_TOLERANCE[torch.float32])
+        assert_near(gradients, [of_hidden, shard(of_weight.T, group).T], FUSED_TOLERANCE[dtype])
 
 
 def the_chunked_head_of_fsdp():
