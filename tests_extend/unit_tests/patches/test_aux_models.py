@@ -132,7 +132,7 @@ class TestOneRank(DistributedTest):
 
     def test_gradients_are_stocks_bit_for_bit(self):
         initialize_model_parallel(1, 1)
-        mega_adapt.configure(disable="attention,layers")  # their kernels round otherwise
+        mega_adapt.configure(disable="attention,layers,moe")  # their kernels round otherwise
         ours, stocks = (moe_gpt(moe_config(num_layers=2))[0] for _ in range(2))
         train_step([ours])
         assert status_of("TopKRouter.routing").ran
