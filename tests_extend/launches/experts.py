@@ -16,5 +16,7 @@ def launch(dtype=torch.bfloat16, hidden=96, width=48):
     in_triton.product(after, sorting, second, True)
     in_triton.weight_gradients(rows, after, sorting, second.float(), True)
     if triton_is_known():
-        hopper.product(after, sorting, *located(second), True, rows)
+        tensors = tokens, weights, None, after, before
+        hopper.activated_product(tensors, 2, sorting, *located(first), swiglu)
+        hopper.product(after, sorting, *located(second), True)
         hopper.weight_gradients(rows, after, sorting, *located(second.float()), True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..launch import Launcher
 from ..layers.activation import value_and_slope
 from .options import Activation, Sorting
+from .tiling import pieces_of, wrapped
 
 _ROWS, _COLUMNS = 4, 256
 
@@ -54,6 +55,52 @@ def activate(
         value, along_a = gate * linear, tl.where(a > CLAMP, 0.0, slope * linear)
         along_b = tl.where(tl.abs(b) > CLAMP, 0.0, gate)
     return value, along_a, along_b
+
+
+@triton.jit
+def store_activated(
+    total: tl.tensor,  # a tile of the first product: the gate's columns, and then their partners
+    cell: tl.tensor,
+    first_column: tl.tensor,
+    weights: tl.tensor,
+    slot_of_row: tl.tensor,
+    biases: tl.tensor,
+    after: tl.tensor,
+    before: tl.tensor,  # None keeps nothing for backward
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    parts: tl.constexpr = 2 if GATED else 1
+    if biases is not None:
+        place = lanes_of(first_column, WIDTH, COLUMNS, parts)
+        total += tl.load(biases + tl.load(cell) * (parts * WIDTH) + place)[None, :]
+    pieces = pieces_of(total.to(after.dtype.element_ty), 2 * parts)  # as backward will see them
+    row, end = tl.load(cell + 1) + tl.arange(0, total.shape[0]), tl.load(cell + 2)
+    slot = tl.load(slot_of_row + tl.minimum(row, end - 1))
+    line, weight = row.to(tl.int64)[:, None], tl.load(weights + slot).to(tl.float32)[:, None]
+    for i in tl.static_range(2):
+        a, b = pieces[i], pieces[i + 2 * parts - 2]
+        column = first_column + i * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+        inside = (row < end)[:, None] & (column < WIDTH)
+        if before is not None:
+            tl.store(before + line * (parts * WIDTH) + column, a, mask=inside)
+            if GATED:
+                tl.store(before + line * (parts * WIDTH) + WIDTH + column, b, mask=inside)
+        value = activate(a.to(tl.float32), b.to(tl.float32), FUNCTION, GATED, CLAMP, OFFSET)[0]
+        tl.store(after + line * WIDTH + column, value * weight, mask=inside)
+
+
+@triton.jit
+def lanes_of(
+    first_column: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    """The rows of the first matrix that make such a tile."""
+    lane = tl.arange(0, PARTS * COLUMNS)
+    return wrapped(first_column + lane % COLUMNS, WIDTH, COLUMNS) + lane // COLUMNS * WIDTH
 
 
 @triton.jit

@@ -14,18 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from . import hopper
-from .activation import activate
+from .activation import lanes_of, store_activated
 from .options import TILE_ROWS, Activation, Sorting
 from .table import located
-from .tiling import pieces_of, tiled, wrapped
-
-
-@triton.jit
-def _tile(tiles: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """Neighbouring programs share their rows and their expert, which the cache then holds."""
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    cell = tiles + 3 * (tl.program_id(0) // across)
-    return tl.load(cell), tl.load(cell + 1), tl.load(cell + 2), tl.program_id(0) % across
+from .tiling import tile_of, tiled, wrapped
 
 
 @triton.jit
@@ -56,13 +48,13 @@ def _multiply(
 def _activated_kernel(
     tokens: tl.tensor,
     weights: tl.tensor,
-    slot_of_row: tl.tensor,
-    tiles: tl.tensor,
-    matrices: tl.tensor,
-    distances: tl.tensor,
     biases: tl.tensor,
     after: tl.tensor,
-    before: tl.tensor,  # None keeps nothing for backward
+    before: tl.tensor,
+    slot_of_row: tl.tensor,
+    tiles: tl.tensor,
+    distances: tl.tensor,
+    matrices: tl.tensor,
     K: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -77,32 +69,18 @@ def _activated_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    expert, start, end, nth = _tile(tiles, WIDTH, COLUMNS)
+    cell, first_column = tile_of(tiles, tl.program_id(0), WIDTH, COLUMNS)
+    start, end = tl.load(cell + 1), tl.load(cell + 2)
     if start == end:
         return
-    parts: tl.constexpr = 2 if GATED else 1
-    row = start + tl.arange(0, ROWS)
-    slot = tl.load(slot_of_row + tl.minimum(row, end - 1))
-    matrix = matrices + tl.multiple_of(tl.load(distances + expert), MULTIPLE)
-    lane = tl.arange(0, parts * COLUMNS)  # the gate's columns, and then their partners
-    source = wrapped(nth * COLUMNS + lane % COLUMNS, WIDTH, COLUMNS) + lane // COLUMNS * WIDTH
-    token = tokens + (slot // K).to(tl.int64) * HIDDEN
-    total = _multiply(token, matrix + source * COLUMN_STRIDE, HIDDEN, STRIDE, DEPTH)
-    if biases is not None:
-        total += tl.load(biases + expert * (parts * WIDTH) + source)[None, :]
-
-    pieces = pieces_of(total.to(tokens.dtype.element_ty), 2 * parts)  # as backward will see them
-    line, weight = row.to(tl.int64)[:, None], tl.load(weights + slot).to(tl.float32)[:, None]
-    for i in tl.static_range(2):
-        a, b = pieces[i], pieces[i + 2 * parts - 2]
-        column = nth * COLUMNS + i * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        inside = (row < end)[:, None] & (column < WIDTH)
-        if before is not None:
-            tl.store(before + line * (parts * WIDTH) + column, a, mask=inside)
-            if GATED:
-                tl.store(before + line * (parts * WIDTH) + WIDTH + column, b, mask=inside)
-        value = activate(a.to(tl.float32), b.to(tl.float32), FUNCTION, GATED, CLAMP, OFFSET)[0]
-        tl.store(after + line * WIDTH + column, value * weight, mask=inside)
+    slot = tl.load(slot_of_row + tl.minimum(start + tl.arange(0, ROWS), end - 1))
+    matrix = matrices + tl.multiple_of(tl.load(distances + tl.load(cell)), MULTIPLE)
+    columns = matrix + lanes_of(first_column, WIDTH, COLUMNS, 2 if GATED else 1) * COLUMN_STRIDE
+    total = _multiply(tokens + (slot // K).to(tl.int64) * HIDDEN, columns, HIDDEN, STRIDE, DEPTH)
+    store_activated(
+        total, cell, first_column, weights, slot_of_row, biases, after, before,
+        WIDTH, COLUMNS, FUNCTION, GATED, CLAMP, OFFSET,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -121,11 +99,12 @@ def _product_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    expert, start, end, nth = _tile(tiles, WIDTH, COLUMNS)
+    cell, first_column = tile_of(tiles, tl.program_id(0), WIDTH, COLUMNS)
+    start, end = tl.load(cell + 1), tl.load(cell + 2)
     if start == end:
         return
-    row, column = start + tl.arange(0, ROWS), nth * COLUMNS + tl.arange(0, COLUMNS)
-    matrix = matrices + tl.multiple_of(tl.load(distances + expert), MULTIPLE)
+    row, column = start + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+    matrix = matrices + tl.multiple_of(tl.load(distances + tl.load(cell)), MULTIPLE)
     left = rows + tl.minimum(row, end - 1).to(tl.int64) * LENGTH
     columns = matrix + wrapped(column, WIDTH, COLUMNS) * COLUMN_STRIDE
     total = _multiply(left, columns, LENGTH, STRIDE, DEPTH)
@@ -148,33 +127,35 @@ def activated_product(
     count = sorting.slot_of_row.size(0)
     after = tokens.new_empty(count, width)
     before = tokens.new_empty(count, parts * width) if keep_input else None
-    launch, tiling = tiled(_activated_kernel, tokens)
-    columns = tiling.columns // parts
-    operands = tokens, weights, sorting.slot_of_row, sorting.tiles, matrix, table.distances
-    sizes = weights.size(1), hidden, width, *matrix.stride(), table.multiple
-    launch(
-        _programs(sorting, width, columns),
-        (*operands, biases, after, before),
-        (*sizes, *activation, TILE_ROWS, columns, tiling.depth),
-    )
+    tensors = tokens, weights, biases, after, before
+    if hopper.serves(tokens, matrix, table):
+        hopper.activated_product(tensors, weights.size(1), sorting, matrix, table, activation)
+    else:
+        launch, tiling = tiled(_activated_kernel, tokens)
+        columns = tiling.columns // parts
+        sizes = weights.size(1), hidden, width, *matrix.stride(), table.multiple
+        launch(
+            _programs(sorting, width, columns),
+            (*tensors, sorting.slot_of_row, sorting.tiles, table.distances, matrix),
+            (*sizes, *activation, TILE_ROWS, columns, tiling.depth),
+        )
     return after, before
 
 
 def product(rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool) -> Tensor:
     """Each row @ its matrix, or @ its matrix.T. Rows past the last expert's are not written."""
     (matrix, table), step = located(matrices), 1 if transposed else -1
+    if hopper.serves(rows, matrix, table):
+        return hopper.product(rows, sorting, matrix, table, transposed)
     width, length = matrix.shape[::step]
     products = rows.new_empty(rows.size(0), width)
-    if hopper.serves(rows, matrix, table):
-        hopper.product(rows, sorting, matrix, table, transposed, products)
-    else:
-        launch, tiling = tiled(_product_kernel, rows)
-        sizes = length, width, *matrix.stride()[::step], table.multiple
-        launch(
-            _programs(sorting, width, tiling.columns),
-            (rows, sorting.tiles, matrix, table.distances, products),
-            (*sizes, TILE_ROWS, tiling.columns, tiling.depth),
-        )
+    launch, tiling = tiled(_product_kernel, rows)
+    sizes = length, width, *matrix.stride()[::step], table.multiple
+    launch(
+        _programs(sorting, width, tiling.columns),
+        (rows, sorting.tiles, matrix, table.distances, products),
+        (*sizes, TILE_ROWS, tiling.columns, tiling.depth),
+    )
     return products
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..launch import Launcher
 from .options import TILE_ROWS, Sorting
 
-_PROGRAMS = 128  # at most, since each reads the counts of all
+_PROGRAMS = 256  # at most, since each reads the counts of all
 _CELLS = 8192  # of a table of slots by experts, which stays in registers
 
 
@@ -97,8 +97,8 @@ def _place_kernel(
         tl.store(cell + 2, tl.sum(owns * (offset + count), 1), mask=tile < tile_count)
 
 
-_count = Launcher(_count_kernel, num_warps=8)
-_place = Launcher(_place_kernel, num_warps=8)
+_count = Launcher(_count_kernel, num_warps=4)
+_place = Launcher(_place_kernel, num_warps=4)
 
 
 def sort(chosen: Tensor, experts: int) -> Sorting:

@@ -45,6 +45,18 @@ def tiled(kernel: Any, operand: Tensor) -> tuple[Launcher, Tiling]:
 
 
 @triton.jit
+def tile_of(
+    tiles: tl.tensor, work: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """Its line in `Sorting.tiles`, and its first column.
+
+    Neighbouring tiles share their rows and their expert, which the cache then holds.
+    """
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    return tiles + 3 * (work // across), work % across * COLUMNS
+
+
+@triton.jit
 def wrapped(column: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Past the edge, a tile loads other columns again, and needs no mask."""
     return column if WIDTH % COLUMNS == 0 else column % WIDTH

@@ -107,7 +107,7 @@ class TestValues:
 
     @pytest.mark.parametrize("count", [0, 50])
     def test_biases(self, kernels, count):
-        it = layer(count)
+        it = layer(count, hidden=272 if ON_GPU else 64)  # so that Hopper's loads run ahead
         it.chosen[::7, 0] = 5
         it.biases = [
             [torch.randn_like(matrix[:, 0]).requires_grad_() for matrix in matrices]
@@ -209,21 +209,23 @@ class TestWhereTheMatricesLie:
             assert_near(found, wanted, HALF)
 
     @pytest.mark.skipif(not triton_is_known(), reason="this Triton keeps to plain loads")
-    def test_hoppers_copy_engine_reaches_them_all(self, monkeypatch):
+    @pytest.mark.parametrize("activation", [Activation("silu", True), Activation("gelu", False)])
+    def test_hoppers_copy_engine_reaches_them_all(self, monkeypatch, activation):
         if not ON_GPU:
             monkeypatch.setenv("TRITON_INTERPRET", "1")
             monkeypatch.setattr("triton.runtime.interpreter.range", run_time_range, raising=False)
             monkeypatch.setattr(hopper, "is_hopper", lambda device: True)
         elif torch.cuda.get_device_capability()[0] != 9:
             pytest.skip("the kernel runs on Hopper")
-        it = layer(count=900 if ON_GPU else 50, hidden=272, width=144 if ON_GPU else 48)
+        count, width = (900, 144) if ON_GPU else (300, 48)  # an expert has more than one tile
+        it = layer(count, hidden=272, width=width, activation=activation)
         for matrices in it.first, it.second:
             for matrix, place in zip(matrices, torch.stack(matrices).detach(), strict=True):
                 matrix.data = place
             matrices.append(matrices.pop(0))
-        with counting(hopper, ["product", "weight_gradients"]) as calls:
+        with counting(hopper, ["activated_product", "product", "weight_gradients"]) as calls:
             check(it, "triton")
-        assert calls == {"product": 3, "weight_gradients": 2}
+        assert calls == {"activated_product": 1, "product": 3, "weight_gradients": 2}
         if not ON_GPU:  # the interpreter cannot add through a descriptor
             return
         as_ddp_does(it)
