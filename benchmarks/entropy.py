@@ -27,6 +27,7 @@ def available(target: Tensor, peers: Path | None) -> dict[str, Rival]:
         "mega_adapt, both, in place": partial(both, inplace_backward=True),
         "mega_adapt, entropy": lambda logits: (mega_adapt.ops.entropy(logits),),
     }
+    mega_adapt.configure(disable="rl")  # or verl's function would be ours
     if peers:
         sys.path.append(str(peers))
     try:

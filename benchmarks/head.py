@@ -7,6 +7,7 @@ from typing import Any
 
 import mega_adapt
 import torch
+from mega_adapt.ops.head import fused
 from torch import Tensor
 
 from benchmarks import head_rivals, measure
@@ -76,14 +77,15 @@ def repeat(run: Callable[[], object], times: int) -> None:
         run()
 
 
-def set_budget(head: Head | None) -> None:
+def set_up(head: Head | None, rule: Callable[..., bool] = fused.is_faster) -> None:
     mega_adapt.configure(head_memory_mib=None if head is None else head.budget_mib)
+    fused.is_faster = (lambda *_: False) if head and head.on_cublas else rule
 
 
 def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float) -> dict[str, Any]:
     problem, errors = Problem(*shape), {}
     for name, head in field.items():
-        set_budget(head)
+        set_up(head)
         ours = name in head_rivals.ours()
         try:
             errors[name] = problem.error_of(head)
@@ -97,12 +99,12 @@ def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float)
     runs |= {"products": problem.products, "one product": problem.product}
     calls = {}
     for name, run in runs.items():
-        set_budget(field.get(name))
+        set_up(field.get(name))
         run()
         calls[name] = measure.calls_lasting(run, turn_ms)
     turns = {name: partial(repeat, run, calls[name]) for name, run in runs.items()}
     results = measure.interleaved(
-        turns, 5, calls=calls, prepare=lambda name: set_budget(field.get(name)), warm_up=1
+        turns, 5, calls=calls, prepare=lambda name: set_up(field.get(name)), warm_up=1
     )
     print(f"\ntokens, hidden size and vocabulary: {shape}")
     for name, result in results.items():
@@ -119,7 +121,7 @@ def growth() -> dict[str, Any]:
     """Time and memory by the number of tokens, less the hidden states' gradient."""
     heads = {name: head_rivals.ours()[name] for name in ("weights known", "any upstream")}
     problems = {tokens: Problem(tokens, *SHAPES[1][1:]) for tokens in LENGTHS}
-    set_budget(heads["any upstream"])
+    set_up(heads["any upstream"])
     turns = {
         f"{name}, {tokens}": partial(problem.run, head)
         for name, head in heads.items()

@@ -17,6 +17,7 @@ class Head(NamedTuple):
     budget_mib: float | None = CHUNKED_MIB
     masked: bool = False  # every other stretch of labels is -100
     scoring: bool = False  # forward alone, without gradients
+    on_cublas: bool = False  # even where the head would choose its own product
 
 
 def _mean(*tensors: Tensor) -> Tensor:
@@ -48,6 +49,8 @@ def ours() -> dict[str, Head]:
         "any upstream, half the budget": Head(per_token, CHUNKED_MIB / 2),
         "weights known, half masked": Head(_mean, masked=True),
         "any upstream, half masked": Head(per_token, masked=True),
+        "weights known, on cuBLAS": Head(_mean, on_cublas=True),
+        "any upstream, on cuBLAS": Head(per_token, on_cublas=True),
         "scoring": Head(per_token, scoring=True),
         "scoring, with entropy": Head(_scored, scoring=True),
     }
@@ -75,6 +78,7 @@ def _cut_cross_entropy() -> Head:
 
 
 def peers(folder: Path | None) -> dict[str, Head]:
+    mega_adapt.configure(disable="rl")  # or verl's heads would be ours
     if folder:
         sys.path.append(str(folder))
     loaders = {
