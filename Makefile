@@ -61,6 +61,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.aux_losses
+	$(BIN)/python -m benchmarks.moe_layer
+	$(BIN)/python -m benchmarks.moe
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.curves
 	$(ON_RELEASES) 0.19.2 $(BIN)/python -m benchmarks.rl  # verl's engine imports on none newer

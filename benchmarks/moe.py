@@ -12,11 +12,10 @@ from torch import Tensor
 
 from benchmarks import measure
 from benchmarks.models import MODELS, Model
-from benchmarks.moe_layer import preferences
+from benchmarks.moe_layer import CALLS, FLOOR, preferences, six_products
 
-FLOOR, OURS = "six dense products", "mega_adapt"
+OURS = "mega_adapt"
 ROUTINGS = "even", "skewed"
-CALLS = 4  # in a turn, so that the host is ahead of the GPU, as in a step
 Run = Callable[[], object]
 
 
@@ -42,28 +41,6 @@ class Layer:
 
 def _normal(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-
-def products(layer: Layer) -> dict[str, Run]:
-    """The products alone, on rows that are already sorted."""
-    model, ends = layer.model, layer.counts.cumsum(0).int()
-    widths = model.hidden, 2 * model.ffn, model.ffn
-    rows = [_normal(layer.chosen.numel(), width) for width in widths]
-
-    def six(multiply: Callable[[Tensor, Tensor], Tensor], *operands: Tensor) -> None:
-        tokens, before, after = operands
-        multiply(tokens, layer.first.mT)
-        multiply(after, layer.second.mT)
-        multiply(tokens, layer.second)
-        multiply(tokens.mT, after)
-        multiply(before.mT, tokens)
-        multiply(before, layer.first)
-
-    batches = [each.unflatten(0, (layer.experts, -1)) for each in rows]
-    return {
-        FLOOR: lambda: six(torch.bmm, *batches),
-        "six grouped products": lambda: six(lambda a, b: F.grouped_mm(a, b, offs=ends), *rows),
-    }
 
 
 def in_torch(layer: Layer) -> Run:
@@ -128,7 +105,9 @@ def compare(model: Model, routing: str, rounds: int) -> dict[str, Any]:
         for _ in range(CALLS):
             run()
 
-    turns = {name: lambda run=run: turn(run) for name, run in (products(layer) | rivals).items()}
+    grouped = six_products(model, layer.counts.cumsum(0).int())
+    rivals = {FLOOR: six_products(model), "six grouped products": grouped} | rivals
+    turns = {name: lambda run=run: turn(run) for name, run in rivals.items()}
     results = measure.interleaved(turns, rounds, calls=CALLS)
     for name, result in results.items():
         result["over_floor"] = round(result["ms"] / results[FLOOR]["ms"], 3)

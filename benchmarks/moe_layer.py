@@ -3,13 +3,17 @@
 Each row has its own process, and the rows take turns on the GPU.
 """
 
+import collections
 import functools
 import gc
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from benchmarks import measure
 from benchmarks.models import MODELS, Model
@@ -17,12 +21,49 @@ from benchmarks.processes import Processes
 from benchmarks.rows import HELP, Row, read_row
 
 CALLS = 4  # in a turn, as a step has microbatches
+FLOOR = "six dense products"
 
 
-def preferences(experts: int, routing: str) -> torch.Tensor:
+def preferences(experts: int, routing: str) -> Tensor:
     """Added to noisy scores. Skewed, the n-th most popular expert's is -log(n)."""
     ranks = torch.randperm(experts, generator=torch.Generator().manual_seed(0)) + 1.0
     return (-ranks.log() if routing == "skewed" else 0 * ranks).cuda()
+
+
+def six_products(model: Model, ends: Tensor | None = None) -> Callable[[], None]:
+    """A layer's products alone, on sorted rows. With where each expert ends, they are grouped."""
+    assert model.experts
+    normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    first = 0.02 * normal(model.experts, 2 * model.ffn, model.hidden)
+    second = 0.02 * normal(model.experts, model.hidden, model.ffn)
+    widths = model.hidden, 2 * model.ffn, model.ffn
+    rows = [normal(model.microbatch * model.top_k, width) for width in widths]
+    multiply = torch.bmm if ends is None else functools.partial(F.grouped_mm, offs=ends)
+    batches = [each.unflatten(0, (model.experts, -1)) for each in rows]
+    tokens, before, after = batches if ends is None else rows
+
+    def run() -> None:
+        multiply(tokens, first.mT)
+        multiply(after, second.mT)
+        multiply(tokens, second)
+        multiply(tokens.mT, after)
+        multiply(before.mT, tokens)
+        multiply(before, first)
+
+    return run
+
+
+def _timed(run: Callable[[], object]) -> dict[str, float]:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    start.record()
+    for _ in range(CALLS):
+        run()
+    end.record()
+    host_ms = (time.perf_counter() - started) * 1000
+    end.synchronize()
+    return {"ms": start.elapsed_time(end) / CALLS, "host_ms": host_ms / CALLS}
 
 
 @functools.lru_cache(1)
@@ -55,28 +96,19 @@ def take(model: Model, row: Row, routing: str) -> dict[str, float]:
     tokens, upstream = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     tokens[..., 0] = 1  # which makes the router's first column a bias
     ddp.module.router.weight.data[:, 0] = preferences(model.experts, routing)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     with ddp.no_sync():
         resting = torch.cuda.memory_allocated()
         output = ddp(tokens.detach().requires_grad_())[0]
         kept = torch.cuda.memory_allocated() - resting
         output.backward(upstream)
-        norm = output.float().norm().item()  # waits for the GPU
+        norm = output.float().norm().item()
         del output
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        started = time.perf_counter()
-        start.record()
-        for _ in range(CALLS):
-            ddp(tokens.detach().requires_grad_())[0].backward(upstream)
-        end.record()
-        host_ms = (time.perf_counter() - started) * 1000
-        end.synchronize()
+        times = _timed(lambda: ddp(tokens.detach().requires_grad_())[0].backward(upstream))
     if row.features:
         measure.require_ran("MoELayer.forward")
-    return {
-        "ms": start.elapsed_time(end) / CALLS,
-        "host_ms": host_ms / CALLS,
+    return times | {
         "kept_mib": kept / 2**20,
         "peak_mib": (torch.cuda.max_memory_allocated() - resting) / 2**20,
         "output_norm": norm,
@@ -86,14 +118,18 @@ def take(model: Model, row: Row, routing: str) -> dict[str, float]:
 def compare(processes: Processes, model: Model, routing: str, rows: list[Row], rounds: int) -> Any:
     for warming in [processes.call(take, model, row, routing) for row in rows]:
         warming.result()
-    turns = [
-        [processes.call(take, model, row, routing).result() for row in rows] for _ in range(rounds)
-    ]
+    floor, turns = six_products(model), collections.defaultdict(list)
+    for _ in range(rounds):
+        floor()  # not timed, as in a row's turn
+        turns[FLOOR].append(_timed(floor))
+        for row in rows:
+            turns[row.name].append(processes.call(take, model, row, routing).result())
     results = {}
-    for row, own in zip(rows, zip(*turns, strict=True), strict=True):
+    for name, own in turns.items():
         medians = {key: round(statistics.median(turn[key] for turn in own), 2) for key in own[0]}
-        results[row.name] = {**medians, "turns_ms": [round(turn["ms"], 2) for turn in own]}
-        print(f"  {row.name:8}{medians}", flush=True)
+        results[name] = {**medians, "turns_ms": [round(turn["ms"], 2) for turn in own]}
+        results[name]["over_floor"] = round(medians["ms"] / results[FLOOR]["ms"], 3)
+        print(f"  {name:20}{results[name]}", flush=True)
     return results
 
 
