@@ -89,6 +89,7 @@ def test_a_changed_or_moved_target_is_left_alone_and_the_rest_apply(verl_copy, t
     """
     result = run_code(code, path=[tmp_path], VERL_USE_EXTERNAL_MODULES="mega_adapt", **HERE)
     rows = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
+    rows.pop("[Gloo]", None)  # torch 2.8 reports its connections
     assert len(rows) == 6  # none of another framework
     assert rows[ENTROPY].strip() == "active True"
     assert rows[LOG_PROBS].startswith("skipped False")
