@@ -4,6 +4,7 @@ from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
     from . import divisor as _divisor
+    from . import graphs as _graphs
     from . import recording as _recording
     from . import reporting as _reporting
     from . import routers as _routers
@@ -63,6 +64,13 @@ AUX_LOSSES = Feature(
             optional=True,
         ),
         Patch("TopKRouter.routing", ("megatron.core.transformer.moe.router",), _routers.watched),
+        Patch(
+            "_CudaGraphRunner.create_fwd_graph",
+            ("megatron.core.transformer.cuda_graphs",),
+            _graphs.without_warm_up,
+            optional=True,
+            apart=True,
+        ),
         Patch("get_mean", _UTILS, _divisor.mean_function, mode="add"),
         Patch("_MOE_LAYER_WISE_LOGGING_TRACKER", _STATE, _tracker.mapping, mode="add"),
         Patch("get_moe_layer_wise_logging_tracker", _STATE, _tracker.getter, mode="add"),

@@ -9,7 +9,7 @@ import mega_adapt
 import pytest
 import torch
 from mega_adapt.patches import AUX_LOSSES
-from mega_adapt.patches.aux_losses import recording, routers, slots
+from mega_adapt.patches.aux_losses import graphs, recording, routers, slots
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils, router
 
@@ -44,6 +44,17 @@ def set_global_args(patch, **args):
 
 def values(name="loss"):
     return moe_utils.get_moe_layer_wise_logging_tracker()[name]["values"]
+
+
+def test_a_graphs_warm_up_leaves_the_entries_as_they_were():
+    """On a GPU, test_stacks.py runs Megatron's own capture."""
+    one = torch.ones((), device=DEVICE)
+    save("loss", 2 * one, 1, 2)
+    recorded = values()
+    graphs.without_warm_up(lambda: [save("loss", one, layer, 2) for layer in (1, 2)], None)()
+    assert values() is recorded
+    assert recorded.tolist() == [2, 0]
+    assert status_of("_CudaGraphRunner.create_fwd_graph").state == "active"
 
 
 def test_each_record_shows_at_once_at_the_same_address_and_equals_stocks():
