@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 # The frameworks' entropy subtracts two sums of the logits' size, so it is this far off in fp32.
 _CANCELLATION = 1e-3
-# How many of stock's roundings a result may be off by, for logits of up to 64.
-_ROUNDINGS = {"values": 64, "gradients": 8}
+# Where stock's head rounds its logits, that of a logit of 16 moves its probability by 8 roundings.
+_LOGIT_ROUNDINGS = 8
 
 
 def compared(call: "Call", inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> Any:
@@ -74,7 +74,8 @@ class _Comparison:
             wanted = self._run(self._stock, piece)[1]
             for ours, stock in zip(results, wanted, strict=True):
                 found, true = (self._only_counted(each, piece) for each in (piece(ours), stock))
-                self._judge("values", difference(found, true, 1.0), found.dtype)
+                floor = 8.0 if self._call.rounding else 1.0
+                self._judge("values", difference(found, true, floor), found.dtype)
 
     @torch.enable_grad()
     def of_gradients(self, upstreams: dict[int, Tensor | None]) -> None:
@@ -128,7 +129,7 @@ class _Comparison:
     def _judge(self, what: str, found: Tensor, dtype: torch.dtype) -> None:
         if shard_of(self._call.group)[1] > 1:
             dist.all_reduce(found, dist.ReduceOp.MAX, self._call.group)
-        allowed = tolerance(dtype) + _CANCELLATION + _ROUNDINGS[what] * self._call.rounding
+        allowed = _CANCELLATION + max(tolerance(dtype), _LOGIT_ROUNDINGS * self._call.rounding)
         verification.judge(self._call.record, what, found.item(), allowed)
 
 
