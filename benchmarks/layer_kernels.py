@@ -1,4 +1,4 @@
-"""The layers' kernels at the dense models' shapes, beside their peers and a device copy.
+"""The layers' kernels at the models' shapes, beside their peers and a device copy.
 
 Calls are replayed from CUDA graphs, since the host takes longer than the smaller kernels do.
 """
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import mega_adapt  # noqa: F401
 import torch
 import torch.nn.functional as F
-from mega_adapt.kernels.layers.options import Activation, Norm, Rotation
+from mega_adapt.kernels.layers.options import Activation, HeadNorms, Norm, Rotation
 from mega_adapt.ops.layers.activation import activate
 from mega_adapt.ops.layers.norm import norm, through_its_norm
 from mega_adapt.ops.layers.rotary import split_qkv
@@ -98,22 +98,26 @@ def swiglu_job(model: Model) -> Job:
     return Job((*_tokens(model), 2 * model.ffn), [], (1.5, 2.5), rivals)
 
 
+def _angles(model: Model) -> Tensor:
+    frequencies = 1e4 ** -(torch.arange(0, model.head_size, 2, device="cuda") / model.head_size)
+    angles = torch.outer(torch.arange(model.sequence, device="cuda"), frequencies)
+    return angles.repeat(1, 2)[:, None, None]
+
+
+def _split(joined: Tensor, width: int) -> Sequence[Tensor]:
+    query, key, value = joined.split([joined.size(3) - 2 * width, width, width], 3)
+    return query.reshape(*joined.shape[:2], -1, width), key, value
+
+
 def rotary_job(model: Model) -> Job:
     """From the projection's result to queries, keys and values, as a layer does it."""
-    queries, width = model.heads // model.kv_heads, model.head_size
-    frequencies = 1e4 ** -(torch.arange(0, width, 2, device="cuda") / width)
-    angles = torch.outer(torch.arange(model.sequence, device="cuda"), frequencies).repeat(1, 2)
-    angles = angles[:, None, None]
-
-    def split(joined: Tensor) -> Sequence[Tensor]:
-        query, key, value = joined.split([queries * width, width, width], 3)
-        return query.reshape(*joined.shape[:2], -1, width), key, value
+    queries, width, angles = model.heads // model.kv_heads, model.head_size, _angles(model)
 
     def transformer_engine() -> Rival:
         rotate = _find("transformer_engine.pytorch.attention.rope", "apply_rotary_pos_emb")
 
         def rival(joined: Tensor) -> Sequence[Tensor]:
-            query, key, value = split(joined)
+            query, key, value = _split(joined, width)
             return rotate(query, angles, fused=True), rotate(key, angles, fused=True), value
 
         return rival
@@ -123,7 +127,7 @@ def rotary_job(model: Model) -> Job:
         tables = [table[None, :, 0, 0] for table in (angles.cos(), angles.sin())]
 
         def rival(joined: Tensor) -> Sequence[Tensor]:
-            query, key, value = split(joined)
+            query, key, value = _split(joined, width)
             pair = function.apply(query.permute(1, 2, 0, 3), key.permute(1, 2, 0, 3), *tables)
             return *(each.permute(2, 0, 1, 3) for each in pair), value
 
@@ -137,11 +141,46 @@ def rotary_job(model: Model) -> Job:
     return Job((*_tokens(model), model.kv_heads, (queries + 2) * width), [], (2, 2), rivals)
 
 
-JOBS: dict[str, Callable[[Model], Job]] = {
-    "RMSNorm": functools.partial(norm_job, rms=True),
-    "LayerNorm": functools.partial(norm_job, rms=False),
-    "SwiGLU": swiglu_job,
-    "rotary": rotary_job,
+def qk_norm_job(model: Model) -> Job:
+    """The same, with an RMSNorm of each query and key. Backward also reads those again."""
+    queries, width, angles = model.heads // model.kv_heads, model.head_size, _angles(model)
+    weights: list[Any] = [torch.nn.Parameter(_random(width)) for _ in range(2)]
+    norms = HeadNorms(weights[0], weights[1], Norm(EPS, rms=True))
+
+    def transformer_engine() -> Rival:
+        rotate = _find("transformer_engine.pytorch.attention.rope", "apply_rotary_pos_emb")
+        kind = _find("transformer_engine.pytorch", "RMSNorm")
+        modules = [kind(width, eps=EPS, dtype=torch.bfloat16) for _ in weights]
+        for module, weight in zip(modules, weights, strict=True):
+            module.weight = weight
+
+        def rival(joined: Tensor) -> Sequence[Tensor]:
+            *pair, value = _split(joined, width)
+            normed = (module(x) for module, x in zip(modules, pair, strict=True))
+            return *(rotate(x, angles, fused=True) for x in normed), value
+
+        return rival
+
+    def megatron() -> Rival:
+        function = _find("megatron.core.fusions.fused_qkv_qknorm_rope", "fused_qkv_qknorm_rope")
+        return lambda joined: function(joined, angles, angles, *weights, queries, EPS, False)
+
+    rivals = {
+        "mega_adapt": lambda: lambda joined: split_qkv(joined, queries, angles, Rotation(), norms),
+        "TE": transformer_engine,
+        "Megatron": megatron,
+    }
+    shape = *_tokens(model), model.kv_heads, (queries + 2) * width
+    return Job(shape, weights, (2, 2 + (queries + 1) / (queries + 2)), rivals)
+
+
+DENSE = [name for name, model in MODELS.items() if not model.experts]
+JOBS: dict[str, tuple[Callable[[Model], Job], list[str]]] = {
+    "RMSNorm": (functools.partial(norm_job, rms=True), DENSE),
+    "LayerNorm": (functools.partial(norm_job, rms=False), DENSE),
+    "SwiGLU": (swiglu_job, DENSE),
+    "rotary": (rotary_job, DENSE),
+    "QK norm and rotary": (qk_norm_job, ["MoE-16"]),
 }
 
 
@@ -210,12 +249,10 @@ def main() -> None:
         sys.path.append(str(options.peers))
     results: dict[str, Any] = {}
     with torch.cuda.stream(torch.cuda.Stream()):  # a graph cannot be captured on the default one
-        for operation, job in JOBS.items():
-            for name, model in MODELS.items():
-                if model.experts:
-                    continue
+        for operation, (job, names) in JOBS.items():
+            for name in names:
                 print(f"{operation}, {name}: share of a copy's bandwidth, forward and backward")
-                figures = results.setdefault(operation, {})[name] = compare(job(model))
+                figures = results.setdefault(operation, {})[name] = compare(job(MODELS[name]))
                 for rival, each in figures.items():
                     shares = (f"{way['of_copy_bandwidth']:6.0%}" for way in each.values())
                     print(f"  {rival:12}{''.join(shares)}", flush=True)

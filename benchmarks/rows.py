@@ -11,7 +11,7 @@ FEATURES = (
 HELP = (
     f"a stack ({' or '.join(STACKS)}), then any of: +us; +FEATURE, for that feature of ours "
     f"alone ({', '.join(FEATURES)}); +head=MIB, with +us; +no-check, without the NaN check; "
-    "+graphs, with Megatron's CUDA graphs"
+    "+graphs, with Megatron's CUDA graphs; +fused-qkv, with its fused_single_qkv_rope"
 )
 
 
@@ -22,6 +22,7 @@ class Row(NamedTuple):
     head_memory_mib: float | None
     nan_check: bool
     graphs: bool
+    fused_qkv: bool
 
     @property
     def rival(self) -> tuple[str, bool, bool, bool]:
@@ -34,16 +35,17 @@ class Row(NamedTuple):
         return self.stack == "te" or {"layers", "attention"}.issubset(self.features)
 
     @property
-    def set_up(self) -> tuple[str, bool, bool]:
+    def set_up(self) -> tuple[str, bool, bool, bool]:
         """What a row shares with its stock."""
-        return self.stack, self.nan_check, self.graphs
+        return self.stack, self.nan_check, self.graphs, self.fused_qkv
 
 
 def read_row(text: str) -> Row:
     stack, *words = (word.strip() for word in text.lower().strip(" ,").split("+"))
     budgets = [word for word in words if word.startswith("head=")]
     features = FEATURES if "us" in words else tuple(word for word in words if word in FEATURES)
-    known = {"us", "no-check", "graphs", *FEATURES, *(budgets[:1] if "head" in features else ())}
+    known = {"us", "no-check", "graphs", "fused-qkv", *FEATURES}
+    known.update(budgets[:1] if "head" in features else ())
     if stack not in STACKS or not known.issuperset(words):
         raise ValueError(f"There is no row {text!r}. A row is {HELP}.")
     return Row(
@@ -53,4 +55,5 @@ def read_row(text: str) -> Row:
         head_memory_mib=float(budgets[0].removeprefix("head=")) if budgets else None,
         nan_check="no-check" not in words,
         graphs="graphs" in words,
+        fused_qkv="fused-qkv" in words,
     )

@@ -72,6 +72,7 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
         bias_activation_fusion=True,
         bias_dropout_fusion=True,
         apply_rope_fusion=te,
+        fused_single_qkv_rope=row.fused_qkv,
         persist_layer_norm=te,
         gradient_accumulation_fusion=te,
         cross_entropy_loss_fusion=True,

@@ -31,6 +31,11 @@ _GRAPHED = _ALL_TO_ALL | {"moe_router_force_load_balancing": False, "moe_router_
 
 SCENARIOS = {
     "data-parallel": {"buckets": {"overlap_param_gather": True}},
+    "qk-norm": {
+        "config": {"qk_layernorm": True, "layernorm_zero_centered_gamma": True},
+        "buckets": {"overlap_param_gather": True},
+        "settings": ("loss", "verified"),
+    },
     "plain-optimizer": {
         "buckets": {"use_distributed_optimizer": False},
         "optimizer": {"use_distributed_optimizer": False},
@@ -61,7 +66,7 @@ SCENARIOS = {
     },
     "sharded-and-shared-experts": {
         "config": _ALL_TO_ALL
-        | {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+        | {"tensor_model_parallel_size": 2, "sequence_parallel": True, "qk_layernorm": True}
         | {"moe_shared_expert_intermediate_size": 128, "moe_shared_expert_overlap": True},
         "settings": ("loss",),
     },

@@ -1,4 +1,4 @@
-"""Takes queries, keys and values out of their projection, and rotates them, in one pass.
+"""Takes queries, keys and values out of their projection, with norms and rotation, in one pass.
 
 Megatron splits first and rotates later. So the angles are handed to the split, and kept from the
 rest of the layer's forward, wherever nothing could tell the difference.
@@ -11,13 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from ..._engine import Record, owner
-from ...kernels.internals import has_forward_hooks
 from ...kernels.layers import in_torch
-from ...kernels.layers.options import Rotation
+from ...kernels.layers.options import HeadNorms, Rotation
 from ...ops.layers.rotary import split_qkv as split
 from ...ops.layers.rotary import why_no_rotation
 from ...ops.layers.support import why_unsupported
-from . import verifying
+from . import qk_norm, verifying
 from .serving import ON_TE, is_traced, megatron, serves
 
 _ANGLES = "_mega_adapt_angles"
@@ -49,9 +48,8 @@ def _nothing_between(layer: Any) -> bool:
         return False
     if getattr(config, "attention_cp_layout", None) == "contiguous":
         return False
-    for norm in layer.q_layernorm, layer.k_layernorm:
-        if norm is not None and (type(norm) is not attention.IdentityOp or has_forward_hooks(norm)):
-            return False
+    if not (qk_norm.are_absent(layer) or qk_norm.can_fuse(layer)):
+        return False
     functions = (
         attention.apply_rotary_pos_emb,
         rope_utils._apply_rotary_pos_emb_bshd,
@@ -115,12 +113,7 @@ def splitting_in_one_pass(original: Callable[..., Any], record: Record) -> Calla
         elif args or not serves_call(self, hidden_states, options):
             return project(*args, **options)
         joined, (queries_width, width, _) = project(**options | {"split_qkv": False})
-        query, key, value = _split(self, joined, queries_width // width, width, angles, record)
-        if self.q_layernorm is not None:
-            query = self.q_layernorm(query)
-        if self.k_layernorm is not None:
-            key = self.k_layernorm(key)
-        return query, key, value
+        return _split(self, joined, queries_width // width, width, angles, record)
 
     return get_query_key_value_tensors
 
@@ -137,14 +130,38 @@ def _split(
         reason = why_unsupported(joined)
     else:
         reason = why_no_rotation(joined, angles, (length, batch, width))
-    if reason is None:
-        options = queries, angles, Rotation(config.rotary_interleaved, float(scale))
-        verifying.check(record, split, in_torch.split_qkv, [joined], *options)
-        return split(joined, *options)
-    record.note(f"stock used: {reason}")
-    query, key, value = joined.split([queries * width, width, width], 3)
-    query = query.reshape(length, batch, -1, width)
+    rotation = Rotation(config.rotary_interleaved, float(scale))
+    if reason is not None:
+        record.note(f"stock used: {reason}")
+        query, key, value = joined.split([queries * width, width, width], 3)
+        query = query.reshape(length, batch, -1, width)
+    elif (norms := qk_norm.fused(layer, joined)) or qk_norm.are_absent(layer):
+        return _by_our_kernel(record, joined, queries, angles, rotation, norms)
+    else:
+        query, key, value = _by_our_kernel(record, joined, queries, None, rotation, None)
+    if layer.q_layernorm is not None:
+        query = layer.q_layernorm(query)
+    if layer.k_layernorm is not None:
+        key = layer.k_layernorm(key)
     if angles is None:
         return query, key, value
     more = {"config": config, "mscale": scale, "cp_group": layer.pg_collection.cp}
     return *(attention.apply_rotary_pos_emb(x, angles, **more) for x in (query, key)), value
+
+
+def _by_our_kernel(
+    record: Record,
+    joined: Tensor,
+    queries: int,
+    angles: Tensor | None,
+    rotation: Rotation,
+    norms: HeadNorms | None,
+) -> tuple[Tensor, ...]:
+    def run(function: Callable[..., Any], joined: Tensor, *weights: Any) -> Any:
+        own = norms and HeadNorms(weights[0], weights[1], norms.options)
+        return function(joined, queries, angles, rotation, own)
+
+    tensors = joined, *(norms[:2] if norms else ())
+    ours, twin = (functools.partial(run, each) for each in (split, in_torch.split_qkv))
+    verifying.check(record, ours, twin, tensors)
+    return ours(*tensors)

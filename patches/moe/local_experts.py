@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._engine import Record
-from ...kernels.internals import hooks_around, in_torch_func, is_under_torch_fsdp, own_parameters
+from ...kernels.internals import in_torch_func, is_under_torch_fsdp, own_parameters
 from ...ops._device import FLOAT_TYPES, lacks_kernels
 from ...ops.moe.experts import Activation, run_experts
+from .._megatron.weight_hooks import wait_for_weights, waits_of
 from ..layers.serving import megatron
 from . import verifying
-from .authors import is_known, other_class, replaced
+from .authors import other_class, replaced
 
 _EXPERTS = ("SequentialMLP", "TEGroupedMLP")
 _METHODS = ("forward", "_unfused_forward", "bias_act_func", "_apply_bias")
@@ -24,7 +25,6 @@ _PARTS = {
     *("TEColumnParallelLinear", "TERowParallelLinear"),
     *("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear"),
 }
-_GATHER_HOOK = "DistributedDataParallel._make_forward_pre_hook.<locals>.hook"
 
 
 class LocalExperts:
@@ -46,9 +46,7 @@ class LocalExperts:
     def __call__(
         self, tokens: Tensor, weights: Tensor, chosen: Tensor, rows: int | None = None
     ) -> Tensor:
-        # As calling the modules would: the distributed optimizer may still be gathering weights.
-        for module, wait_for_weights in self.hooks:
-            wait_for_weights(module, ())
+        wait_for_weights(self.waits)
         config = self.module.config
         arguments = tokens, weights, chosen, *self.matrices, self.activation
         verifying.check(self.record, config.activation_func, *arguments, self.biases, rows)
@@ -64,10 +62,10 @@ class LocalExperts:
         self.linears = [each for mlp in self.mlps for each in (mlp.linear_fc1, mlp.linear_fc2)]
         if reason := _other_part(self.linears):
             return reason
-        self.hooks = hooks_around([experts, *(() if self.is_grouped else self.mlps), *self.linears])
-        for _, hook in self.hooks:
-            if getattr(hook, "__qualname__", "") != _GATHER_HOOK or not is_known(hook):
-                return "the experts have hooks, which must see Megatron's tensors"
+        waits = waits_of([experts, *(() if self.is_grouped else self.mlps), *self.linears])
+        if waits is None:
+            return "the experts have hooks, which must see Megatron's tensors"
+        self.waits = waits
         return "the model is wrapped in FSDP" if is_under_torch_fsdp(experts) else None
 
     def _read_weights(self, hidden_states: Tensor) -> str | None:

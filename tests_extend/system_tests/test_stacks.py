@@ -61,6 +61,8 @@ def patches_due(stack, name, through, rank):
         due.add("GPTModel._postprocess" if through == "head" else loss)
     if "noop_layers" in SCENARIOS[name].get("ours", {}):
         due.add("TransformerBlock._build_layers")
+    if SCENARIOS[name].get("config", {}).get("qk_layernorm"):
+        due.add("Attention.forward")  # only if our kernel takes the norms too
     if "expert" in name:
         due |= {"TopKRouter.routing", "MoELayer.forward"}
     return due

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from .options import Activation, Norm, Rotation
+from .options import Activation, HeadNorms, Norm, Rotation
 
 
 def _unit(x: Tensor, options: Norm) -> tuple[Tensor, Tensor]:
@@ -111,21 +111,42 @@ def rotate(
     return torch.cat([(turned * options.scale).to(x.dtype), x[..., rotated:]], -1).contiguous()
 
 
-def split_qkv(
-    joined: Tensor, queries: int, angles: Tensor | None, options: Rotation
-) -> tuple[Tensor, Tensor, Tensor]:
+def _parts(joined: Tensor, queries: int) -> tuple[Tensor, Tensor, Tensor]:
     heads = joined.unflatten(3, (queries + 2, joined.size(3) // (queries + 2)))
-    parts = heads[:, :, :, :queries].flatten(2, 3), heads[:, :, :, -2], heads[:, :, :, -1]
-    query, key, value = (part.clone(memory_format=torch.contiguous_format) for part in parts)
+    return heads[:, :, :, :queries].flatten(2, 3), heads[:, :, :, -2], heads[:, :, :, -1]
+
+
+def split_qkv(
+    joined: Tensor,
+    queries: int,
+    angles: Tensor | None,
+    options: Rotation,
+    norms: HeadNorms | None = None,
+) -> tuple[Tensor, ...]:
+    query, key, value = _parts(joined, queries)
+    if norms is not None:
+        query = norm(query.float(), norms.query_weight, None, norms.options)
+        key = norm(key.float(), norms.key_weight, None, norms.options)
     if angles is not None:
         query, key = (rotate(part, angles, None, options, False) for part in (query, key))
-    return query, key, value
+    return tuple(joined.new_empty(part.shape).copy_(part) for part in (query, key, value))
 
 
 def join_qkv(
-    query: Tensor, key: Tensor, value: Tensor, angles: Tensor | None, options: Rotation
-) -> Tensor:
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    angles: Tensor | None,
+    options: Rotation,
+    norms: HeadNorms | None = None,
+    kept: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    queries, of_queries, of_keys = query.size(2) // key.size(2), None, None
     if angles is not None:
-        query, key = (rotate(part, angles, None, options, True) for part in (query, key))
-    grouped = query.unflatten(2, (key.size(2), query.size(2) // key.size(2))).flatten(3)
-    return torch.cat([grouped, key, value], 3)
+        query, key = (rotate(part.float(), angles, None, options, True) for part in (query, key))
+    if norms is not None and kept is not None:
+        x, y, _ = _parts(kept, queries)
+        query, of_queries, _ = norm_backward(x, norms[0], None, query, None, norms.options)
+        key, of_keys, _ = norm_backward(y, norms[1], None, key, None, norms.options)
+    grouped = query.unflatten(2, (key.size(2), queries)).flatten(3)
+    return torch.cat([grouped, key, value], 3).to(value.dtype), of_queries, of_keys

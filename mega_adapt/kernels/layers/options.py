@@ -1,6 +1,8 @@
-"""What the kernels and their torch twins are told, besides their tensors."""
+"""What the kernels and their torch twins are told, besides their inputs."""
 
 from typing import Literal, NamedTuple
+
+from torch import Tensor
 
 WIDEST_NORM = 16384  # a row stays in registers
 
@@ -9,6 +11,14 @@ class Norm(NamedTuple):
     eps: float
     rms: bool  # False subtracts the mean first, as LayerNorm does
     zero_centered: bool = False  # the gain is 1 + weight
+
+
+class HeadNorms(NamedTuple):
+    """An RMSNorm of each query head, and one of each key head."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    options: Norm
 
 
 class Activation(NamedTuple):

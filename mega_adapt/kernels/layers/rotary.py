@@ -3,8 +3,9 @@
     y[i] = scale * (x[i] * cos(angle[i]) -+ x[partner of i] * sin(angle[i]))   One read, one write.
 
 Megatron's projection lays each group's queries, key and value side by side. The same pass takes
-them apart, and in backward puts their gradients back together. A program finds its tokens' sines
-and cosines once, for all the heads of a group.
+them apart, and in backward puts their gradients back together. It can also take each query's and
+key's RMSNorm before the rotation, by the formulas in norm.py. A program finds its tokens' sines and
+cosines once, for all the heads of a group.
 """
 
 import functools
@@ -17,12 +18,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import Launcher
-from .options import Rotation
-from .strides import dense_rows
+from .options import HeadNorms, Norm, Rotation
+from .strides import contiguous, dense_rows
 
-_TILE = 256
+_TILE = 256  # of a warp
+_SUMMING_WARPS = 4  # more of them leave fewer partial sums of the norms' gradients
 _HEADS_OF_A_PROGRAM = (8, 7, 6, 5, 4, 3, 2, 1)
 _UNUSED = (0, 0, 0)
+_NO_NORMS = None, None, Norm(0.0, rms=True)
 
 
 @triton.jit
@@ -46,6 +49,11 @@ def _paired(  # type: ignore[no-untyped-def]
     return own, partners
 
 
+@triton.jit
+def _inverse_deviation(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+
+
 @triton.jit(do_not_specialize=["tokens", "batch", "groups"])
 def _rotary_kernel(
     joined: tl.tensor,  # read in forward and written in backward; the next three are the reverse
@@ -54,10 +62,15 @@ def _rotary_kernel(
     value: tl.tensor,
     angles: tl.tensor,  # None rotates nothing
     positions: tl.tensor,  # each token's row of angles; None is its place in the sequence
+    query_weight: tl.tensor,  # None, with the next three, where there are no norms
+    key_weight: tl.tensor,
+    kept: tl.tensor,  # in backward, forward's `joined`
+    weight_sums: tl.tensor,  # in backward, each program's share of both weights' gradients
     tokens: tl.tensor,
     batch: tl.tensor,
     groups: tl.tensor,
     scale: tl.tensor,
+    eps: tl.tensor,
     joined_sequence_stride: tl.tensor,
     joined_batch_stride: tl.tensor,
     joined_head_stride: tl.tensor,
@@ -76,6 +89,7 @@ def _rotary_kernel(
     WIDTH: tl.constexpr,
     ROTATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
     BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -87,8 +101,9 @@ def _rotary_kernel(
     inside = present & (column < WIDTH)
 
     TURNED: tl.constexpr = QUERIES if key is None else QUERIES + 1
-    joined += place * joined_sequence_stride + sample * joined_batch_stride
-    joined += group * (QUERIES if key is None else QUERIES + 2) * joined_head_stride
+    start = place * joined_sequence_stride + sample * joined_batch_stride
+    start += group * (QUERIES if key is None else QUERIES + 2) * joined_head_stride
+    joined += start
     query += place * query_sequence_stride + sample * query_batch_stride
     query += group * QUERIES * query_head_stride
     last = query + tl.full([], QUERIES - 1, tl.int64) * query_head_stride
@@ -103,6 +118,9 @@ def _rotary_kernel(
     own, partners = _paired(
         query if BACKWARD else joined, present, WIDTH, ROTATED, INTERLEAVED, COLUMNS
     )
+    if kept is not None:
+        kept += start + column
+        next_input = tl.load(kept, mask=inside, other=0.0)
     if angles is not None:
         if positions is not None:
             place = tl.load(positions + place, mask=present, other=0).to(tl.int64)
@@ -116,17 +134,44 @@ def _rotary_kernel(
             sin = tl.where(leads, -scale, scale) * tl.sin(angle.to(tl.float32))
 
     for head in tl.static_range(TURNED):
-        result = own
-        if angles is not None:
-            turned = own.to(tl.float32) * cos + partners.to(tl.float32) * sin
-            result = tl.where(column < ROTATED, turned, own.to(tl.float32))
+        result, others = own.to(tl.float32), partners.to(tl.float32)
         target = (joined if BACKWARD else query) + column
-        if head + 1 < TURNED:  # the next head is on its way while this one is stored
+        if kept is not None:
+            x = next_input.to(tl.float32)
+        if head + 1 < TURNED:  # the next head is on its way during this one's arithmetic
             joined += joined_head_stride
             query = last if head + 2 == TURNED else query + query_head_stride
             own, partners = _paired(
                 query if BACKWARD else joined, present, WIDTH, ROTATED, INTERLEAVED, COLUMNS
             )
+            if kept is not None:
+                kept += joined_head_stride
+                next_input = tl.load(kept, mask=inside, other=0.0)
+
+        if query_weight is not None and head % QUERIES == 0:
+            weight = (key_weight if head == QUERIES else query_weight) + 0 * token
+            gain, others_gain = _paired(weight, present, WIDTH, ROTATED, INTERLEAVED, COLUMNS)
+            gain = gain.to(tl.float32) + ZERO_CENTERED
+            others_gain = others_gain.to(tl.float32) + ZERO_CENTERED
+            weight_sum = tl.zeros(gain.shape, tl.float32)
+        if query_weight is not None and not BACKWARD:
+            inverse_deviation = _inverse_deviation(result, eps, WIDTH)
+            result *= inverse_deviation * gain
+            others *= inverse_deviation * others_gain
+        if angles is not None:
+            result = tl.where(column < ROTATED, result * cos + others * sin, result)
+        if kept is not None:
+            # A token past the end is zeros, and with an eps of 0 would put NaN in the sums.
+            inverse_deviation = _inverse_deviation(x, tl.where(present, eps, 1.0), WIDTH)
+            unit = x * inverse_deviation
+            weight_sum += result * unit
+            result *= gain
+            result -= unit * (tl.sum(result * unit, 1, keep_dims=True) / WIDTH)
+            result *= inverse_deviation
+            if head + 1 >= QUERIES:
+                share = (2 * tl.program_id(0).to(tl.int64) + (head + 1 - QUERIES)) * WIDTH + column
+                total = tl.sum(weight_sum, 0, keep_dims=True)
+                tl.store(weight_sums + share, total, mask=column < WIDTH)
         tl.store(target, result, mask=inside)
     if key is not None:
         tl.store((joined_value if BACKWARD else value) + column, unturned, mask=inside)
@@ -162,7 +207,7 @@ def _positions_kernel(
     tl.store(positions + token, tl.minimum(tl.maximum(position, 0), rows - 1), mask=token < tokens)
 
 
-_rotary = Launcher(_rotary_kernel, num_warps=1)
+_rotary = {warps: Launcher(_rotary_kernel, num_warps=warps) for warps in (1, _SUMMING_WARPS)}
 _positions = Launcher(_positions_kernel, num_warps=4)
 
 
@@ -193,7 +238,11 @@ def rotate(
 
 
 def split_qkv(
-    joined: Tensor, queries: int, angles: Tensor | None, options: Rotation
+    joined: Tensor,
+    queries: int,
+    angles: Tensor | None,
+    options: Rotation,
+    norms: HeadNorms | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From [sequence, batch, groups, (queries + 2) * width]."""
     length, batch, groups, size = joined.shape
@@ -202,27 +251,41 @@ def split_qkv(
     key = joined.new_empty((length, batch, groups, width))
     value = torch.empty_like(key)
     tensors = joined, query, key, value, dense_rows(angles), None
-    _launch(tensors, (batch * groups * size, groups * size, width), groups, queries, options, False)
+    strides = batch * groups * size, groups * size, width
+    _launch(tensors, strides, groups, queries, options, False, norms)
     return query, key, value
 
 
 def join_qkv(
-    query: Tensor, key: Tensor, value: Tensor, angles: Tensor | None, options: Rotation
-) -> Tensor:
-    """The gradient of `split_qkv`'s input, from those of its results."""
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    angles: Tensor | None,
+    options: Rotation,
+    norms: HeadNorms | None = None,
+    kept: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of `split_qkv`'s input and of the norms' weights, from those of its results.
+
+    With norms, `kept` is that input.
+    """
     length, batch, groups, width = key.shape
     queries = query.size(2) // groups
     size = (queries + 2) * width
     joined, angles = key.new_empty((length, batch, groups, size)), dense_rows(angles)
     tensors = joined, dense_rows(query), dense_rows(key), dense_rows(value), angles, None
-    _launch(tensors, (batch * groups * size, groups * size, width), groups, queries, options, True)
-    return joined
+    strides = batch * groups * size, groups * size, width
+    sums = _launch(tensors, strides, groups, queries, options, True, norms, contiguous(kept))
+    if norms is None or sums is None:
+        return joined, None, None
+    of_queries, of_keys = sums.sum(0).to(norms.query_weight.dtype)
+    return joined, of_queries, of_keys
 
 
 @functools.cache
-def _tile(width: int) -> tuple[int, int]:
+def _tile(width: int, warps: int) -> tuple[int, int]:
     columns = triton.next_power_of_2(max(width, 2))
-    return max(_TILE // columns, 1), columns
+    return max(_TILE * warps // columns, 1), columns
 
 
 def _launch(
@@ -232,21 +295,31 @@ def _launch(
     queries: int,
     options: Rotation,
     backward: bool,
-) -> None:
+    norms: HeadNorms | None = None,
+    kept: Tensor | None = None,
+) -> Tensor | None:
+    """With `kept`, it returns the partial sums of the norms' gradients: [programs, 2, width]."""
     _, query, key, value, angles, _ = tensors
     length, batch, _, width = query.shape
-    tile_tokens, columns = _tile(width)
+    warps = 1 if kept is None else _SUMMING_WARPS
+    tile_tokens, columns = _tile(width, warps)
+    programs = math.ceil(length * batch / tile_tokens) * groups
+    query_weight, key_weight, norm = norms or _NO_NORMS
+    sums = None if kept is None else kept.new_empty((programs, 2, width), dtype=torch.float32)
     rotated, angle_strides = 0, (0, 0)
     if angles is not None:
         rotated = angles.size(3)
         angle_strides = angles.stride(0), angles.stride(1) if angles.size(1) > 1 else 0
     scalars = (
-        *(length * batch, batch, groups, options.scale),
+        *(length * batch, batch, groups, options.scale, norm.eps),
         *joined_strides,
         *query.stride()[:3],
         *(_UNUSED if key is None else key.stride()[:3]),
         *(_UNUSED if value is None else value.stride()[:3]),
         *angle_strides,
-        *(queries, width, rotated, options.interleaved, backward, tile_tokens, columns),
+        *(queries, width, rotated, options.interleaved, int(norm.zero_centered), backward),
+        *(tile_tokens, columns),
     )
-    _rotary(math.ceil(length * batch / tile_tokens) * groups, tensors, scalars)
+    weights = contiguous(query_weight), contiguous(key_weight)
+    _rotary[warps](programs, (*tensors, *weights, kept, sums), scalars)
+    return sums

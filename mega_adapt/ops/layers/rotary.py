@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.internals import bare_apply
-from ...kernels.layers.options import Rotation
+from ...kernels.layers.options import HeadNorms, Norm, Rotation
 from .._device import kernels_for
 from .support import kernels_of, why_unsupported
 
@@ -28,16 +28,27 @@ class RotateFunction(torch.autograd.Function):
 class SplitQKVFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, joined: Tensor, queries: int, angles: Tensor | None, options: Rotation
+        ctx: Any,
+        joined: Tensor,
+        queries: int,
+        angles: Tensor | None,
+        options: Rotation,
+        query_weight: Any = None,
+        key_weight: Any = None,
+        norm: Norm | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.save_for_backward(angles)
-        ctx.options = options
-        return kernels_of(joined).split_qkv(joined, queries, angles, options)
+        ctx.save_for_backward(angles, query_weight, key_weight, joined if norm else None)
+        ctx.options, ctx.norm = options, norm
+        norms = norm and HeadNorms(query_weight, key_weight, norm)
+        return kernels_of(joined).split_qkv(joined, queries, angles, options, norms)
 
     @staticmethod
     def backward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Any:
-        joined = kernels_of(query).join_qkv(query, key, value, *ctx.saved_tensors, ctx.options)
-        return joined, None, None, None
+        angles, query_weight, key_weight, kept = ctx.saved_tensors
+        norms = ctx.norm and HeadNorms(query_weight, key_weight, ctx.norm)
+        join = kernels_of(query).join_qkv
+        joined, *of_weights = join(query, key, value, angles, ctx.options, norms, kept)
+        return joined, None, None, None, *of_weights, None
 
 
 _rotate, _split_qkv = bare_apply(RotateFunction), bare_apply(SplitQKVFunction)
@@ -77,10 +88,15 @@ def rotate_packed(
 
 
 def split_qkv(
-    joined: Tensor, queries: int, angles: Tensor | None, options: Rotation
+    joined: Tensor,
+    queries: int,
+    angles: Tensor | None,
+    options: Rotation,
+    norms: HeadNorms | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Contiguous queries, keys and values, the first two rotated if there are angles.
+    """Contiguous queries, keys and values. The first two get the norms, and then the angles.
 
-    `joined` is [sequence, batch, groups, (queries + 2) * width].
+    `joined` is [sequence, batch, groups, (queries + 2) * width]. The norms' weights are [width],
+    and of one type.
     """
-    return _split_qkv(joined, queries, angles, options)
+    return _split_qkv(joined, queries, angles, options, *norms or ())

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from mega_adapt.kernels.layers import in_torch, in_triton
-from mega_adapt.kernels.layers.options import Activation, Norm, Rotation
+from mega_adapt.kernels.layers.options import Activation, HeadNorms, Norm, Rotation
 from mega_adapt.ops.layers import rotary
 from mega_adapt.ops.layers.activation import activate
 from mega_adapt.ops.layers.norm import norm, through_its_norm
@@ -218,6 +218,42 @@ def test_splitting_and_rotating_in_one_pass(kernels, interleaved, shape, dtype, 
     compare(kernels, ours, reference, [joined], layout)
 
 
+NORMED_SHAPES = ROTARY_SHAPES + [(515, 3, 4, 8, 128, 128, 1)] * ON_GPU
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "layout", "interleaved", "norm_options"),
+    cases(
+        NORMED_SHAPES,
+        TYPES,
+        LAYOUTS,
+        [False, True, None],
+        [Norm(0.0, rms=True), Norm(0.1, rms=True, zero_centered=True)],
+    ),
+)
+def test_the_same_pass_takes_qk_norms(kernels, shape, dtype, layout, interleaved, norm_options):
+    length, batch, groups, queries, width, rotated, rows = shape
+    angles = None if interleaved is None else random_angles(length, rows, 1, rotated)
+    options = Rotation(bool(interleaved), 1.25)
+
+    def ours(joined, *weights):
+        norms = HeadNorms(*weights, norm_options)
+        return rotary.split_qkv(joined, queries, angles, options, norms)
+
+    def reference(joined, query_weight, key_weight):
+        query, key, value = joined.split([queries * width, width, width], 3)
+        query = exact_norm(
+            query.reshape(length, batch, -1, width), query_weight, None, norm_options
+        )
+        key = exact_norm(key, key_weight, None, norm_options)
+        if angles is None:
+            return query, key, value
+        return exact_rotation(query, angles, options), exact_rotation(key, angles, options), value
+
+    joined = randn(length, batch, groups, (queries + 2) * width, dtype=dtype) + 0.5
+    compare(kernels, ours, reference, [joined, *randn(2, width, dtype=dtype)], layout)
+
+
 @pytest.mark.parametrize(("ranks", "rank"), [(1, 0), (2, 0), (3, 2)])
 @pytest.mark.parametrize(("running", "rows"), [(False, 36), (True, 90), (None, 36), (None, 84)])
 def test_packed_documents_get_their_own_positions(kernels, ranks, rank, running, rows):
@@ -244,13 +280,16 @@ def test_tokens_past_the_last_document_read_no_angle_past_the_table(kernels):
 
 def every_operation(x, weight, angles):
     y = activate(norm(x, weight, None, Norm(1e-5, rms=True)), None, Activation("silu", True))
-    query, key, value = rotary.split_qkv(y, 1, angles, Rotation())
+    norms = HeadNorms(weight[:4], weight[4:8], Norm(1e-5, rms=True))
+    query, key, value = rotary.split_qkv(y, 1, angles, Rotation(), norms)
     return [rotary.rotate(query, angles, Rotation()), key, value]
 
 
 def every_reference(x, weight, angles):
     y = exact_norm(x, weight, None, Norm(1e-5, rms=True))
     query, key, value = exact_activation(y, None, Activation("silu", True)).chunk(3, -1)
+    query = exact_norm(query, weight[:4], None, Norm(1e-5, rms=True))
+    key = exact_norm(key, weight[4:8], None, Norm(1e-5, rms=True))
     return [
         exact_rotation(query, 2 * angles, Rotation()),
         exact_rotation(key, angles, Rotation()),

@@ -51,6 +51,8 @@ A_LLAMAS_CALLS = {
 UNFUSED = {"bias_activation_fusion": False, "bias_dropout_fusion": False}
 GPT = {"normalization": "LayerNorm", "gated_linear_unit": False, "activation_func": F.gelu}
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+QK_NORM = {"qk_layernorm": True}
+QK_NORMS_APART = {"norm": 14, "norm_backward": 9, "rotate": 8}
 SELECTIVE = {"recompute_granularity": "selective"}
 
 # name: (the model's options, the calls that differ from a Llama's)
@@ -63,7 +65,12 @@ MODELS = {
     "partial and interleaved": ({"rotary_percent": 0.5, "rotary_interleaved": True}, {}),
     "zero-centred": ({"layernorm_zero_centered_gamma": True}, {}),
     "a layer without positions": ({"no_rope_freq": [1, 0]}, {}),
-    "qk norm": ({"qk_layernorm": True}, {"norm": 14, "norm_backward": 9, "rotate": 8}),
+    "qk norm": (QK_NORM, {}),
+    "qk norm, zero-centred, on a part of the layers' positions": (
+        {**QK_NORM, "layernorm_zero_centered_gamma": True, "no_rope_freq": [1, 0]},
+        {},
+    ),
+    "qk LayerNorm": ({**QK_NORM, "normalization": "LayerNorm"}, QK_NORMS_APART),
     "gated attention": (
         {"attention_output_gate": True},
         {"split_qkv": 0, "join_qkv": 0, "rotate": 8},
@@ -208,10 +215,58 @@ class TestOneRank(DistributedTest):
         layer.get_query_key_value_tensors = types.MethodType(shifted, layer)
         assert_calls(check(model), "another split", rotate=4)
 
+    @pytest.mark.parametrize("te_spec", [False, True])
+    def test_qk_norms_that_someone_changed_or_watches_are_called(self, te_spec):
+        initialize_model_parallel()
+
+        def add_a_hook(norm):
+            norm.register_forward_hook(lambda _, __, output: output + 1)
+
+        def add_a_pre_hook(norm):
+            norm.register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
+
+        def add_a_backward_hook(norm):
+            norm.register_full_backward_hook(lambda _, gradients, __: (2 * gradients[0],))
+
+        def replace_forward(norm):
+            norm.forward = lambda x: type(norm).forward(norm, x + 1)
+
+        def subclass(norm):
+            own = type(norm)
+            norm.__class__ = type("Shifted", (own,), {"__call__": lambda n, x: n.forward(x + 1)})
+
+        def change_eps(norm):
+            norm.eps = 0.5
+
+        hooks = add_a_hook, add_a_pre_hook, add_a_backward_hook
+        for change in *hooks, replace_forward, subclass, change_eps:
+            model = model_of(te_spec, **QK_NORM)
+            change(model.decoder.layers[1].self_attention.k_layernorm)
+            assert_calls(check(model, change.__name__), change, norm=12, norm_backward=7, rotate=4)
+
+        model = model_of(te_spec, **QK_NORM)
+        kind = type(model.decoder.layers[0].self_attention.q_layernorm)
+        forward = kind.forward
+        with mock.patch.object(kind, "forward", lambda norm, x: forward(norm, x + 1)):
+            assert check(model, "the class's forward")["rotate"] == 8
+
+    def test_a_qk_norm_that_gets_a_hook_during_the_layers_forward_is_called_before_rotation(self):
+        initialize_model_parallel()
+        model, handles = model_of(**QK_NORM), []
+        layer = model.decoder.layers[0].self_attention
+
+        def add(*_):
+            handles.append(layer.q_layernorm.register_forward_hook(lambda _, __, y: y + 1))
+
+        layer.linear_qkv.register_forward_hook(add)
+        layer.register_forward_hook(lambda *_: handles.pop().remove())
+        assert_calls(check(model), "late", norm=12, norm_backward=7, rotate=4)
+
     def test_frozen_weights_and_other_ways_to_differentiate(self):
         initialize_model_parallel()
-        for frozen in "linear_fc2", "linear_qkv", "norm", "embedding", "embedding|layers.0":
-            model = model_of()
+        parts = "linear_fc2", "linear_qkv", "norm", "q_layernorm", "embedding", "embedding|layers.0"
+        for frozen in parts:
+            model = model_of(**QK_NORM)
             for name, weight in model.named_parameters():
                 weight.requires_grad = not any(part in name for part in frozen.split("|"))
             assert check(model, frozen)["norm_backward"] >= 3
@@ -256,7 +311,8 @@ class TestOneRank(DistributedTest):
     def test_verify_changes_no_bit_and_stops_at_a_wrong_kernel(self):
         initialize_model_parallel()
         mega_adapt.configure(disable="attention")
-        model = model_of(qk_layernorm=True)
+        model = model_of(**QK_NORM)
+        model.decoder.layers[1].self_attention.k_layernorm.eps = 0.5  # so this one rotates apart
         wanted = results_of(model)
         mega_adapt.configure(verify=1)
         assert_same(results_of(model), wanted, tolerance=0)
@@ -346,6 +402,23 @@ class TestTwoRanks(DistributedTest):
                 torch.testing.assert_close(apply_rotary_pos_emb(x, angles, **options), wanted)
             assert calls == {"packed_positions": 1, "rotate": 1}
 
+    def test_qk_norms_weights_are_awaited_under_overlap_param_gather(self):
+        initialize_model_parallel()
+        model = model_of(**QK_NORM)
+        wanted = logits_of(model).detach()
+        buckets = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=True,
+            overlap_param_gather=True,
+            bucket_size=1,
+        )
+        ddp = DistributedDataParallel(model.config, buckets, model)
+        for bucket in ddp.buffers[0].buckets:  # as after a step, the other rank's half is stale
+            bucket.param_data.chunk(2)[1 - dist.get_rank()].zero_()
+        with kernel_calls() as calls:
+            assert_same({"logits": logits_of(ddp)}, {"logits": wanted})
+        assert +calls == {"norm": 5, "activate": 2, "split_qkv": 2}
+
     def test_tensor_and_sequence_parallelism_with_accumulation_fusion(self):
         initialize_model_parallel(2)
         assert parallel_state.get_data_parallel_world_size() == 1
@@ -356,6 +429,7 @@ class TestTwoRanks(DistributedTest):
             (True, False, True, 2),
         ):
             options = {"sequence_parallel": sequence_parallel, "num_query_groups": groups}
+            options["qk_layernorm"] = te_spec
             case = f"{te_spec=}, {fusion=}, {options}"
             model = model_of(te_spec, **options)
             with mega_adapt.stock():

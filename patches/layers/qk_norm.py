@@ -1,0 +1,63 @@
+"""Whether the kernel that splits a layer's projection can do the work of its QK norms too."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._engine import owner
+from ...kernels.internals import is_under_torch_fsdp
+from ...kernels.layers.options import HeadNorms, Norm
+from .._megatron.weight_hooks import wait_for_weights, waits_of
+from .serving import megatron
+from .without_te.norms import RMSNorm, TERMSNorm
+
+_TE = "transformer_engine.pytorch"
+
+
+def modules_of(layer: Any) -> list[Any]:
+    return [norm for norm in (layer.q_layernorm, layer.k_layernorm) if norm is not None]
+
+
+def are_absent(layer: Any) -> bool:
+    identity, modules = megatron("transformer.attention").IdentityOp, modules_of(layer)
+    return all(type(each) is identity and waits_of([each]) is not None for each in modules)
+
+
+def can_fuse(layer: Any) -> bool:
+    modules = modules_of(layer)
+    if len(modules) != 2 or not all(map(_is_known, modules)) or waits_of(modules) is None:
+        return False
+    query, key = ((each.eps, each.zero_centered_gamma, each.weight.shape) for each in modules)
+    return (
+        query == key
+        and query[0] is not None
+        and query[2] == (layer.hidden_size_per_attention_head,)
+    )
+
+
+def fused(layer: Any, joined: Tensor) -> HeadNorms | None:
+    """What the kernel needs, if it is to stand in for both modules."""
+    if not can_fuse(layer):
+        return None
+    query, key = modules = modules_of(layer)
+    if any((m.weight.dtype, m.weight.device) != (joined.dtype, joined.device) for m in modules):
+        return None
+    wait_for_weights(waits_of(modules) or [])
+    return HeadNorms(
+        query.weight, key.weight, Norm(float(query.eps), True, bool(query.zero_centered_gamma))
+    )
+
+
+def _is_known(norm: Any) -> bool:
+    kind = type(norm)
+    if kind not in (RMSNorm, TERMSNorm, getattr(sys.modules.get(_TE), "RMSNorm", None)):
+        return False
+    if "forward" in vars(norm) or is_under_torch_fsdp(norm):
+        return False
+    # A library may have replaced the class's own, to train another kind of norm.
+    methods = (getattr(kind, name) for name in ("forward", "op_forward") if hasattr(kind, name))
+    if not all(owner.is_own(method, kind.__module__) for method in methods):
+        return False
+    return type(norm.weight) is torch.nn.Parameter and not hasattr(norm.weight, "__fsdp_param__")
