@@ -79,6 +79,12 @@ def weights_of(model):
         yield name, weight
 
 
+def mean_gain(name, config):
+    """Larger QK norms would sharpen the softmax, which multiplies bf16's rounding on both sides."""
+    gain = 0.5 if re.search(r"\b[qk]_layernorm", name) else 1.0
+    return gain - config.layernorm_zero_centered_gamma
+
+
 def build(config):
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, TE)
     if getattr(config, "cuda_graph_modules", None):  # only this class graphs a part of an MoE
@@ -101,7 +107,8 @@ def build(config):
         split = config.tensor_model_parallel_size > 1 and weight.dim() > 1
         shard = dist.get_rank() * (split or "experts" in name)
         draw = torch.Generator().manual_seed(zlib.crc32(f"{name}{shard}".encode()))
-        weight.data.copy_(0.05 * torch.randn(weight.shape, generator=draw) + (weight.dim() == 1))
+        mean = mean_gain(name, config) if weight.dim() == 1 else 0
+        weight.data.copy_(0.05 * torch.randn(weight.shape, generator=draw) + mean)
     return model
 
 

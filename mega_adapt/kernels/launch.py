@@ -10,7 +10,7 @@ from torch import Tensor
 from .internals import current_device, current_stream, entry_point
 
 Grid = int | tuple[int, ...]
-Tensors = tuple[Tensor | None, ...]
+Tensors = tuple[Any, ...]
 
 _SCALAR_TYPES = (int, float, bool, type(None))
 
@@ -21,11 +21,11 @@ class Launcher:
     Triton compiles a variant for each set of constexprs, of types, and of integers and addresses
     that are multiples of 16 or are 1. It works that out anew at every call; this does so faster.
     Every parameter is given, the first tensor is never None, and all tensors are on its device.
-    With `takes_descriptors`, the other tensors may be TMA descriptors, which only Triton can pass.
+    The other tensors may be TMA descriptors.
     """
 
-    def __init__(self, kernel: Any, takes_descriptors: bool = False, **options: Any) -> None:
-        self.kernel, self.options, self._takes_descriptors = kernel, options, takes_descriptors
+    def __init__(self, kernel: Any, **options: Any) -> None:
+        self.kernel, self.options = kernel, options
         parameters = inspect.signature(kernel.fn).parameters.values()
         constant = ["constexpr" in str(parameter.annotation) for parameter in parameters]
         if constant != sorted(constant):
@@ -34,27 +34,27 @@ class Launcher:
         self._variants: dict[tuple[Any, ...], tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
     def __call__(self, grid: Grid, tensors: Tensors, scalars: tuple[Any, ...]) -> None:
-        device = tensors[0].get_device()  # type: ignore[union-attr]
+        device = tensors[0].get_device()
         if device < 0:  # the interpreter
             self._through_triton(grid, tensors, scalars)
             return
         if device != current_device():
             with torch.cuda.device(device):
                 return self(grid, tensors, scalars)
-        if self._takes_descriptors:
-            self._through_triton(grid, tensors, scalars)
-            return
 
         variable = len(scalars) - self._constants
         traits: list[Any] = [device, scalars[variable:]]
-        addresses: list[int | None] = []
+        addresses: list[Any] = []
         for tensor in tensors:
             if tensor is None:
                 addresses.append(None)
                 traits.append(None)
-            else:
+            elif isinstance(tensor, Tensor):
                 addresses.append(address := tensor.data_ptr())
                 traits.append((tensor.dtype,) if address % 16 else tensor.dtype)
+            else:  # the entry point encodes a descriptor itself
+                addresses.append(tensor)
+                traits.append((tensor.base.dtype, *tensor.block_shape))
         for scalar in scalars[:variable]:
             if type(scalar) is not int:
                 traits.append(type(scalar))

@@ -14,9 +14,11 @@ def launch(dtype=torch.bfloat16, hidden=96, width=48):
     in_triton.combine(rows, sorting.row_of_slot)
     in_triton.activation_backward(after, before, weights, sorting, swiglu)
     in_triton.product(after, sorting, second, True)
-    in_triton.weight_gradients(rows, after, sorting, second.float(), True)
+    in_triton.gathered_product(tokens, sorting, second)
+    in_triton.weight_gradients(tokens, before, sorting, True, first.float(), True)
     if triton_is_known():
         tensors = tokens, weights, None, after, before
-        hopper.activated_product(tensors, 2, sorting, *located(first), swiglu)
-        hopper.product(after, sorting, *located(second), True)
-        hopper.weight_gradients(rows, after, sorting, *located(second.float()), True)
+        hopper.activated_product(tensors, sorting, *located(first), swiglu)
+        hopper.product(after, None, sorting, *located(second), True)
+        hopper.product(tokens, 2, sorting, *located(second), False)
+        hopper.weight_gradients(tokens, before, sorting, *located(first.float()), True, True)

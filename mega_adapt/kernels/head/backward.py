@@ -116,7 +116,7 @@ def _factor_kernel(
     tl.store(lost + rows, ~(_in_range(to_probability) & _in_range(factor)))
 
 
-_product_launcher = Launcher(_gradient_product_kernel, takes_descriptors=True, **tiles.TILED)
+_product_launcher = Launcher(_gradient_product_kernel, **tiles.TILED)
 _factor_launcher = Launcher(_factor_kernel, num_warps=4, **EXACT)
 
 

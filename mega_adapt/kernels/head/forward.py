@@ -131,7 +131,7 @@ def _merge_kernel(
     store_statistics(statistics, rows, row_peak, row_total, row_moment, picked, 0.0, width, fault)
 
 
-_statistics_launcher = Launcher(_statistics_kernel, takes_descriptors=True, **tiles.TILED)
+_statistics_launcher = Launcher(_statistics_kernel, **tiles.TILED)
 _merge_launcher = Launcher(_merge_kernel, num_warps=4, **EXACT)
 
 

@@ -22,7 +22,7 @@ from .options import HeadNorms, Norm, Rotation
 from .strides import contiguous, dense_rows
 
 _TILE = 256  # of a warp
-_SUMMING_WARPS = 4  # more of them leave fewer partial sums of the norms' gradients
+_SUMMING_WARPS = 2  # more of them leave fewer partial sums of the norms' gradients
 _HEADS_OF_A_PROGRAM = (8, 7, 6, 5, 4, 3, 2, 1)
 _UNUSED = (0, 0, 0)
 _NO_NORMS = None, None, Norm(0.0, rms=True)

@@ -1,7 +1,8 @@
 """The products and the weight gradients on Hopper, where the copy engine (TMA) moves tiles.
 
 The engine sees all experts' matrices as one tensor, whose first index is a distance in UNITs from
-the lowest of them. It loads zeros from past a tensor's edges, and stores nothing there.
+the lowest of them. It loads zeros from past a tensor's edges, and stores nothing there. It cannot
+gather, so tokens come by plain loads.
 """
 
 import functools
@@ -17,10 +18,25 @@ from ..launch import Launcher, Tensors
 from .activation import store_activated
 from .options import TILE_ROWS, Activation, Sorting
 from .table import UNIT, Table
-from .tiling import is_hopper, pieces_of, tile_of
+from .tiling import indirect, is_hopper, pieces_of, tile_of, token_of, wrapped
 
-_LINES, _COLUMNS, _DEPTH = 128, 256, 64
+_LINES, _COLUMNS, _DEPTH, _STAGES = 128, 256, 64, 4
 _FEW_ROWS = 2048  # an expert, below which the total's traffic rivals the product
+
+
+@triton.jit
+def _gathered(
+    tokens: tl.tensor, token: tl.tensor, done: tl.tensor, HIDDEN: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    along = done + tl.arange(0, DEPTH)[None, :]
+    # Flattening forgets these two facts, and without them the loads would not run ahead.
+    place = tl.multiple_of(token[:, None].to(tl.int64) * HIDDEN + along, [1, 16])
+    place = tl.max_contiguous(place, [1, DEPTH])
+    if HIDDEN % DEPTH == 0:
+        tile = tl.load(tokens + place)
+    else:
+        tile = tl.load(tokens + place, mask=along < HIDDEN, other=0.0)
+    return tile
 
 
 @triton.jit
@@ -47,7 +63,7 @@ def _hopper_activated_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """As the next kernel, but for the tokens, which the engine cannot gather."""
+    """One program stays on each multiprocessor, and loads its next tile as it stores the last."""
     lanes: tl.constexpr = 2 * COLUMNS if GATED else COLUMNS
     count = tl.load(tiles_used) * ((WIDTH + COLUMNS - 1) // COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)  # or the next tile's loads would wait for it
@@ -55,17 +71,10 @@ def _hopper_activated_kernel(
         cell, first_column = tile_of(tiles, work, WIDTH, COLUMNS)
         row = tl.minimum(tl.load(cell + 1) + tl.arange(0, ROWS), tl.load(cell + 2) - 1)
         matrix = (tl.load(distances + tl.load(cell)) // UNIT).to(tl.int32)
-        token = (tl.load(slot_of_row + row) // K)[:, None]
+        token = token_of(slot_of_row, row, K)
         total = tl.zeros((ROWS, lanes), tl.float32)
         for done in range(0, HIDDEN, DEPTH):
-            along = done + tl.arange(0, DEPTH)[None, :]
-            # Flattening forgets these two facts, and without them the loads would not run ahead.
-            place = tl.multiple_of(token.to(tl.int64) * HIDDEN + along, [1, 16])
-            place = tl.max_contiguous(place, [1, DEPTH])
-            if HIDDEN % DEPTH == 0:
-                a = tl.load(tokens + place)
-            else:
-                a = tl.load(tokens + place, mask=along < HIDDEN, other=0.0)
+            a = _gathered(tokens, token, done, HIDDEN, DEPTH)
             b = matrices.load([matrix, 0, first_column, done]).reshape(lanes, DEPTH)
             total = tl.dot(a, b.T, total)
         finished += tl.num_programs(0)
@@ -81,9 +90,11 @@ def _hopper_product_kernel(
     tiles: tl.tensor,
     tiles_used: tl.tensor,
     distances: tl.tensor,
-    rows: tl.tensor_descriptor,
+    slot_of_row: tl.tensor,
+    source: tl.tensor,  # tokens with K slots each; if K is None, a descriptor of rows
     matrices: tl.tensor_descriptor,
     products: tl.tensor_descriptor,  # after ROWS spare rows, as a store takes no negative index
+    K: tl.constexpr,
     LENGTH: tl.constexpr,
     WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -92,20 +103,30 @@ def _hopper_product_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One program stays on each multiprocessor, and loads its next tile as it stores the last."""
+    """Its programs stay too."""
     count = tl.load(tiles_used) * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    finished = tl.program_id(0) - tl.num_programs(0)
     for work in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
         cell, first_column = tile_of(tiles, work, WIDTH, COLUMNS)
         start, end = tl.load(cell + 1), tl.load(cell + 2)
         matrix = (tl.load(distances + tl.load(cell)) // UNIT).to(tl.int32)
+        if K is not None:
+            token = token_of(slot_of_row, tl.minimum(start + tl.arange(0, ROWS), end - 1), K)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for done in range(0, LENGTH, DEPTH):
-            a = rows.load([start, done])
+            if K is None:
+                a = source.load([start, done])
+            else:
+                a = _gathered(source, token, done, LENGTH, DEPTH)
             if TRANSPOSED:
                 b = matrices.load([matrix, first_column, done]).reshape(COLUMNS, DEPTH).T
             else:
                 b = matrices.load([matrix, done, first_column]).reshape(DEPTH, COLUMNS)
             total = tl.dot(a, b, total)
+        if K is not None:
+            finished += tl.num_programs(0)
+            cell, first_column = tile_of(tiles, finished, WIDTH, COLUMNS)
+            start, end = tl.load(cell + 1), tl.load(cell + 2)
         halves = pieces_of(total.to(products.dtype), 2)
         lacking = tl.maximum(start + ROWS - end, 0)  # these rows fall off the window's end
         for i in tl.static_range(2):
@@ -123,15 +144,33 @@ def _prefetch_512_bytes(address: tl.tensor, wanted: tl.tensor) -> None:
 
 
 @triton.jit
+def _runs(
+    top: tl.tensor,
+    left: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """Where each run of 128 numbers of a tile begins in its matrix, and whether it lies inside."""
+    run = tl.arange(0, LINES * COLUMNS // 128)
+    line, column = top + run // (COLUMNS // 128), left + run % (COLUMNS // 128) * 128
+    return line * WIDTH + column, (line < HEIGHT) & (column + 128 <= WIDTH)
+
+
+@triton.jit
 def _hopper_weight_gradients_kernel(
     lowest: tl.tensor,
     offsets: tl.tensor,
     distances: tl.tensor,
-    left: tl.tensor_descriptor,
-    right: tl.tensor_descriptor,
+    slot_of_row: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor_descriptor,
     totals: tl.tensor_descriptor,
-    HEIGHT: tl.constexpr,
+    K: tl.constexpr,
+    HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     ADD: tl.constexpr,
     PREFETCH: tl.constexpr,
     UNIT: tl.constexpr,
@@ -146,34 +185,41 @@ def _hopper_weight_gradients_kernel(
         return
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     line, column = tl.program_id(0) // across * LINES, tl.program_id(0) % across * COLUMNS
-    run = tl.arange(0, LINES * COLUMNS // 128)  # of 128 numbers of the total
-    run_line, run_column = line + run // (COLUMNS // 128), column + run % (COLUMNS // 128) * 128
-    run_step = tl.where((run_line < HEIGHT) & (run_column + 128 <= WIDTH), 4 + run % 8, -1)
+    tokens += wrapped(line + tl.arange(0, LINES), HIDDEN, LINES)[None, :]
+    if TRANSPOSED:
+        top, left = column, line
+        run, inside = _runs(top, left, WIDTH, HIDDEN, COLUMNS, LINES)
+    else:
+        top, left = line, column
+        run, inside = _runs(top, left, HIDDEN, WIDTH, LINES, COLUMNS)
+    # An eighth of the total a step, so that the operands never queue behind it for long.
+    steps_left = tl.minimum(4 + tl.arange(0, run.shape[0]) % 8, (end - start) // DEPTH)
 
     gradient = tl.zeros((LINES, COLUMNS), tl.float32)
     for first in range(start, end, DEPTH):
-        if PREFETCH:  # an eighth a step, so that the operands never queue behind it for long
-            address = lowest + distance + run_line * WIDTH + run_column
-            _prefetch_512_bytes(address, run_step == (end - first) // DEPTH)
-        short = tl.minimum(end - first - DEPTH, 0)  # zeros stand in for the next expert's rows
-        a = left.load([first, short, line]).reshape(DEPTH, LINES)
-        b = right.load([first, short, column]).reshape(DEPTH, COLUMNS)
+        if PREFETCH:
+            due = inside & (steps_left == (end - first) // DEPTH)
+            _prefetch_512_bytes(lowest + distance + run, due)
+        short = tl.minimum(end - first - DEPTH, 0)  # a last step begins with that many zeros
+        row = first + short + tl.arange(0, DEPTH)[:, None]
+        token = token_of(slot_of_row, tl.maximum(row, 0), K)
+        a = tl.load(tokens + token.to(tl.int64) * HIDDEN, mask=row >= first, other=0.0)
+        b = rows.load([first, short, column]).reshape(DEPTH, COLUMNS)
         gradient = tl.dot(a.T, b, gradient)
-    place = (distance // UNIT).to(tl.int32), line, column
-    tile = gradient.to(lowest.dtype.element_ty).reshape(1, LINES, COLUMNS)
+    tile = gradient.to(lowest.dtype.element_ty)
+    if TRANSPOSED:
+        tile = tile.T
+    place, tile = ((distance // UNIT).to(tl.int32), top, left), tile.reshape(totals.block_shape)
     if ADD:  # the cache does the adding, and only this program adds here: the sum is deterministic
         totals.atomic_add(place, tile)
     else:
         totals.store(place, tile)
 
 
-_activated, _product, _weight_gradients = (
-    Launcher(kernel, takes_descriptors=True, num_warps=8, num_stages=4)
-    for kernel in (
-        _hopper_activated_kernel,
-        _hopper_product_kernel,
-        _hopper_weight_gradients_kernel,
-    )
+_activated = Launcher(_hopper_activated_kernel, num_warps=8, num_stages=_STAGES)
+_product = Launcher(_hopper_product_kernel, num_warps=8, num_stages=_STAGES)
+_weight_gradients = Launcher(
+    _hopper_weight_gradients_kernel, num_warps=8, num_stages=indirect(_STAGES)
 )
 
 
@@ -185,7 +231,7 @@ def serves(rows: Tensor, matrix: Tensor, table: Table) -> bool:
 
 
 def activated_product(
-    tensors: Tensors, k: int, sorting: Sorting, lowest: Tensor, table: Table, activation: Activation
+    tensors: Tensors, sorting: Sorting, lowest: Tensor, table: Table, activation: Activation
 ) -> None:
     """`tensors` are the kernel's first five."""
     parts = 1 + activation.gated
@@ -201,35 +247,43 @@ def activated_product(
             table.distances,
             matrices,
         ),
-        (k, hidden, width, *activation, UNIT, TILE_ROWS, columns, _DEPTH),
+        (sorting.k, hidden, width, *activation, UNIT, TILE_ROWS, columns, _DEPTH),
     )
 
 
 def product(
-    rows: Tensor, sorting: Sorting, lowest: Tensor, table: Table, transposed: bool
+    source: Tensor, k: int | None, sorting: Sorting, lowest: Tensor, table: Table, transposed: bool
 ) -> Tensor:
-    products = rows.new_empty(TILE_ROWS + rows.size(0), lowest.size(0 if transposed else 1))
-    block = (_COLUMNS, _DEPTH) if transposed else (_DEPTH, _COLUMNS)
-    sides = TensorDescriptor.from_tensor(rows, [TILE_ROWS, _DEPTH]), _all(lowest, table, *block)
-    result = _windows(products, TILE_ROWS, _COLUMNS // 2)
+    length, width = source.size(1), lowest.size(0 if transposed else 1)
+    products = source.new_empty(TILE_ROWS + sorting.slot_of_row.size(0), width)
+    left = source if k else TensorDescriptor.from_tensor(source, [TILE_ROWS, _DEPTH])
+    right = _all(lowest, table, *((_COLUMNS, _DEPTH) if transposed else (_DEPTH, _COLUMNS)))
+    places = sorting.tiles, sorting.tiles_used, table.distances, sorting.slot_of_row
     _product(
-        _multiprocessors(rows.get_device()),
-        (sorting.tiles, sorting.tiles_used, table.distances, *sides, result),
-        (rows.size(1), products.size(1), transposed, UNIT, TILE_ROWS, _COLUMNS, _DEPTH),
+        _multiprocessors(source.get_device()),
+        (*places, left, right, _windows(products, TILE_ROWS, _COLUMNS // 2)),
+        (k, length, width, transposed, UNIT, TILE_ROWS, _COLUMNS, _DEPTH),
     )
     return products[TILE_ROWS:]
 
 
 def weight_gradients(
-    left: Tensor, right: Tensor, sorting: Sorting, lowest: Tensor, table: Table, add: bool
+    tokens: Tensor,
+    rows: Tensor,
+    sorting: Sorting,
+    lowest: Tensor,
+    table: Table,
+    transposed: bool,
+    add: bool,
 ) -> None:
-    (height, width), experts = lowest.shape, sorting.counts.size(0)
-    prefetch = add and lowest.itemsize == 4 and lowest.is_cuda and len(left) < _FEW_ROWS * experts
-    sides = _windows(left, _DEPTH, _LINES), _windows(right, _DEPTH, _COLUMNS)
+    hidden, (count, width), experts = tokens.size(1), rows.shape, sorting.counts.size(0)
+    prefetch = add and lowest.itemsize == 4 and lowest.is_cuda and count < _FEW_ROWS * experts
+    totals = _all(lowest, table, *((_COLUMNS, _LINES) if transposed else (_LINES, _COLUMNS)))
+    places = sorting.offsets, table.distances, sorting.slot_of_row
     _weight_gradients(
-        (-(-height // _LINES) * -(-width // _COLUMNS), experts),
-        (lowest, sorting.offsets, table.distances, *sides, _all(lowest, table, _LINES, _COLUMNS)),
-        (height, width, add, prefetch, UNIT, _LINES, _COLUMNS, _DEPTH),
+        (-(-hidden // _LINES) * -(-width // _COLUMNS), experts),
+        (lowest, *places, tokens, _windows(rows, _DEPTH, _COLUMNS), totals),
+        (sorting.k, hidden, width, transposed, add, prefetch, UNIT, _LINES, _COLUMNS, _DEPTH),
     )
 
 

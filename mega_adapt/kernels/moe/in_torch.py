@@ -71,9 +71,21 @@ def product(rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transpos
     return _grouped(rows, sorting, matrices, transposed).to(rows.dtype)
 
 
+def gathered_product(tokens: Tensor, sorting: Sorting, matrices: Sequence[Tensor]) -> Tensor:
+    rows = gather(tokens, sorting.slot_of_row, sorting.row_of_slot)
+    return _grouped(rows, sorting, matrices, transposed=False).to(tokens.dtype)
+
+
 def weight_gradients(
-    left: Tensor, right: Tensor, sorting: Sorting, totals: Sequence[Tensor | None], add: bool
+    tokens: Tensor,
+    rows: Tensor,
+    sorting: Sorting,
+    transposed: bool,
+    totals: Sequence[Tensor | None],
+    add: bool,
 ) -> None:
+    gathered = gather(tokens, sorting.slot_of_row, sorting.row_of_slot)
+    left, right = (rows, gathered) if transposed else (gathered, rows)
     for total, span in zip(totals, _spans(sorting), strict=True):
         if total is not None:
             gradient = left[span].float().t() @ right[span].float()

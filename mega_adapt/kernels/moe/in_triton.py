@@ -1,7 +1,7 @@
 """The experts' kernels. They sum in fp32 and in a fixed order, and never make the host wait."""
 
 from .activation import activation_backward
-from .products import activated_product, product
+from .products import activated_product, gathered_product, product
 from .routing import choose_experts, choose_experts_backward
 from .rows import combine, gather
 from .sorting import sort
@@ -14,6 +14,7 @@ __all__ = [
     "choose_experts_backward",
     "combine",
     "gather",
+    "gathered_product",
     "product",
     "sort",
     "weight_gradients",

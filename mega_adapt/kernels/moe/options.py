@@ -29,3 +29,7 @@ class Sorting(NamedTuple):
     # For the Triton kernels:
     tiles: Tensor | None = None  # [tiles, 3]: an expert, a first row and an end
     tiles_used: Tensor | None = None  # [1]: the rest are empty
+
+    @property
+    def k(self) -> int:
+        return self.row_of_slot.size(1)

@@ -3,8 +3,8 @@
     before = token @ first.T        after = weight * activation(before)
     output = the sum over the token's rows of after @ second.T
 
-A program takes one tile of one expert's rows. The first product gathers tokens as it loads them,
-and activates its result while that is in registers. Backward needs only `before`.
+A program takes one tile of one expert's rows. Tokens are gathered as they are loaded, and the first
+product activates its result while that is in registers. Backward needs only `before`.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from . import hopper
 from .activation import lanes_of, store_activated
 from .options import TILE_ROWS, Activation, Sorting
 from .table import located
-from .tiling import tile_of, tiled, wrapped
+from .tiling import tile_of, tiled, token_of, wrapped
 
 
 @triton.jit
@@ -73,10 +73,10 @@ def _activated_kernel(
     start, end = tl.load(cell + 1), tl.load(cell + 2)
     if start == end:
         return
-    slot = tl.load(slot_of_row + tl.minimum(start + tl.arange(0, ROWS), end - 1))
+    token = token_of(slot_of_row, tl.minimum(start + tl.arange(0, ROWS), end - 1), K)
     matrix = matrices + tl.multiple_of(tl.load(distances + tl.load(cell)), MULTIPLE)
     columns = matrix + lanes_of(first_column, WIDTH, COLUMNS, 2 if GATED else 1) * COLUMN_STRIDE
-    total = _multiply(tokens + (slot // K).to(tl.int64) * HIDDEN, columns, HIDDEN, STRIDE, DEPTH)
+    total = _multiply(tokens + token.to(tl.int64) * HIDDEN, columns, HIDDEN, STRIDE, DEPTH)
     store_activated(
         total, cell, first_column, weights, slot_of_row, biases, after, before,
         WIDTH, COLUMNS, FUNCTION, GATED, CLAMP, OFFSET,
@@ -85,11 +85,13 @@ def _activated_kernel(
 
 @triton.jit
 def _product_kernel(
-    rows: tl.tensor,
+    source: tl.tensor,  # tokens with K slots each; rows if K is None
+    slot_of_row: tl.tensor,
     tiles: tl.tensor,
     matrices: tl.tensor,
     distances: tl.tensor,
     products: tl.tensor,
+    K: tl.constexpr,
     LENGTH: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
@@ -105,7 +107,10 @@ def _product_kernel(
         return
     row, column = start + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
     matrix = matrices + tl.multiple_of(tl.load(distances + tl.load(cell)), MULTIPLE)
-    left = rows + tl.minimum(row, end - 1).to(tl.int64) * LENGTH
+    line = tl.minimum(row, end - 1)
+    if K is not None:
+        line = token_of(slot_of_row, line, K)
+    left = source + line.to(tl.int64) * LENGTH
     columns = matrix + wrapped(column, WIDTH, COLUMNS) * COLUMN_STRIDE
     total = _multiply(left, columns, LENGTH, STRIDE, DEPTH)
     inside = (row < end)[:, None] & (column < WIDTH)[None, :]
@@ -129,11 +134,11 @@ def activated_product(
     before = tokens.new_empty(count, parts * width) if keep_input else None
     tensors = tokens, weights, biases, after, before
     if hopper.serves(tokens, matrix, table):
-        hopper.activated_product(tensors, weights.size(1), sorting, matrix, table, activation)
+        hopper.activated_product(tensors, sorting, matrix, table, activation)
     else:
         launch, tiling = tiled(_activated_kernel, tokens)
         columns = tiling.columns // parts
-        sizes = weights.size(1), hidden, width, *matrix.stride(), table.multiple
+        sizes = sorting.k, hidden, width, *matrix.stride(), table.multiple
         launch(
             _programs(sorting, width, columns),
             (*tensors, sorting.slot_of_row, sorting.tiles, table.distances, matrix),
@@ -144,16 +149,27 @@ def activated_product(
 
 def product(rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool) -> Tensor:
     """Each row @ its matrix, or @ its matrix.T. Rows past the last expert's are not written."""
+    return _product(rows, None, sorting, matrices, transposed)
+
+
+def gathered_product(tokens: Tensor, sorting: Sorting, matrices: Sequence[Tensor]) -> Tensor:
+    """For each row, its token @ its matrix."""
+    return _product(tokens, sorting.k, sorting, matrices, False)
+
+
+def _product(
+    source: Tensor, k: int | None, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
+) -> Tensor:
     (matrix, table), step = located(matrices), 1 if transposed else -1
-    if hopper.serves(rows, matrix, table):
-        return hopper.product(rows, sorting, matrix, table, transposed)
+    if hopper.serves(source, matrix, table):
+        return hopper.product(source, k, sorting, matrix, table, transposed)
     width, length = matrix.shape[::step]
-    products = rows.new_empty(rows.size(0), width)
-    launch, tiling = tiled(_product_kernel, rows)
-    sizes = length, width, *matrix.stride()[::step], table.multiple
+    products = source.new_empty(sorting.slot_of_row.size(0), width)
+    launch, tiling = tiled(_product_kernel, source)
+    sizes = k, length, width, *matrix.stride()[::step], table.multiple
     launch(
         _programs(sorting, width, tiling.columns),
-        (rows, sorting.tiles, matrix, table.distances, products),
+        (source, sorting.slot_of_row, sorting.tiles, matrix, table.distances, products),
         (*sizes, TILE_ROWS, tiling.columns, tiling.depth),
     )
     return products

@@ -36,12 +36,24 @@ def _launcher(kernel: Any, warps: int, stages: int) -> Launcher:
     return Launcher(kernel, num_warps=warps, num_stages=stages)
 
 
-def tiled(kernel: Any, operand: Tensor) -> tuple[Launcher, Tiling]:
+def indirect(stages: int) -> int:
+    """For a loop that loads where to load from. Triton gives each of the two half of its lead."""
+    return 2 * stages - 1
+
+
+def tiled(kernel: Any, operand: Tensor, is_indirect: bool = False) -> tuple[Launcher, Tiling]:
     if operand.dtype == torch.float32:
         tiling = _FP32
     else:
         tiling = _HOPPER if is_hopper(operand.get_device()) else _ELSEWHERE
-    return _launcher(kernel, tiling.warps, tiling.stages), tiling
+    stages = indirect(tiling.stages) if is_indirect else tiling.stages
+    return _launcher(kernel, tiling.warps, stages), tiling
+
+
+@triton.jit
+def token_of(slot_of_row: tl.tensor, row: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Unsigned, since that divides in fewer steps."""
+    return tl.load(slot_of_row + row).to(tl.uint32) // K
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...kernels.internals import assert_on_device
+from ...kernels.internals import assert_on_device, bare_apply
 from ...kernels.moe.options import Activation, Sorting
 from .._device import FLOAT_TYPES, kernels_for
 from .sorting import sort_by_expert
@@ -52,9 +52,9 @@ def run_experts(
     settings = sorting, activation, fusion, torch.is_grad_enabled()
     operands = settings, tokens.contiguous(), weights.contiguous()
     if biases is None:
-        return _Experts.apply(*operands, None, *first, *second)
+        return _apply(*operands, None, *first, *second)
     inner, outer = map(_stacked, biases, (first, second))
-    output = _Experts.apply(*operands, inner, *first, *second)
+    output = _apply(*operands, inner, *first, *second)
     return output.addmm(_by_expert(weights, chosen, len(first)).to(outer.dtype), outer)
 
 
@@ -127,29 +127,25 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weights, before, *saved = ctx.saved_tensors
         sorting: Sorting = ctx.sorting
-        kernels, places = kernels_for("moe", tokens), (sorting.slot_of_row, sorting.row_of_slot)
+        kernels, upstream = kernels_for("moe", tokens), upstream.contiguous()
         first, second = _matrices(saved, tokens, ctx.activation)
         _, for_tokens, for_weights, for_biases, *for_parameters = ctx.needs_input_grad
 
-        def gradients(half: int, left: Tensor, right: Tensor) -> list[Tensor | None]:
+        def gradients(half: int, by_token: Tensor, by_row: Tensor) -> list[Tensor | None]:
             parameters, needed = _halves(ctx.parameters)[half], _halves(for_parameters)[half]
-            compute = partial(kernels.weight_gradients, left, right, sorting)
+            compute = partial(kernels.weight_gradients, by_token, by_row, sorting, half == 0)
             return deliver(parameters, needed, ctx.fusion, compute)
 
-        # Each of the three tensors of [rows, hidden] is freed before the next is made.
-        d_rows = kernels.gather(upstream, *places)
         d_before, d_weights, after = kernels.activation_backward(
-            kernels.product(d_rows, sorting, second, False),
+            kernels.gathered_product(upstream, sorting, second),
             before,
             weights,
             sorting,
             ctx.activation,
         )
-        d_second = gradients(1, d_rows, after)
-        del d_rows, after
-        d_tokens, d_first = None, list[Tensor | None]([None] * len(first))
-        if any(_halves(for_parameters)[0]):
-            d_first = gradients(0, d_before, kernels.gather(tokens, *places))
+        d_second = gradients(1, upstream, after)
+        del after
+        d_first, d_tokens = gradients(0, tokens, d_before), None
         if for_tokens:
             d_rows = kernels.product(d_before, sorting, first, False)
             d_tokens = kernels.combine(d_rows, sorting.row_of_slot)
@@ -157,9 +153,12 @@ class _Experts(torch.autograd.Function):
         return None, d_tokens, d_weights if for_weights else None, d_biases, *d_first, *d_second
 
 
+_apply = bare_apply(_Experts)
+
+
 def _sums_by_expert(rows: Tensor, sorting: Sorting) -> Tensor:
     """A bias is the weight of an input that is always 1. The narrowest product has 16 of those."""
-    ones = rows.new_ones(rows.size(0), 16)
-    sums = rows.new_empty(sorting.counts.size(0), rows.size(1), 16)
-    kernels_for("moe", rows).weight_gradients(rows, ones, sorting, sums.unbind(), False)
-    return sums[..., 0].contiguous()
+    ones = rows.new_ones(sorting.row_of_slot.size(0), 16)
+    sums = rows.new_empty(sorting.counts.size(0), 16, rows.size(1))
+    kernels_for("moe", rows).weight_gradients(ones, rows, sorting, False, sums.unbind(), False)
+    return sums[:, 0].contiguous()

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from mega_adapt.kernels import launch
+from mega_adapt.kernels.internals import triton_is_known
 from mega_adapt.kernels.launch import Launcher
 from mega_adapt.ops._library import step
 from torch import Tensor
@@ -43,6 +44,11 @@ def test_launches_share_a_variant_exactly_when_triton_would():
     launcher._through_triton = lambda _, tensors, scalars: bind(*tensors, *scalars)[1]
     memory = torch.zeros(64).as_subclass(OnDevice)
     tensors = None, memory, memory[1:], memory[2:], memory[4:], memory.half(), memory.half()[1:]
+    if triton_is_known():
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        for base, block in itertools.product((memory, memory[16:], memory.half()), ([8], [16])):
+            tensors += (TensorDescriptor.from_tensor(base, block),)
     numbers = [None, True, False, 0.0, 1.0, 0.3, *range(-17, 50)]
     numbers += [edge + by for edge in (-(2**31), 2**31, 2**32, 2**63) for by in (-16, -1, 0, 1)]
     with mock.patch.multiple(
