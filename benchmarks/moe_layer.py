@@ -6,6 +6,7 @@ Each row has its own process, and the rows take turns on the GPU.
 import collections
 import functools
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from benchmarks.models import MODELS, Model
 from benchmarks.processes import Processes
 from benchmarks.rows import HELP, Row, read_row
 
-CALLS = 4  # in a turn, as a step has microbatches
+CALLS = 4  # in a short turn, as a step has microbatches
 FLOOR = "six dense products"
 
 
@@ -53,17 +54,17 @@ def six_products(model: Model, ends: Tensor | None = None) -> Callable[[], None]
     return run
 
 
-def _timed(run: Callable[[], object]) -> dict[str, float]:
+def _timed(run: Callable[[], object], calls: int) -> dict[str, float]:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
     started = time.perf_counter()
     start.record()
-    for _ in range(CALLS):
+    for _ in range(calls):
         run()
     end.record()
     host_ms = (time.perf_counter() - started) * 1000
     end.synchronize()
-    return {"ms": start.elapsed_time(end) / CALLS, "host_ms": host_ms / CALLS}
+    return {"ms": start.elapsed_time(end) / calls, "host_ms": host_ms / calls}
 
 
 @functools.lru_cache(1)
@@ -87,7 +88,7 @@ def _built(model: Model, row: Row) -> Any:
     return DistributedDataParallel(config, buckets, layer)
 
 
-def take(model: Model, row: Row, routing: str) -> dict[str, float]:
+def take(model: Model, row: Row, routing: str, calls: int) -> dict[str, float]:
     """One turn, after one call that is not timed."""
     assert model.experts
     ddp = _built(model, row)
@@ -105,7 +106,7 @@ def take(model: Model, row: Row, routing: str) -> dict[str, float]:
         del output
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        times = _timed(lambda: ddp(tokens.detach().requires_grad_())[0].backward(upstream))
+        times = _timed(lambda: ddp(tokens.detach().requires_grad_())[0].backward(upstream), calls)
     if row.features:
         measure.require_ran("MoELayer.forward")
     return times | {
@@ -115,15 +116,17 @@ def take(model: Model, row: Row, routing: str) -> dict[str, float]:
     }
 
 
-def compare(processes: Processes, model: Model, routing: str, rows: list[Row], rounds: int) -> Any:
-    for warming in [processes.call(take, model, row, routing) for row in rows]:
+def compare(
+    processes: Processes, model: Model, routing: str, rows: list[Row], rounds: int, calls: int
+) -> Any:
+    for warming in [processes.call(take, model, row, routing, 1) for row in rows]:
         warming.result()
     floor, turns = six_products(model), collections.defaultdict(list)
     for _ in range(rounds):
         floor()  # not timed, as in a row's turn
-        turns[FLOOR].append(_timed(floor))
+        turns[FLOOR].append(_timed(floor, calls))
         for row in rows:
-            turns[row.name].append(processes.call(take, model, row, routing).result())
+            turns[row.name].append(processes.call(take, model, row, routing, calls).result())
     results = {}
     for name, own in turns.items():
         medians = {key: round(statistics.median(turn[key] for turn in own), 2) for key in own[0]}
@@ -137,15 +140,19 @@ def main() -> None:
     parser = measure.options_parser(__doc__)
     parser.add_argument("--rows", nargs="+", default=["te", "te+us", "pip+us"], help=HELP)
     parser.add_argument("--rounds", type=int, default=5)
+    long = "a long turn also brings the card to its power limit, as training does"
+    parser.add_argument("--calls", nargs="+", type=int, default=[CALLS, 40], help=f"a turn; {long}")
     options = parser.parse_args()
+    if min(options.rounds, *options.calls) < 1:
+        parser.error("--rounds and --calls must be above 0")
     rows = [read_row(text) for text in options.rows]
     measure.require_gpu()
     results = {}
     with Processes() as processes:
-        for name in "MoE-128", "MoE-16":
-            for routing in "even", "skewed":
-                print(case := f"{name}, {routing}")
-                results[case] = compare(processes, MODELS[name], routing, rows, options.rounds)
+        cases = itertools.product(("MoE-128", "MoE-16"), ("even", "skewed"), options.calls)
+        for name, routing, calls in cases:
+            print(case := f"{name}, {routing}, {calls} calls")
+            results[case] = compare(processes, MODELS[name], routing, rows, options.rounds, calls)
         measure.save(options.out / "moe_layer.json", layers=results)
 
 
