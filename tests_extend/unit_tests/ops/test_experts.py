@@ -35,6 +35,37 @@ def _unwritten_memory_is_nan():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture
+def _on_hopper(monkeypatch):
+    if not triton_is_known():
+        pytest.skip("this Triton keeps to plain loads")
+    if not ON_GPU:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        monkeypatch.setattr("triton.runtime.interpreter.range", run_time_range, raising=False)
+        monkeypatch.setattr(hopper, "is_hopper", lambda device: True)
+    elif torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the kernel runs on Hopper")
+
+
+def in_one_buffer(it):
+    """Aligned, as DDP lays them, and not in the experts' order."""
+    for matrices in it.first, it.second:
+        for matrix, place in zip(matrices, torch.stack(matrices).detach(), strict=True):
+            matrix.data = place
+        matrices.append(matrices.pop(0))
+    return it
+
+
+def assert_a_nan_stays_in_its_own_token_and_expert(it):
+    it.chosen[[0, -1]] = 1  # so that its rows border on both other experts'
+    it.tokens.data[[0, -1], 0] = it.upstream[[0, -1], 0] = torch.nan
+    output = run(it)
+    output.backward(it.upstream)
+    for rows in output, it.tokens.grad, it.weights.grad:
+        assert rows.isnan().any(1).tolist() == [True] + [False] * 48 + [True]
+    assert [bool(each.grad.isnan().any()) for each in leaves(it)[2:]] == [0, 1, 0] * 2
+
+
 class TestSorting:
     @pytest.mark.parametrize(
         ("count", "k", "experts"),
@@ -141,14 +172,13 @@ class TestValues:
         check(it, kernels)
 
     def test_a_nan_stays_in_its_own_token_and_expert(self, kernels):
-        it = layer()
-        it.chosen[0] = 1
-        it.tokens.data[0, 0] = it.upstream[0, 0] = torch.nan
-        output = run(it)
-        output.backward(it.upstream)
-        for rows in output, it.tokens.grad, it.weights.grad:
-            assert rows.isnan().any(1).tolist() == [True] + [False] * 49
-        assert [bool(each.grad.isnan().any()) for each in leaves(it)[2:]] == [0, 1, 0] * 2
+        assert_a_nan_stays_in_its_own_token_and_expert(layer())
+
+    @pytest.mark.usefixtures("_on_hopper")
+    def test_a_nan_stays_there_on_hopper_too(self):
+        with counting(hopper, ["weight_gradients"]) as calls:
+            assert_a_nan_stays_in_its_own_token_and_expert(in_one_buffer(layer()))
+        assert calls == {"weight_gradients": 2}
 
     @pytest.mark.slow_when_interpreted
     @pytest.mark.parametrize("seed", range(6))
@@ -208,21 +238,11 @@ class TestWhereTheMatricesLie:
         ):
             assert_near(found, wanted, HALF)
 
-    @pytest.mark.skipif(not triton_is_known(), reason="this Triton keeps to plain loads")
+    @pytest.mark.usefixtures("_on_hopper")
     @pytest.mark.parametrize("activation", [Activation("silu", True), Activation("gelu", False)])
-    def test_hoppers_copy_engine_reaches_them_all(self, monkeypatch, activation):
-        if not ON_GPU:
-            monkeypatch.setenv("TRITON_INTERPRET", "1")
-            monkeypatch.setattr("triton.runtime.interpreter.range", run_time_range, raising=False)
-            monkeypatch.setattr(hopper, "is_hopper", lambda device: True)
-        elif torch.cuda.get_device_capability()[0] != 9:
-            pytest.skip("the kernel runs on Hopper")
+    def test_hoppers_copy_engine_reaches_them_all(self, activation):
         count, width = (900, 144) if ON_GPU else (300, 48)  # an expert has more than one tile
-        it = layer(count, hidden=272, width=width, activation=activation)
-        for matrices in it.first, it.second:
-            for matrix, place in zip(matrices, torch.stack(matrices).detach(), strict=True):
-                matrix.data = place
-            matrices.append(matrices.pop(0))
+        it = in_one_buffer(layer(count, hidden=272, width=width, activation=activation))
         with counting(hopper, ["activated_product", "product", "weight_gradients"]) as calls:
             check(it, "triton")
         assert calls == {"activated_product": 1, "product": 3, "weight_gradients": 2}
