@@ -29,12 +29,10 @@ def can_fuse(layer: Any) -> bool:
     modules = modules_of(layer)
     if len(modules) != 2 or not all(map(_is_known, modules)) or waits_of(modules) is None:
         return False
-    query, key = ((each.eps, each.zero_centered_gamma, each.weight.shape) for each in modules)
-    return (
-        query == key
-        and query[0] is not None
-        and query[2] == (layer.hidden_size_per_attention_head,)
-    )
+    query, key = modules
+    alike = (query.eps, query.zero_centered_gamma) == (key.eps, key.zero_centered_gamma)
+    fit = query.weight.shape == key.weight.shape == (layer.hidden_size_per_attention_head,)
+    return alike and fit and query.eps is not None
 
 
 def fused(layer: Any, joined: Tensor) -> HeadNorms | None:
@@ -52,12 +50,12 @@ def fused(layer: Any, joined: Tensor) -> HeadNorms | None:
 
 def _is_known(norm: Any) -> bool:
     kind = type(norm)
-    if kind not in (RMSNorm, TERMSNorm, getattr(sys.modules.get(_TE), "RMSNorm", None)):
+    home = _TE if kind is getattr(sys.modules.get(_TE), "RMSNorm", None) else __name__
+    if (home != _TE and kind not in (RMSNorm, TERMSNorm)) or "forward" in vars(norm):
         return False
-    if "forward" in vars(norm) or is_under_torch_fsdp(norm):
+    # A library may have replaced the class or a method, to train another kind of norm.
+    code = kind, kind.forward, getattr(kind, "op_forward", kind)
+    if not all(owner.is_own(each, home) for each in code):
         return False
-    # A library may have replaced the class's own, to train another kind of norm.
-    methods = (getattr(kind, name) for name in ("forward", "op_forward") if hasattr(kind, name))
-    if not all(owner.is_own(method, kind.__module__) for method in methods):
-        return False
-    return type(norm.weight) is torch.nn.Parameter and not hasattr(norm.weight, "__fsdp_param__")
+    sharded = is_under_torch_fsdp(norm) or hasattr(norm.weight, "__fsdp_param__")
+    return type(norm.weight) is torch.nn.Parameter and not sharded

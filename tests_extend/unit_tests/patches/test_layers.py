@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 import types
 from unittest import mock
 
@@ -38,7 +39,7 @@ from tests_extend.machine import DEVICE, ON_GPU
 from tests_extend.processes import run_code
 from tests_extend.unit_tests.common import DistributedTest
 
-ADD = "bias_dropout_add_fused_train"
+ADD, TE = "bias_dropout_add_fused_train", "transformer_engine.pytorch"
 # Five norms, each made again for its linear layer. The activations' backward makes their results.
 A_LLAMAS_CALLS = {
     "norm": 10,
@@ -249,6 +250,11 @@ class TestOneRank(DistributedTest):
         forward = kind.forward
         with mock.patch.object(kind, "forward", lambda norm, x: forward(norm, x + 1)):
             assert check(model, "the class's forward")["rotate"] == 8
+
+        theirs = type("RMSNorm", (kind,), {"forward": lambda norm, x: forward(norm, x + 1)})
+        model.decoder.layers[0].self_attention.q_layernorm.__class__ = theirs
+        with mock.patch.dict(sys.modules, {TE: types.SimpleNamespace(RMSNorm=theirs)}):
+            assert check(model, "a class in the place of Transformer Engine's")["rotate"] == 4
 
     def test_a_qk_norm_that_gets_a_hook_during_the_layers_forward_is_called_before_rotation(self):
         initialize_model_parallel()
