@@ -193,7 +193,7 @@ def _hopper_weight_gradients_kernel(
         top, left = line, column
         run, inside = _runs(top, left, HIDDEN, WIDTH, LINES, COLUMNS)
     # An eighth of the total a step, so that the operands never queue behind it for long.
-    steps_left = tl.minimum(4 + tl.arange(0, run.shape[0]) % 8, (end - start) // DEPTH)
+    steps_left = tl.minimum(1 + tl.arange(0, run.shape[0]) % 8, (end - start) // DEPTH)
 
     gradient = tl.zeros((LINES, COLUMNS), tl.float32)
     for first in range(start, end, DEPTH):

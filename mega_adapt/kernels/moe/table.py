@@ -4,6 +4,7 @@ A table lists distances from the matrix at the lowest address. It is looked up b
 distances at every call, so it cannot go stale when a tensor moves, and it keeps no tensor alive.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -27,17 +28,24 @@ _tables: dict[tuple[object, ...], Table] = {}
 _captured: dict[tuple[object, ...], Table] = {}  # a CUDA graph may read these at any time
 
 
+@functools.lru_cache(1024)  # with hundreds of experts, a layer's time is the host's
+def _from_the_lowest(addresses: tuple[int, ...]) -> tuple[int, tuple[int | None, ...]]:
+    """Its index, and each one's distance from it in bytes."""
+    origin = min(filter(None, addresses))
+    return addresses.index(origin), tuple(each - origin if each else None for each in addresses)
+
+
 def located(matrices: Sequence[Tensor | None]) -> tuple[Tensor, Table]:
     """The lowest matrix, and the table."""
     addresses = [0 if each is None else each.data_ptr() for each in matrices]
-    origin = min(filter(None, addresses))
-    lowest = cast(Tensor, matrices[addresses.index(origin)])
+    index, in_bytes = _from_the_lowest(tuple(addresses))
+    lowest = cast(Tensor, matrices[index])
     size = lowest.itemsize
-    distances = [(address - origin) // size if address else -UNIT for address in addresses]
-    key = lowest.device, *distances
+    key = lowest.device, size, in_bytes
     table = _captured.get(key) or _tables.get(key)
     capturing = lowest.is_cuda and torch.cuda.is_current_stream_capturing()
     if table is None:
+        distances = [-UNIT if each is None else each // size for each in in_bytes]
         facts = math.gcd(UNIT, *distances), max(distances)
         if capturing:  # a graph would read the host's memory again at each replay
             cells = [lowest.new_full((), each, dtype=torch.int64) for each in distances]

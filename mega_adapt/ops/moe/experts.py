@@ -1,5 +1,6 @@
 """All of a rank's experts as one operation: sort, two grouped products, and combine."""
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -120,6 +121,8 @@ class _Experts(torch.autograd.Function):
             ctx.save_for_backward(tokens, weights, before, *parameters)
             # Saved-tensor hooks hand back copies, which lack main_grad.
             ctx.parameters, ctx.sorting = parameters, sorting
+            uncopied = all(map(operator.is_, (*first, *second), parameters))
+            ctx.checked_at = list(map(Tensor.data_ptr, parameters)) if uncopied else None
         return kernels.combine(kernels.product(after, sorting, second, True), sorting.row_of_slot)
 
     @staticmethod
@@ -128,7 +131,8 @@ class _Experts(torch.autograd.Function):
         tokens, weights, before, *saved = ctx.saved_tensors
         sorting: Sorting = ctx.sorting
         kernels, upstream = kernels_for("moe", tokens), upstream.contiguous()
-        first, second = _matrices(saved, tokens, ctx.activation)
+        unmoved = ctx.checked_at == list(map(Tensor.data_ptr, saved))
+        first, second = _halves(saved) if unmoved else _matrices(saved, tokens, ctx.activation)
         _, for_tokens, for_weights, for_biases, *for_parameters = ctx.needs_input_grad
 
         def gradients(half: int, by_token: Tensor, by_row: Tensor) -> list[Tensor | None]:
