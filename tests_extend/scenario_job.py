@@ -41,7 +41,8 @@ MOE_FUSIONS = "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"
 
 
 def config_of(scenario):
-    options = {"num_layers": 4} | scenario.get("config", {}) | scenario.get(SIDE, {})
+    options = {"num_layers": 4, "bf16": True, "params_dtype": torch.bfloat16}
+    options |= scenario.get("config", {}) | scenario.get(SIDE, {})
     if not TE and "num_moe_experts" in options:
         # Our layers round otherwise than stock's, which would send some tokens to other experts.
         options["moe_router_topk"] = options["num_moe_experts"]
@@ -55,9 +56,7 @@ def config_of(scenario):
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        bf16=True,
-        params_dtype=torch.bfloat16,
-        pipeline_dtype=torch.bfloat16,
+        pipeline_dtype=options["params_dtype"],
         batch_p2p_comm=False,
         bias_activation_fusion=True,
         bias_dropout_fusion=True,
@@ -77,12 +76,6 @@ def weights_of(model):
             index = model.decoder.layers[int(found[1])].layer_number - 1
             name = f"layer {index - sum(other < index for other in skipped)} {found[2]}"
         yield name, weight
-
-
-def mean_gain(name, config):
-    """Larger QK norms would sharpen the softmax, which multiplies bf16's rounding on both sides."""
-    gain = 0.5 if re.search(r"\b[qk]_layernorm", name) else 1.0
-    return gain - config.layernorm_zero_centered_gamma
 
 
 def build(config):
@@ -107,7 +100,7 @@ def build(config):
         split = config.tensor_model_parallel_size > 1 and weight.dim() > 1
         shard = dist.get_rank() * (split or "experts" in name)
         draw = torch.Generator().manual_seed(zlib.crc32(f"{name}{shard}".encode()))
-        mean = mean_gain(name, config) if weight.dim() == 1 else 0
+        mean = weight.dim() == 1 and not config.layernorm_zero_centered_gamma
         weight.data.copy_(0.05 * torch.randn(weight.shape, generator=draw) + mean)
     return model
 
@@ -143,11 +136,12 @@ def train(scenario):
         bucket_size=200_000,
         **sharded | scenario.get("buckets", {}),
     )
-    ddp = distributed.DistributedDataParallel(config, buckets, Float16Module(config, model))
+    wrapped = Float16Module(config, model) if config.bf16 else model
+    ddp = distributed.DistributedDataParallel(config, buckets, wrapped)
     config.no_sync_func = ddp.no_sync
     adam = optimizer.OptimizerConfig(
-        bf16=True,
-        params_dtype=torch.bfloat16,
+        bf16=config.bf16,
+        params_dtype=config.params_dtype,
         **sharded | {"lr": 1e-4} | scenario.get("optimizer", {}),
     )
     stepper = optimizer.get_megatron_optimizer(adam, [ddp])

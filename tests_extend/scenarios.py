@@ -18,6 +18,8 @@ _VERIFIED_TOO = ("loss", "head", "verified")
 # otherwise to fp8.
 _NO_UPDATE = {"lr": 0.0}
 _FP8 = {"fp8": "hybrid", "fp8_recipe": "delayed"}
+# In bf16, stock's own gradients of these norms are 2 to 3% from fp32's, which would hide a fault.
+_QK_NORM = {"qk_layernorm": True, "bf16": False, "params_dtype": torch.float32}
 # Megatron draws the router's logits at random, so no rounding can send a token elsewhere.
 _MOE = {
     "num_moe_experts": 4,
@@ -32,9 +34,13 @@ _GRAPHED = _ALL_TO_ALL | {"moe_router_force_load_balancing": False, "moe_router_
 SCENARIOS = {
     "data-parallel": {"buckets": {"overlap_param_gather": True}},
     "qk-norm": {
-        "config": {"qk_layernorm": True, "layernorm_zero_centered_gamma": True},
+        "config": _QK_NORM | {"layernorm_zero_centered_gamma": True},
         "buckets": {"overlap_param_gather": True},
         "settings": ("loss", "verified"),
+    },
+    "qk-norm-in-shards": {
+        "config": _QK_NORM | {"tensor_model_parallel_size": 2, "sequence_parallel": True},
+        "settings": ("loss",),
     },
     "plain-optimizer": {
         "buckets": {"use_distributed_optimizer": False},
@@ -66,7 +72,7 @@ SCENARIOS = {
     },
     "sharded-and-shared-experts": {
         "config": _ALL_TO_ALL
-        | {"tensor_model_parallel_size": 2, "sequence_parallel": True, "qk_layernorm": True}
+        | {"tensor_model_parallel_size": 2, "sequence_parallel": True}
         | {"moe_shared_expert_intermediate_size": 128, "moe_shared_expert_overlap": True},
         "settings": ("loss",),
     },
