@@ -33,7 +33,8 @@ def draw_steps(paths: list[Path]) -> None:
     """Each row's speed against the TE stack's, from a file for each model."""
     reports = {report["model"]: report for report in map(json.loads, map(Path.read_text, paths))}
     figure = Figure(figsize=(11, 3.7), layout="constrained")
-    figure.suptitle("Training speed against Megatron with Transformer Engine (TE), on one GPU")
+    cards = " or ".join(sorted({report["device"].split()[1] for report in reports.values()}))
+    figure.suptitle(f"Training speed against Megatron with Transformer Engine (TE), on one {cards}")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     places = np.arange(len(reports))
     fastest = max(row["speed"] for report in reports.values() for row in report["rows"].values())
@@ -49,8 +50,7 @@ def draw_steps(paths: list[Path]) -> None:
         axes.axvline(1, color="black", linewidth=0.6, zorder=0)
         axes.set(xlim=(0, fastest * 1.12), xlabel="times the TE stack's speed, higher is better")
         axes.spines[["top", "right"]].set_visible(False)
-    cards = [report["device"].split()[1] for report in reports.values()]  # after "NVIDIA"
-    panels[0].set_yticks(places, list(map("{}, {}".format, reports, cards)))
+    panels[0].set_yticks(places, list(reports))
     panels[0].invert_yaxis()
     handles, _ = panels[0].get_legend_handles_labels()
     figure.legend(handles=handles, frameon=False, loc="outside lower center", ncols=2)
