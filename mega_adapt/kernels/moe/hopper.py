@@ -103,7 +103,7 @@ def _hopper_product_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Its programs stay too."""
+    """As above, one program on each multiprocessor takes tile after tile."""
     count = tl.load(tiles_used) * ((WIDTH + COLUMNS - 1) // COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)
     for work in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
