@@ -180,7 +180,7 @@ JOBS: dict[str, tuple[Callable[[Model], Job], list[str]]] = {
     "LayerNorm": (functools.partial(norm_job, rms=False), DENSE),
     "SwiGLU": (swiglu_job, DENSE),
     "rotary": (rotary_job, DENSE),
-    "QK-norm": (qk_norm_job, ["MoE-16"]),
+    "QK norm and rotary": (qk_norm_job, ["MoE-16"]),
 }
 
 
@@ -242,7 +242,6 @@ def compare(job: Job) -> dict[str, Any]:
 
 def main() -> None:
     parser = measure.options_parser(__doc__, peers=True)
-    parser.add_argument("--operations", nargs="+", choices=JOBS, default=list(JOBS))
     options = parser.parse_args()
     measure.require_gpu()
     importlib.import_module("megatron.core")  # first, or it would take a peer's files for a package
@@ -250,8 +249,7 @@ def main() -> None:
         sys.path.append(str(options.peers))
     results: dict[str, Any] = {}
     with torch.cuda.stream(torch.cuda.Stream()):  # a graph cannot be captured on the default one
-        for operation in options.operations:
-            job, names = JOBS[operation]
+        for operation, (job, names) in JOBS.items():
             for name in names:
                 print(f"{operation}, {name}: share of a copy's bandwidth, forward and backward")
                 figures = results.setdefault(operation, {})[name] = compare(job(MODELS[name]))
