@@ -30,7 +30,9 @@ def _tile(
 
 
 @triton.jit
-def _unit(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, RMS: tl.constexpr):  # type: ignore[no-untyped-def]
+def unit_of(
+    x: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, RMS: tl.constexpr
+) -> tl.tuple:
     if not RMS:
         x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
     inverse_deviation = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
@@ -59,7 +61,7 @@ def _norm_kernel(
     gain = tl.load(weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     if ZERO_CENTERED:
         gain += 1.0
-    unit, _ = _unit(values, inside, eps, WIDTH, RMS)
+    unit, _ = unit_of(values, inside, eps, WIDTH, RMS)
     result = unit * gain
     if bias is not None:
         result += tl.load(bias + column, mask=column < WIDTH, other=0.0).to(tl.float32)
@@ -105,7 +107,9 @@ def _norm_backward_kernel(
         next_values = _tile(x, row + step, column, rows, WIDTH)
         next_upstream = _tile(dy, row + step, column, rows, WIDTH)
         # A row past the end is zeros, and with an eps of 0 would put NaN in the weight's sum.
-        unit, inverse_deviation = _unit(values, inside, tl.where(row < rows, eps, 1.0), WIDTH, RMS)
+        unit, inverse_deviation = unit_of(
+            values, inside, tl.where(row < rows, eps, 1.0), WIDTH, RMS
+        )
         weight_sum += upstream * unit
         bias_sum += upstream
         scaled = upstream * gain

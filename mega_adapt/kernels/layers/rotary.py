@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import Launcher
+from .norm import unit_of
 from .options import HeadNorms, Norm, Rotation
 from .strides import contiguous, dense_rows
 
@@ -47,11 +48,6 @@ def _paired(  # type: ignore[no-untyped-def]
         partner = tl.where(column < ROTATED // 2, column + ROTATED // 2, column - ROTATED // 2)
         partners = tl.load(row + partner, mask=present & (column < ROTATED), other=0.0)
     return own, partners
-
-
-@triton.jit
-def _inverse_deviation(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
 
 
 @triton.jit(do_not_specialize=["tokens", "batch", "groups"])
@@ -155,15 +151,14 @@ def _rotary_kernel(
             others_gain = others_gain.to(tl.float32) + ZERO_CENTERED
             weight_sum = tl.zeros(gain.shape, tl.float32)
         if query_weight is not None and not BACKWARD:
-            inverse_deviation = _inverse_deviation(result, eps, WIDTH)
+            _, inverse_deviation = unit_of(result, inside, eps, WIDTH, True)
             result *= inverse_deviation * gain
             others *= inverse_deviation * others_gain
         if angles is not None:
             result = tl.where(column < ROTATED, result * cos + others * sin, result)
         if kept is not None:
             # A token past the end is zeros, and with an eps of 0 would put NaN in the sums.
-            inverse_deviation = _inverse_deviation(x, tl.where(present, eps, 1.0), WIDTH)
-            unit = x * inverse_deviation
+            unit, inverse_deviation = unit_of(x, inside, tl.where(present, eps, 1.0), WIDTH, True)
             weight_sum += result * unit
             result *= gain
             result -= unit * (tl.sum(result * unit, 1, keep_dims=True) / WIDTH)
