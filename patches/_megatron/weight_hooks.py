@@ -1,6 +1,5 @@
 """For code that reads a module's weights, and never calls the module."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -27,6 +26,6 @@ def wait_for_weights(waits: Waits) -> None:
         hook(module, ())
 
 
-@functools.lru_cache(256, typed=True)  # wrapt's proxy equals the function that it wraps
 def _is_megatrons(hook: Any) -> bool:
+    """Not cached: each module has a hook of its own, which holds the whole model."""
     return is_megatrons(hook) and is_megatrons(inspect.unwrap(hook))

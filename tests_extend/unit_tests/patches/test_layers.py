@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import sys
 import types
+import weakref
 from unittest import mock
 
 import mega_adapt
@@ -424,6 +425,10 @@ class TestTwoRanks(DistributedTest):
         with kernel_calls() as calls:
             assert_same({"logits": logits_of(ddp)}, {"logits": wanted})
         assert +calls == {"norm": 5, "activate": 2, "split_qkv": 2}
+        norm = model.decoder.layers[0].self_attention.q_layernorm
+        (hook,) = map(weakref.ref, norm._forward_pre_hooks.values())
+        ddp.disable_forward_pre_hook()
+        assert hook() is None, "we hold DDP's hook, and through it the model"
 
     def test_tensor_and_sequence_parallelism_with_accumulation_fusion(self):
         initialize_model_parallel(2)
