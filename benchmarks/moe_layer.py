@@ -1,6 +1,7 @@
 """Megatron's whole MoELayer under its DDP, forward and backward, on each stack with and without us.
 
-Each row has its own process, and the rows take turns on the GPU.
+Each row has its own process, and the rows take turns on the GPU. A row with +graphs replays the
+layer from a CUDA graph, which leaves out the host.
 """
 
 import collections
@@ -23,6 +24,7 @@ from benchmarks.rows import HELP, Row, read_row
 
 CALLS = 4  # in a short turn, as a step has microbatches
 FLOOR = "six dense products"
+ROWS = "te", "te+us", "pip+us", "pip+us+graphs"
 
 
 def preferences(experts: int, routing: str) -> Tensor:
@@ -77,8 +79,10 @@ def _built(model: Model, row: Row) -> Any:
     from benchmarks.trainer import config_of, fill_weights
 
     gc.collect()
+    if row.graphs:  # the default stream cannot be captured, and DDP's hooks remember theirs
+        torch.cuda.set_stream(torch.cuda.Stream())
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    config = config_of(model._replace(layers=1), row)
+    config = config_of(model._replace(layers=1), row._replace(graphs=False))
     spec = get_gpt_decoder_block_spec(config, row.has_te_flags).layer_specs[0]
     layer = build_module(spec, config=config, layer_number=1).mlp.cuda().bfloat16()
     fill_weights(layer)
@@ -86,6 +90,13 @@ def _built(model: Model, row: Row) -> Any:
         grad_reduce_in_fp32=True, overlap_grad_reduce=True, use_distributed_optimizer=True
     )
     return DistributedDataParallel(config, buckets, layer)
+
+
+def _replay_of(run: Callable[[], object]) -> Callable[[], object]:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+        run()
+    graph.replay()  # not timed
+    return graph.replay
 
 
 def take(model: Model, row: Row, routing: str, calls: int) -> dict[str, float]:
@@ -97,6 +108,10 @@ def take(model: Model, row: Row, routing: str, calls: int) -> dict[str, float]:
     tokens, upstream = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     tokens[..., 0] = 1  # which makes the router's first column a bias
     ddp.module.router.weight.data[:, 0] = preferences(model.experts, routing)
+
+    def both_ways() -> None:
+        ddp(tokens.detach().requires_grad_())[0].backward(upstream)
+
     with ddp.no_sync():
         resting = torch.cuda.memory_allocated()
         output = ddp(tokens.detach().requires_grad_())[0]
@@ -106,7 +121,7 @@ def take(model: Model, row: Row, routing: str, calls: int) -> dict[str, float]:
         del output
         resting = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        times = _timed(lambda: ddp(tokens.detach().requires_grad_())[0].backward(upstream), calls)
+        times = _timed(_replay_of(both_ways) if row.graphs else both_ways, calls)
     if row.features:
         measure.require_ran("MoELayer.forward")
     return times | {
@@ -138,7 +153,7 @@ def compare(
 
 def main() -> None:
     parser = measure.options_parser(__doc__)
-    parser.add_argument("--rows", nargs="+", default=["te", "te+us", "pip+us"], help=HELP)
+    parser.add_argument("--rows", nargs="+", default=ROWS, help=HELP)
     parser.add_argument("--rounds", type=int, default=5)
     long = "a long turn also brings the card to its power limit, as training does"
     parser.add_argument("--calls", nargs="+", type=int, default=[CALLS, 40], help=f"a turn; {long}")
@@ -146,6 +161,8 @@ def main() -> None:
     if min(options.rounds, *options.calls) < 1:
         parser.error("--rounds and --calls must be above 0")
     rows = [read_row(text) for text in options.rows]
+    if any(row.graphs and "moe" not in row.features for row in rows):
+        parser.error("+graphs needs +us: stock's layer waits for the GPU, and cannot be captured")
     measure.require_gpu()
     results = {}
     with Processes() as processes:

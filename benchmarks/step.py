@@ -33,8 +33,8 @@ def is_installed(row: Row) -> bool:
 
 
 def can_run(model: Model, row: Row) -> bool:
-    if refused := row.graphs and (model.experts or not row.has_te_flags):
-        print(f"  {row.name} is left out: a layer's graph needs TE's layer spec, and no MoE")
+    if refused := row.graphs and not (row.stack == "te" if model.experts else row.has_te_flags):
+        print(f"  {row.name} is left out: graphs need TE's layer spec, and with experts TE itself")
     return not refused
 
 
@@ -107,7 +107,7 @@ class Comparison:
             print(f"  {row.name} ran out of memory; trying {self.sizes[row]} tokens", flush=True)
             self.processes.replace(row)
             return self._call(function, row, *more)
-        if row.graphs:  # Megatron keeps a graphed model on the GPU for good
+        if row.graphs and not self.model.experts:  # Megatron's own graphs keep a model for good
             self.processes.replace(row)
         return result
 

@@ -23,6 +23,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
+from benchmarks import te_graphs
 from benchmarks.models import Model
 from benchmarks.rows import Row
 
@@ -51,6 +52,9 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
         options.update(moe_router_force_biased=-1.0)
     if row.graphs:
         options.update(cuda_graph_impl="local", cuda_graph_warmup_steps=1)
+    if row.graphs and model.experts:  # all that stock can capture: its experts wait for the GPU
+        parts = ["attn", "moe_router", "moe_preprocess"]
+        options.update(cuda_graph_impl="transformer_engine", cuda_graph_modules=parts)
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden,
@@ -121,7 +125,8 @@ class Trainer:
             use_distributed_optimizer=True,
             check_for_nan_in_grad=row.nan_check,
         )
-        self.ddp = DistributedDataParallel(config, buckets, Float16Module(config, gpt))
+        with te_graphs.stream_for_ddp(config):
+            self.ddp = DistributedDataParallel(config, buckets, Float16Module(config, gpt))
         config.no_sync_func = self.ddp.no_sync
         # So small a rate that the experts' loads stay as they are while a row is timed.
         adam = OptimizerConfig(
@@ -131,10 +136,15 @@ class Trainer:
         shape = model.tokens // microbatch, microbatch // model.sequence, model.sequence + 1
         draw = torch.Generator().manual_seed(0)
         self.batches = torch.randint(model.vocabulary, shape, generator=draw).cuda().unbind()
+        self.has_stepped, self.graphs = False, None
 
     def step(self, microbatches: int | None = None) -> tuple[float, float]:
         """The mean loss and the gradient's norm. The GPU may still be updating the weights."""
         batches = self.batches[:microbatches]
+        rows, sequence = batches[0][:, 1:].shape
+        if te_graphs.are_on(self.config) and self.has_stepped and not self.graphs:
+            self.graphs = te_graphs.capture(self.ddp, self.optimizer, sequence, rows, len(batches))
+        self.has_stepped = True
         self.ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
         losses = get_forward_backward_func()(
@@ -142,8 +152,8 @@ class Trainer:
             data_iterator=iter(batches),
             model=self.ddp,
             num_microbatches=len(batches),
-            seq_length=batches[0].size(1) - 1,
-            micro_batch_size=batches[0].size(0),
+            seq_length=sequence,
+            micro_batch_size=rows,
         )
         _, norm, _ = self.optimizer.step()
         return torch.stack(losses).mean().item(), float(norm)
@@ -165,6 +175,8 @@ class Trainer:
     def close(self) -> None:
         """Lets go of what Megatron's globals would keep on the GPU."""
         self.config.no_sync_func = None
+        if self.graphs:
+            self.graphs.delete_cuda_graphs()
         parallel_state.get_global_memory_buffer().buffer.clear()
         if self.config.num_moe_experts and hasattr(moe_utils, "RandomSTEShared"):
             moe_utils.RandomSTEShared._cache.clear()  # the next model may have more experts

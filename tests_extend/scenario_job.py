@@ -35,6 +35,8 @@ from megatron.core.transformer import TransformerConfig, cuda_graphs, transforme
 from megatron.core.transformer.module import Float16Module  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 
+from benchmarks import te_graphs  # noqa: E402
+
 VOCAB_SIZE, LENGTH, ROWS, MICROBATCHES, STEPS = 512, 64, 2, 2, 3
 FUSIONS = "apply_rope_fusion", "persist_layer_norm", "gradient_accumulation_fusion"
 MOE_FUSIONS = "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"
@@ -80,8 +82,8 @@ def weights_of(model):
 
 def build(config):
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, TE)
-    if getattr(config, "cuda_graph_modules", None):  # only this class graphs a part of an MoE
-        for layer in spec.layer_specs:
+    if config.cuda_graph_impl == "local" and getattr(config, "cuda_graph_modules", None):
+        for layer in spec.layer_specs:  # only this class graphs a part of an MoE
             layer.module = transformer_layer.MoETransformerLayer
     mtp = config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, TE)
     model = GPTModel(
@@ -125,7 +127,7 @@ def forward_step(data, model):
 
 def train(scenario):
     config = config_of(scenario)
-    graphs = config.cuda_graph_impl == "local"
+    graphs = config.cuda_graph_impl != "none"
     tensor_parallel.model_parallel_cuda_manual_seed(0, te_rng_tracker=graphs, force_reset_rng=True)
     model = build(config)
     sharded = {"use_distributed_optimizer": True}
@@ -137,7 +139,8 @@ def train(scenario):
         **sharded | scenario.get("buckets", {}),
     )
     wrapped = Float16Module(config, model) if config.bf16 else model
-    ddp = distributed.DistributedDataParallel(config, buckets, wrapped)
+    with te_graphs.stream_for_ddp(config):
+        ddp = distributed.DistributedDataParallel(config, buckets, wrapped)
     config.no_sync_func = ddp.no_sync
     adam = optimizer.OptimizerConfig(
         bf16=config.bf16,
@@ -147,6 +150,10 @@ def train(scenario):
     stepper = optimizer.get_megatron_optimizer(adam, [ddp])
     data, steps = batches(), []
     for step in range(STEPS):
+        if step == 1 and te_graphs.are_on(config):
+            if SIDE == "ours":
+                forget_what_ran()  # what counts is what the graphs hold
+            captured = te_graphs.capture(ddp, stepper, LENGTH, ROWS, MICROBATCHES)
         ddp.zero_grad_buffer()
         stepper.zero_grad()
         losses = get_forward_backward_func()(
@@ -166,7 +173,9 @@ def train(scenario):
         steps.append({"losses": losses, "gradients": gradients, "norm": float(stepper.step()[1])})
     if buckets.overlap_param_gather:
         ddp.disable_forward_pre_hook()
-    if graphs:
+    if te_graphs.are_on(config):
+        captured.delete_cuda_graphs()
+    elif graphs:
         layer = model.decoder.layers[0]
         manager = getattr(layer, "cudagraph_manager_router", None) or layer.cudagraph_manager
         assert manager.cudagraph_runners[0].cudagraph_created

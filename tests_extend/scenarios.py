@@ -30,6 +30,7 @@ _MOE = {
 _ALL_TO_ALL = _MOE | {"moe_token_dispatcher_type": "alltoall"}
 # A graph's warm-up would take draws of its own, so here each token goes to every expert.
 _GRAPHED = _ALL_TO_ALL | {"moe_router_force_load_balancing": False, "moe_router_topk": 4}
+_TE_GRAPHS = {"cuda_graph_impl": "transformer_engine", "cuda_graph_warmup_steps": 1}
 
 SCENARIOS = {
     "data-parallel": {"buckets": {"overlap_param_gather": True}},
@@ -110,6 +111,28 @@ SCENARIOS = {
     "cpu-offloading": {
         "config": {"cpu_offloading": True, "cpu_offloading_num_layers": 2},
         "ours": {"num_layers": 5, "noop_layers": "1"},
+    },
+    "engines-graphs": {
+        "config": _TE_GRAPHS,
+        "buckets": {"overlap_param_gather": True},
+        "ours": {"num_layers": 5, "noop_layers": "1"},
+    },
+    "engines-graphs-of-routers": {
+        "config": _GRAPHED
+        | _TE_GRAPHS
+        | {"cuda_graph_modules": ["attn", "moe_router", "moe_preprocess"]},
+        "buckets": {"overlap_param_gather": True},
+        "settings": ("loss",),
+    },
+    "engines-graphs-beside-experts": {
+        "config": _GRAPHED | _TE_GRAPHS | {"cuda_graph_modules": ["attn"]},
+        "settings": ("loss",),
+    },
+    "engines-graphs-of-experts": {
+        "config": _GRAPHED,
+        "buckets": {"overlap_param_gather": True},
+        "ours": _TE_GRAPHS,
+        "settings": ("loss",),
     },
     # Last, since Megatron's graphs leave the process on a stream of their own.
     "cuda-graphs": {"config": {"cuda_graph_impl": "local"}},

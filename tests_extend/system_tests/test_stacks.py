@@ -59,7 +59,7 @@ def patches_due(stack, name, through, rank):
     loss = "te_parallel_cross_entropy" if stack == "te" else "fused_vocab_parallel_cross_entropy"
     if through != "their-loss" and (rank == 1 or "pipeline" not in name):
         due.add("GPTModel._postprocess" if through == "head" else loss)
-    if "noop_layers" in SCENARIOS[name].get("ours", {}):
+    if "noop_layers" in SCENARIOS[name].get("ours", {}) and "graphs" not in name:
         due.add("TransformerBlock._build_layers")
     if SCENARIOS[name].get("config", {}).get("qk_layernorm"):
         due.add("Attention.forward")  # only if our kernel takes the norms too
@@ -88,4 +88,6 @@ def test_losses_and_gradients_are_stocks(results, stack, name, through):
             assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-3)
             assert ours["norm"] == pytest.approx(stock["norm"], rel=1e-2)
             assert whole < later
-            assert step or {weight: gap for weight, gap in each.items() if not gap < first} == {}
+            if not step or "graphs" in name:  # graphs are not replayed in the first step
+                limit = later if step else first
+                assert {weight: gap for weight, gap in each.items() if not gap < limit} == {}
