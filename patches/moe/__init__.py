@@ -7,6 +7,7 @@ from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
     from . import layer as _layer
+    from . import partial_graphs as _partial_graphs
     from . import router_gating as _router_gating
 
 MOE = Feature(
@@ -21,6 +22,15 @@ MOE = Feature(
             needs=("self", "hidden_states", "intermediate_tensors", "padding_mask"),
             knows=("input_ids", "packed_seq_params", "replay_topk_idx"),
             reads=("attn_tp_group", "moe_layer_recompute"),
+        ),
+        Patch(
+            "TEPartialCaptureMoEMixin._te_cuda_graph_resume",
+            ("megatron.core.transformer.moe.moe_layer_mixins",),
+            _partial_graphs.with_a_whole_pass,
+            mode="watch",
+            needs=("self", "cuda_graph_output", "padding_mask"),
+            knows=("packed_seq_params",),
+            optional=True,  # from 0.21
         ),
         Patch(
             "router_gating_linear",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from ..layers.serving import is_traced, megatron
-from . import exchange, stock_cases
+from . import exchange, partial_graphs, stock_cases
 from .local_experts import LocalExperts
 from .router import route
 
@@ -22,7 +22,12 @@ def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., A
         padding_mask: Tensor | None,
         **routing: Any,
     ) -> Any:
-        experts = None if is_traced(record) else _served(self, hidden_states, intermediate_tensors)
+        if is_traced(record):
+            return original(self, hidden_states, intermediate_tensors, padding_mask, **routing)
+        if partial_graphs.end_before(self) and record.takes():
+            return [hidden_states]
+        experts = _served(self, hidden_states, intermediate_tensors)
+        partial_graphs.remember(self, experts is not None)
         if experts is None:
             return original(self, hidden_states, intermediate_tensors, padding_mask, **routing)
         if padding_mask is not None:

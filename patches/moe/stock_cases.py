@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 from ..layers.serving import megatron
+from . import partial_graphs
 from .authors import other_class, replaced
 
 _DISPATCHERS = ("MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher")
@@ -44,7 +45,7 @@ _OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
 
 def why_stock(layer: Any, intermediate_tensors: Any) -> str | None:
     config, dispatcher = layer.config, layer.token_dispatcher
-    if intermediate_tensors is not None or _is_graphed_in_parts(layer):
+    if intermediate_tensors is not None or layer.fwd_execution_map != _WHOLE_PASS:
         return "Megatron's partial CUDA graphs run the layer's stages one by one"
     if layer.training and config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         return "Megatron refuses tensor parallelism without sequence parallelism"
@@ -60,17 +61,8 @@ def why_stock(layer: Any, intermediate_tensors: Any) -> str | None:
         or replaced(dispatcher, _DISPATCHER_STAGES)
         or replaced(megatron("transformer.moe.token_dispatcher"), _PERMUTATIONS)
         or _may_exceed_top_k(layer)
+        or partial_graphs.why_stock(layer)
     )
-
-
-def _is_graphed_in_parts(layer: Any) -> bool:
-    config = layer.config
-    if layer.fwd_execution_map != _WHOLE_PASS:
-        return True
-    if config.cuda_graph_impl != "transformer_engine":
-        return False
-    parts = getattr(config, "cuda_graph_modules", None) or config.cuda_graph_scope or ()
-    return any("moe_" in str(part) for part in parts)
 
 
 @functools.cache

@@ -63,6 +63,8 @@ def patches_due(stack, name, through, rank):
         due.add("TransformerBlock._build_layers")
     if SCENARIOS[name].get("config", {}).get("qk_layernorm"):
         due.add("Attention.forward")  # only if our kernel takes the norms too
+    if name == "engines-graphs-of-routers":
+        due |= {"MoELayer.forward", "TEPartialCaptureMoEMixin._te_cuda_graph_resume"}
     if "expert" in name:
         due |= {"TopKRouter.routing", "MoELayer.forward"}
     return due
