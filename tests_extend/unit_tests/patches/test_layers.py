@@ -409,10 +409,15 @@ class TestTwoRanks(DistributedTest):
                 torch.testing.assert_close(apply_rotary_pos_emb(x, angles, **options), wanted)
             assert calls == {"packed_positions": 1, "rotate": 1}
 
-    def test_qk_norms_weights_are_awaited_under_overlap_param_gather(self):
+    @pytest.mark.parametrize("hooked_rank", [None, 1])
+    def test_qk_norms_weights_are_awaited_under_overlap_param_gather(self, hooked_rank):
         initialize_model_parallel()
         model = model_of(**QK_NORM)
         wanted = logits_of(model).detach()
+        if hooked := dist.get_rank() == hooked_rank:  # it calls the norms, and the other does not
+            model.decoder.layers[1].self_attention.k_layernorm.register_forward_hook(
+                lambda *_: None
+            )
         buckets = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             overlap_grad_reduce=True,
@@ -424,7 +429,8 @@ class TestTwoRanks(DistributedTest):
             bucket.param_data.chunk(2)[1 - dist.get_rank()].zero_()
         with kernel_calls() as calls:
             assert_same({"logits": logits_of(ddp)}, {"logits": wanted})
-        assert +calls == {"norm": 5, "activate": 2, "split_qkv": 2}
+        apart = {"norm": 7, "rotate": 2} if hooked else {}
+        assert +calls == {"norm": 5, "activate": 2, "split_qkv": 2} | apart
         norm = model.decoder.layers[0].self_attention.q_layernorm
         (hook,) = map(weakref.ref, norm._forward_pre_hooks.values())
         ddp.disable_forward_pre_hook()
