@@ -8,6 +8,7 @@ from unittest import mock
 import mega_adapt
 import pytest
 import torch
+from megatron.core.transformer import TransformerConfig
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import kernel_kinds, step, step_report, turns
@@ -45,6 +46,9 @@ class TestTrainer(DistributedTest):
         assert with_te_flags.config.transformer_impl == "transformer_engine"
         assert with_te_flags.step() == pytest.approx(whole, rel=2e-3)
 
+    @pytest.mark.skipif(
+        not hasattr(TransformerConfig, "moe_router_force_biased"), reason="needs megatron-core 0.17"
+    )
     def test_skewed_routing_has_a_busy_expert_and_even_routing_has_none(self):
         initialize_model_parallel()
         model, busiest = TINY._replace(layers=1, experts=16, top_k=2, microbatch=1024), {}
