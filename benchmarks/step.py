@@ -115,7 +115,8 @@ class Comparison:
 def compare(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Figures]]]:
     with Processes() as processes:
         first = WITH_ROUTINGS[options.models[0]]
-        rivals = {row.rival: row for row in options.rows if not row.graphs}
+        lasting = (r for r in options.rows if not r.graphs or (first.experts and r.stack == "te"))
+        rivals = {row.rival: row for row in lasting}
         for rehearsal in [processes.call(turns.rehearse, first, row) for row in rivals.values()]:
             rehearsal.result()
         comparisons = {}
