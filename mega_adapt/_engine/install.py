@@ -1,7 +1,7 @@
 """Checks one patch against its target, and puts it in place."""
 
 import inspect
-from types import ModuleType
+from types import ClassMethodDescriptorType, ModuleType
 from typing import NamedTuple
 
 from . import fingerprint, lookup, owner, references, stand_in
@@ -32,7 +32,8 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
     if in_framework and (reason := fingerprint.mismatch(record.patch, module.__name__)):
         raise Unfit(reason)
     name = record.patch.name.rpartition(".")[2]
-    held = getattr(parent, name) if isinstance(original, classmethod) else original
+    of_class = isinstance(original, classmethod | ClassMethodDescriptorType)
+    held = getattr(parent, name) if of_class else original
     foreign = late and not owner.is_own(held, module.__name__)
     if foreign and record.feature.swaps:
         return Verdict(late, taken=True)

@@ -2,9 +2,10 @@
 
 import functools
 import gc
+import inspect
 import sys
 from collections.abc import Iterable
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from . import lookup
@@ -26,6 +27,8 @@ def author(value: Any) -> str:
         return author(value.__wrapped__)
     if type(value) is MethodType and author(value.__func__) == "torch.autograd.function":
         return author(value.__self__)  # an autograd function's `apply`
+    if type(value) is BuiltinMethodType and inspect.isclass(value.__self__):
+        return author(value.__self__)  # the same, where torch has it in C
     if type(value) in (MethodType, staticmethod, classmethod):
         return author(value.__func__)
     if type(value) is FunctionType:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import ModuleType
+from types import ClassMethodDescriptorType, ModuleType
 from typing import Any
 
 from .patch import Patch
@@ -17,6 +17,12 @@ def for_target(original: Any, record: Record) -> Any:
     """A plain function, as wrapt's proxies hide from torch.compile and cannot be pickled."""
     if isinstance(original, staticmethod | classmethod):
         return type(original)(for_target(original.__func__, record))
+    if isinstance(original, ClassMethodDescriptorType):  # one in C, as `apply` is in torch 2.14
+        return classmethod(_for_callable(original, record))
+    return _for_callable(original, record)
+
+
+def _for_callable(original: Any, record: Record) -> Any:
     replacement = record.patch.wrapper(original, record)
     if not callable(replacement):
         raise TypeError(f"the wrapper returned {replacement!r} in place of a function")

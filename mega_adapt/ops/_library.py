@@ -64,7 +64,7 @@ def step(
 @torch.compiler.assume_constant_result
 def _place_of(group: Group) -> int:
     """New for each traced call, so the compiler never merges two that look alike."""
-    _groups.append(group)
+    _groups.append(getattr(group, "real_obj", group))  # torch 2.14 traces with a stand-in
     return len(_groups) - 1
 
 

@@ -4,6 +4,7 @@ import sys
 
 import mega_adapt
 import pytest
+from mega_adapt._engine import owner
 from mega_adapt._engine.process import PROCESS
 
 from tests_extend.processes import write_files
@@ -19,6 +20,7 @@ LIBRARY = """
         @classmethod
         def bound(cls, x): return x
     class Derived(Base): pass
+    class Number(int): pass
 """
 
 
@@ -55,6 +57,14 @@ def test_it_reaches_every_importer_once(package, imported_first):
     assert twice(5) == 11
     assert pickle.loads(pickle.dumps(twice)) is twice
     assert [(r.state, r.ran) for r in user_rows()] == [("active", True)]
+
+
+def test_a_class_method_written_in_c_belongs_to_its_class_and_gets_it(package):
+    """As an autograd function's `apply` is in torch 2.14."""
+    number = importlib.import_module(f"{package}.lib").Number
+    assert owner.author(number.from_bytes) == f"{package}.lib"
+    mega_adapt.register_patch(f"{package}.lib:Number.from_bytes", plus_one)
+    assert (number.from_bytes(b"\x05"), int.from_bytes(b"\x05")) == (6, 5)
 
 
 def test_patches_stack_in_order_until_someone_displaces_them(package):

@@ -1,11 +1,13 @@
 """torch.compile and CUDA graphs."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt import ops
+from mega_adapt.ops._collectives import ALL_GATHER
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests_extend.heads import (
@@ -53,6 +55,17 @@ class TestGraphs(DistributedTest):
                 actual = differentiate(functools.partial(compiled, target=target), mine, upstream)
             assert all(map(torch.equal, actual, eager))
         assert counter.frame_count == 2  # the first size, then any size
+
+    def test_a_compiled_loss_gathers_on_the_group_of_each_call(self):
+        ranks = range(dist.get_world_size())
+        groups = [dist.new_group(ranks) for _ in range(2)]
+        compiled = torch.compile(ops.cross_entropy, fullgraph=True, backend="aot_eager")
+        logits, target, _ = problem(4, 64)
+        with mock.patch.object(dist, ALL_GATHER, wraps=getattr(dist, ALL_GATHER)) as gather:
+            for group in groups * 2:
+                compiled(shard(logits, group), target, group=group)
+        used = [call.kwargs["group"] for call in gather.call_args_list]
+        assert used == (groups * 2 if len(ranks) > 1 else [])
 
     def test_the_head_compiles_whole_for_one_two_and_many_chunks(self):
         group = dist.group.WORLD
