@@ -13,6 +13,8 @@ ON_RELEASES := sh scripts/test_releases.sh $(BIN)/python
 
 # Every test process imports torch, so what it imports is compiled once, on first use.
 unexport PYTHONDONTWRITEBYTECODE
+# Megatron builds an extension. In a shared folder, torch 2.11 waits forever on 2.14's lock file.
+export TORCH_EXTENSIONS_DIR := $(abspath $(VENV))/torch_extensions
 
 .PHONY: demo test test-all parity test-oldest releases torches test-oldest-torch test-newest-torch lint bench clean
 
