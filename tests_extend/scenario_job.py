@@ -191,6 +191,14 @@ def train_ours(scenario, settings):
     return steps, [row.target.partition(":")[2] for row in mega_adapt.status() if row.ran]
 
 
+def forget_aux_losses():
+    """Stock's tracker keeps the size of the first model, and MTP adds a layer."""
+    if hasattr(moe_utils, "get_moe_metrics_tracker"):
+        moe_utils.get_moe_metrics_tracker().metrics.clear()
+    else:
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()
+
+
 def run(scenario):
     sizes = ("tensor", "pipeline", "expert")
     layout = {f"{kind}_model_parallel_size" for kind in sizes} & scenario.get("config", {}).keys()
@@ -198,6 +206,7 @@ def run(scenario):
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(**dict.fromkeys(layout, 2))
     if SIDE == "stock":
+        forget_aux_losses()
         return train(scenario)
     return {name: train_ours(scenario, SETTINGS[name]) for name in settings_of(scenario)}
 
