@@ -11,7 +11,8 @@ FEATURES = (
 HELP = (
     f"a stack ({' or '.join(STACKS)}), then any of: +us; +FEATURE, for that feature of ours "
     f"alone ({', '.join(FEATURES)}); +head=MIB, with +us; +no-check, without the NaN check; "
-    "+graphs, with Megatron's CUDA graphs; +fused-qkv, with its fused_single_qkv_rope"
+    "+graphs, with Megatron's CUDA graphs, or TE's on an MoE model; +fused-qkv, with Megatron's "
+    "fused_single_qkv_rope"
 )
 
 
