@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ..._engine import Record
@@ -37,6 +38,15 @@ def _is_capturing(layer: Any) -> bool:
     return layer.training and megatron("transformer.cuda_graphs").is_graph_capturing()
 
 
+def _routes_with_other_ranks(layer: Any) -> bool:
+    config, groups = layer.config, (layer.router.tp_cp_group, layer.token_dispatcher.tp_ep_group)
+    return (
+        any(dist.get_world_size(group) > 1 for group in groups)
+        or "global_aux_loss" in config.moe_router_load_balancing_type
+        or config.dynamic_context_parallel
+    )
+
+
 def why_stock(layer: Any) -> str | None:
     config = layer.config
     if not _are_on(config):
@@ -48,6 +58,10 @@ def why_stock(layer: Any) -> str | None:
             return f"{name} is set, with CUDA graphs of moe_router"
     if config.recompute_granularity == "selective" and "layernorm" in config.recompute_modules:
         return "norms are recomputed, with CUDA graphs of moe_router"
+    # A warm-up repeats the graph's part alone. If a hook gave one rank stock's graph, that rank
+    # would wait in collectives that the others never reach.
+    if _routes_with_other_ranks(layer):
+        return "routing involves other ranks, with CUDA graphs of moe_router"
     if _is_capturing(layer) or not layer.te_cuda_graph_tensor_store.is_empty():
         return "the graph holds stock's router, as we did not serve the step before its capture"
     # The layer is called in the graph and again after it, so a change to its input would double.

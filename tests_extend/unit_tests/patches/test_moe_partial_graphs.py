@@ -59,7 +59,7 @@ def stocks(layer, ddp):
 
 
 class TestPartialGraphs(DistributedTest):
-    layout = Layout(ep=2)
+    layout = Layout()
 
     @pytest.mark.parametrize("parts", [BOTH[:1], BOTH])
     def test_the_graph_of_a_served_layer_ends_before_it(self, parts):
@@ -97,6 +97,24 @@ class TestPartialGraphs(DistributedTest):
         found, handed = replayed(layer, ddp)
         assert (handed > 1, not status_of(FORWARD).ran) == (hooked, hooked)
         assert_same(found, wanted)
+
+    @pytest.mark.parametrize(
+        ("layout", "balancing"),
+        [
+            (Layout(ep=2), "aux_loss"),
+            (Layout(tp=2), "aux_loss"),
+            (Layout(expert_tp=2), "aux_loss"),
+            (Layout(), "global_aux_loss"),
+        ],
+    )
+    def test_ranks_that_route_together_all_capture_stocks_graph(self, layout, balancing):
+        initialize_model_parallel(**layout.sizes)
+        layer, ddp = graphed(layout, moe_router_load_balancing_type=balancing)
+        if torch.distributed.get_rank() == 1:
+            layer.experts.register_forward_hook(lambda *_: None)
+        one_pass(layer, ddp)
+        assert replayed(layer, ddp)[1] > 1
+        assert "routing involves other ranks" in status_of(FORWARD).reason
 
     def test_a_change_to_the_layers_input_is_made_once(self):
         initialize_model_parallel(**self.layout.sizes)
