@@ -53,8 +53,8 @@ def run(it, fusion=False):
     return run_experts(*given, fusion, it.biases, it.rows)
 
 
-def expected(it):
-    """The output, and then the gradient of each of `leaves`."""
+def in_float64(it):
+    """The output, and the copies of `leaves` that it is made from."""
     inputs = [each.detach().double().requires_grad_() for each in leaves(it)]
     tokens, weights, *matrices = inputs
     function, gated, clamp, offset = it.activation
@@ -71,6 +71,12 @@ def expected(it):
         activated = FUNCTIONS[function](a) * (b + offset)
         rows = (activated @ second.t() + outer) * weights[token, slot, None]
         output = output.index_add(0, token, rows)
+    return output, inputs
+
+
+def expected(it):
+    """The output, and then the gradient of each of `leaves`."""
+    output, inputs = in_float64(it)
     return [output.detach(), *torch.autograd.grad(output, inputs, it.upstream.double())]
 
 

@@ -46,7 +46,8 @@ def tensor_without_memory(cls: Any, shape: Any, dtype: torch.dtype, device: torc
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+    """On the gradient that arrives, or on `.grad` once that has been added to it."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...kernels.internals import assert_on_device, bare_apply
+from ...kernels.moe import in_torch
 from ...kernels.moe.options import Activation, Sorting
 from .._device import FLOAT_TYPES, kernels_for
+from .._second_order import differentiable_gradients
 from .sorting import sort_by_expert
 from .weight_gradients import deliver
 
@@ -118,7 +119,7 @@ class _Experts(torch.autograd.Function):
             tokens, weights, sorting, first, biases, ctx.activation, keep
         )
         if keep:
-            ctx.save_for_backward(tokens, weights, before, *parameters)
+            ctx.save_for_backward(tokens, weights, before, biases, *parameters)
             # Saved-tensor hooks hand back copies, which lack main_grad.
             ctx.parameters, ctx.sorting = parameters, sorting
             uncopied = all(map(operator.is_, (*first, *second), parameters))
@@ -126,9 +127,10 @@ class _Experts(torch.autograd.Function):
         return kernels.combine(kernels.product(after, sorting, second, True), sorting.row_of_slot)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, weights, before, *saved = ctx.saved_tensors
+        tokens, weights, before, biases, *saved = ctx.saved_tensors
+        if torch.is_grad_enabled():  # under `create_graph`
+            return None, *_with_a_graph(ctx, (tokens, weights, biases, *saved), upstream)
         sorting: Sorting = ctx.sorting
         kernels, upstream = kernels_for("moe", tokens), upstream.contiguous()
         unmoved = ctx.checked_at == list(map(Tensor.data_ptr, saved))
@@ -158,6 +160,24 @@ class _Experts(torch.autograd.Function):
 
 
 _apply = bare_apply(_Experts)
+
+
+def _with_a_graph(ctx: Any, inputs: tuple[Any, ...], upstream: Tensor) -> list[Tensor | None]:
+    if ctx.fusion and any(hasattr(each, "main_grad") for each in ctx.parameters):
+        raise RuntimeError(
+            "With gradient_accumulation_fusion, Megatron's DDP drops the weights' gradients that "
+            "a second derivative gives. Turn the fusion off to use create_graph=True."
+        )
+    sorting, activation = ctx.sorting, ctx.activation
+
+    def in_a_loop(tokens: Tensor, weights: Tensor, biases: Any, *matrices: Tensor) -> Tensor:
+        first, second = _halves(matrices)
+        after, _ = in_torch.activated_product(
+            tokens, weights, sorting, first, biases, activation, False
+        )
+        return in_torch.combine(in_torch.product(after, sorting, second, True), sorting.row_of_slot)
+
+    return differentiable_gradients(in_a_loop, inputs, ctx.needs_input_grad[1:], upstream)
 
 
 def _sums_by_expert(rows: Tensor, sorting: Sorting) -> Tensor:

@@ -17,6 +17,7 @@ from tests_extend.experts import (
     assert_near,
     check,
     expected,
+    in_float64,
     kernel_calls,
     layer,
     leaves,
@@ -366,6 +367,21 @@ class TestMainGrad:
         wanted[1] *= 3
         assert_main_grads(it, wanted)
 
+    def test_a_post_accumulate_hook_masks_the_true_gradient(self, fusion):
+        it = layer()
+        fired = as_ddp_does(it)
+
+        def mask(matrix):
+            matrix.grad[::2] = 0
+
+        it.second[0].register_post_accumulate_grad_hook(mask)
+        for _ in range(2):
+            run(it, fusion).backward(it.upstream)
+        wanted = [2 * each for each in expected(it)[3:]]
+        wanted[3][::2] = 0
+        assert len(fired) == 12
+        assert_main_grads(it, wanted)
+
     def test_a_hook_that_comes_after_the_first_microbatch_loses_nothing(self, fusion):
         it, seen = layer(), []
         as_ddp_does(it)
@@ -385,6 +401,34 @@ class TestMainGrad:
         ).backward(it.upstream)
         assert len(set(fired)) == 2
         assert_main_grads(it, expected(it)[3:])
+
+
+class TestSecondDerivative:
+    @pytest.mark.parametrize("curved", [False, True])
+    @pytest.mark.slow_when_interpreted
+    def test_a_gradient_penalty_reaches_every_input(self, kernels, curved):
+        it = layer(dtype=torch.float32)
+        it.chosen[it.chosen == 1] = 2
+        it.biases = [
+            [torch.randn_like(matrix[:, 0]).requires_grad_() for matrix in matrices]
+            for matrices in (it.first, it.second)
+        ]
+
+        def of_the_penalty(output, inputs):
+            loss = ((output.sin() if curved else output) * it.upstream).sum()
+            gradients = torch.autograd.grad(loss, inputs, create_graph=True)
+            return torch.autograd.grad(loss + sum(g.square().sum() for g in gradients), inputs)
+
+        wanted = of_the_penalty(*in_float64(it))
+        for pair in zip(of_the_penalty(run(it), leaves(it)), wanted, strict=True):
+            assert_near(*pair, torch.float32)
+
+    def test_it_is_refused_where_megatrons_fusion_would_drop_it(self):
+        it = layer()
+        as_ddp_does(it)
+        with pytest.raises(RuntimeError, match="gradient_accumulation_fusion"):
+            torch.autograd.grad(run(it, fusion=True), it.tokens, it.upstream, create_graph=True)
+        assert all((matrix.main_grad == 1).all() for matrix in leaves(it)[2:])
 
 
 class TestMainGradWithoutFusion:

@@ -77,9 +77,10 @@ def test_a_tensor_without_memory_gets_the_operators():
 
 def test_seeing_a_tensors_hooks():
     tensor = torch.zeros(4, requires_grad=True)
-    with tensor.register_hook(print):
-        assert internals.has_gradient_hooks(tensor)
-    assert not internals.has_gradient_hooks(tensor)
+    for register in tensor.register_hook, tensor.register_post_accumulate_grad_hook:
+        with register(print):
+            assert internals.has_gradient_hooks(tensor)
+        assert not internals.has_gradient_hooks(tensor)
 
 
 def test_hooks_on_saved_tensors_are_seen():
