@@ -1,5 +1,7 @@
 """The `optimizer` feature: a step in two passes, and checkpoints that resume on either stack."""
 
+import functools
+
 from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
@@ -9,6 +11,9 @@ with deferred_imports(__name__):  # they import torch
 _PLAIN = ("megatron.core.optimizer.optimizer",)
 _DISTRIBUTED = ("megatron.core.optimizer.distrib_optimizer",)
 
+# They watch every call, since all ranks check a loaded state together.
+_load = functools.partial(Patch, mode="watch")
+
 OPTIMIZER = Feature(
     "optimizer",
     swaps=True,
@@ -17,16 +22,16 @@ OPTIMIZER = Feature(
         # These two run only in a script that builds its optimizer by hand.
         Patch("MixedPrecisionOptimizer.step", _PLAIN, _step.fused, mode="watch"),
         Patch("FP32Optimizer.step", _PLAIN, _step.fused, mode="watch"),
-        Patch("FP32Optimizer.load_state_dict", _PLAIN, _checkpoints.load_plain),
-        Patch("Float16OptimizerWithFloat16Params.load_state_dict", _PLAIN, _checkpoints.load_plain),
+        _load("FP32Optimizer.load_state_dict", _PLAIN, _checkpoints.load_plain),
+        _load("Float16OptimizerWithFloat16Params.load_state_dict", _PLAIN, _checkpoints.load_plain),
         Patch("DistributedOptimizer.state_dict", _DISTRIBUTED, _checkpoints.save_distributed),
-        Patch("DistributedOptimizer.load_state_dict", _DISTRIBUTED, _checkpoints.load_distributed),
+        _load("DistributedOptimizer.load_state_dict", _DISTRIBUTED, _checkpoints.load_distributed),
         Patch(
             "DistributedOptimizer._get_main_param_and_optimizer_states",
             _DISTRIBUTED,
             _checkpoints.get_shards,
         ),
-        Patch(
+        _load(
             "DistributedOptimizer._set_main_param_and_optimizer_states",
             _DISTRIBUTED,
             _checkpoints.set_shards,

@@ -8,9 +8,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._engine import Record
+from ..._engine.process import PROCESS
 from .._megatron.overrides import overriding
 from . import adams, resuming
 
@@ -33,8 +35,14 @@ def save_distributed(original: Callable[..., Any], record: Record) -> Callable[.
 
 def load_distributed(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def load_state_dict(self: Any, state_dict: StateDict) -> None:
+        if "param_state" not in state_dict:
+            return load_translated(self, state_dict)
+        with resuming.checking_the_order(self):
+            return load_translated(self, state_dict)
+
+    def load_translated(self: Any, state_dict: StateDict) -> None:
         adam = self.optimizer
-        if not _is_served(adam) or self.ddp_config.use_megatron_fsdp:
+        if self.ddp_config.use_megatron_fsdp or not _begins_a_load(self, record):
             return original(self, state_dict)
         load = adam.load_state_dict
 
@@ -42,12 +50,10 @@ def load_distributed(original: Callable[..., Any], record: Record) -> Callable[.
             # These moments are the live ones, or else uninitialised. The checkpoint's come later.
             states = {index: _without_step(state) for index, state in saved["state"].items()}
             if not adam.state and not self.config.use_precision_aware_optimizer:
-                resuming.expect_moments(self)
                 for state in states.values():
                     for moment in state.values():
                         moment.zero_()
-            resumes = "param_state" in state_dict
-            load(_translated(adam, {**saved, "state": states}, record if resumes else None))
+            load(_translated(adam, {**saved, "state": states}))
 
         with _without_stocks_counting(original), overriding(adam, load_state_dict=load_into_adam):
             return original(self, state_dict)
@@ -58,10 +64,10 @@ def load_distributed(original: Callable[..., Any], record: Record) -> Callable[.
 def load_plain(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def load_state_dict(self: Any, state_dict: StateDict) -> None:
         adam = self.optimizer
-        if not _is_served(adam):
+        if not _begins_a_load(self, record):
             return original(self, state_dict)
         load = adam.load_state_dict
-        with overriding(adam, load_state_dict=lambda saved: load(_translated(adam, saved, record))):
+        with overriding(adam, load_state_dict=lambda saved: load(_translated(adam, saved))):
             return original(self, state_dict)
 
     return load_state_dict
@@ -72,6 +78,9 @@ def get_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
 
     def get(self: Any, model_param: Tensor) -> adams.State:
         tensors = original(self, model_param)
+        # An fp32 shard is the model's own memory, where the checkpoint's weights go too.
+        if model_param.dtype == torch.float32 and resuming.awaits_shards(self):
+            tensors = {**tensors, "param": tensors["param"].detach().clone()}
         return _without_step(tensors) if adams.is_torchs(self.optimizer) else tensors
 
     return get
@@ -81,8 +90,8 @@ def set_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
     """Before 0.21, stock copies every entry of the live state from `tensors`, the count too."""
 
     def set_(self: Any, model_param: Tensor, tensors: adams.State) -> None:
-        resuming.got_moments(self)
-        if adams.is_torchs(adam := self.optimizer):
+        tensors = resuming.sampled(self, model_param, tensors)
+        if record.takes() and adams.is_torchs(adam := self.optimizer):
             group, place = self.model_param_group_index_map[model_param]
             state = adam.state[adam.param_groups[group]["params"][place]]
             tensors = {**tensors, "step": state.get("step")}
@@ -91,8 +100,11 @@ def set_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
     return set_
 
 
-def _is_served(adam: Any) -> bool:
-    return adams.is_torchs(adam) or adams.is_transformer_engines(adam)
+def _begins_a_load(optimizer: Any, record: Record) -> bool:
+    """Whether we translate the state. A rank that alone has stepped aside still joins the check."""
+    if record.feature.on and not PROCESS.stock_blocks and optimizer.optimizer is not None:
+        resuming.begin(optimizer)
+    return record.takes() and resuming.is_served(optimizer.optimizer)
 
 
 def _without_stocks_counting(method: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
@@ -104,15 +116,11 @@ def _without_step(entries: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in entries.items() if name != "step"}
 
 
-def _translated(adam: Any, saved: StateDict, record: Record | None) -> StateDict:
-    """The state dict of either Adam, as this one keeps it. `record` hears if it has no count."""
+def _translated(adam: Any, saved: StateDict) -> StateDict:
+    """The state dict of either Adam, as this one keeps it."""
     states, counts = dict(saved["state"]), [_count(g, saved) for g in saved["param_groups"]]
     # A group that was empty on the rank that saved it may have no count.
     known = [count for count in counts if count is not None]
-    if record is not None and states and not known:
-        record.note(
-            "the checkpoint has Adam's moments and no step count, so bias correction starts again"
-        )
     groups = []
     for live, group, count in zip(adam.param_groups, saved["param_groups"], counts, strict=True):
         count = max(known, default=0) if count is None else count
@@ -120,7 +128,8 @@ def _translated(adam: Any, saved: StateDict, record: Record | None) -> StateDict
         groups.append(_without_step({**live, **group}))
         if not adams.is_torchs(adam):
             states.update({index: _without_step(states[index]) for index in held})
-            groups[-1]["step"] = count if adam.capturable else int(count)
+            if known:  # Megatron would refuse a 0 here beside another optimizer's count
+                groups[-1]["step"] = count if adam.capturable else int(count)
         elif not group["params"]:
             groups[-1]["step"] = int(count)
         else:

@@ -10,6 +10,8 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
+
 from ...._engine import Record
 
 _SAME_WEIGHTS = (
@@ -19,9 +21,9 @@ _SAME_WEIGHTS = (
 )
 _FLAT_OPTIMIZER_STATE = ".gbuf_idx_"
 _ORDER_DIFFERS = (
-    "this checkpoint seems to come from the other layer spec. The distributed optimizer saved its "
+    "This checkpoint seems to come from the other layer spec. The distributed optimizer saved its "
     "state in that spec's order of parameters, which is not this one's. Keep --transformer-impl as "
-    "it was, or pass --no-load-optim"
+    "it was, or pass --no-load-optim."
 )
 
 
@@ -52,13 +54,23 @@ def _asking_for(saved: Collection[str], state: Any, record: Record) -> Any:
     from megatron.core.dist_checkpointing import dict_utils, mapping
 
     shards = [it for it in dict_utils.nested_values(state) if isinstance(it, mapping.ShardedBase)]
-    if all(_as_saved(shard, saved) is shard for shard in shards):
-        return state
-    # Better that a missing key stops the load, than that each weight gets another's state.
-    flat = any(_FLAT_OPTIMIZER_STATE in shard.key for shard in shards)
-    if not record.takes(_ORDER_DIFFERS if flat else None):
+    differs = any(_as_saved(shard, saved) is not shard for shard in shards)
+    if any(map(_is_flat_remainder, shards)) and (differs or _leaves_a_norms_state(shards, saved)):
+        raise RuntimeError(_ORDER_DIFFERS)
+    if not (differs and record.takes()):
         return state
     return dict_utils.dict_list_map_outplace(lambda entry: _as_saved(entry, saved), state)
+
+
+def _is_flat_remainder(shard: Any) -> bool:
+    """The optimizer tells another order by its parameters' values, unless it has only low bits."""
+    return _FLAT_OPTIMIZER_STATE in shard.key and getattr(shard, "dtype", None) == torch.int16
+
+
+def _leaves_a_norms_state(shards: list[Any], saved: Collection[str]) -> bool:
+    asked = {shard.key for shard in shards}
+    states = {key.replace("norm.weight", "norm._extra_state") for key in asked} - asked
+    return any(key.endswith("._extra_state") for key in asked) and not states.isdisjoint(saved)
 
 
 def _as_saved(entry: Any, saved: Collection[str]) -> Any:

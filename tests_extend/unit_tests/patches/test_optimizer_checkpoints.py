@@ -6,9 +6,12 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing import ShardedTensor
 
 from tests_extend.commons import initialize_model_parallel, status_of
-from tests_extend.optimizers import FORMATS, Run
+from tests_extend.machine import DEVICE
+from tests_extend.optimizers import FORMATS, Run, gpt
 from tests_extend.unit_tests.common import DistributedTest
 from tests_extend.unit_tests.launcher import run_on_ranks
 
@@ -27,6 +30,23 @@ def as_transformer_engine_saves(state):
             group.pop(name, None)
         group.update(step=max(steps), bias_correction=True)
     del state["param_groups"][0]["step"]
+
+
+def drop_the_count(state):
+    for entry in *state.get("state", {}).values(), *state["param_groups"]:
+        entry.pop("step", None)
+
+
+def weights_of(run):
+    return [weight.detach().clone() for weight in run.slices]
+
+
+def assert_step_is_refused(run, cause):
+    run.backward()
+    before = weights_of(run)
+    with pytest.raises(RuntimeError, match=cause):
+        run.optimizer.step()
+    torch.testing.assert_close(weights_of(run), before, rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -72,6 +92,41 @@ class TestTwoRanks(DistributedTest):
         initialize_model_parallel(2)
         Run(distributed=False).load(tmp_path / "plain").train(3)
 
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+    def test_state_in_the_other_specs_order_is_refused_on_every_rank(self, tmp_path, dtype):
+        initialize_model_parallel()
+        for te_spec in True, False:
+            # Rank 1's half is all embedding, which lies alike in both specs.
+            same, other = ({"num_layers": 1, "te_spec": it} for it in (te_spec, not te_spec))
+            folder, trained = tmp_path / str(te_spec), Run(dtype, model=same).train(2)
+            trained.save(folder, "dp_reshardable")
+            Run(dtype, model=same).load(folder, "dp_reshardable").train(1)
+            run = Run(dtype, model=other)
+            with pytest.raises(RuntimeError, match="another layer spec"):
+                run.load(folder, "dp_reshardable")
+            run.reference = trained.reference
+            for weight in run.slices:
+                weight.main_param = None
+            run.assert_follows()  # the model has the checkpoint's weights
+
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+    def test_the_order_is_checked_also_if_the_model_is_loaded_last(self, tmp_path, dtype):
+        initialize_model_parallel()
+        trained = Run(dtype, model={"te_spec": True}).train(2)
+        trained.save(tmp_path, "torch")
+        saved = {piece.key + str(piece.global_offset): it for it, piece in trained.slices.items()}
+        for te_spec in False, True:
+            run = Run(dtype, model={"te_spec": te_spec})
+            run.optimizer.load_state_dict(trained.optimizer.state_dict())
+            run.optimizer.load_parameter_state(tmp_path / "moments.pt")
+            run.reference = trained.reference
+            for weight, piece in run.slices.items():
+                weight.data.copy_(saved[piece.key + str(piece.global_offset)])
+            if te_spec:
+                run.train(1)
+            else:
+                assert_step_is_refused(run, "another layer spec")
+
     def test_a_group_that_is_empty_on_one_data_parallel_rank_resumes(self, tmp_path):
         initialize_model_parallel()
         model = {"num_layers": 1}  # rank 1's half is all embedding, so it has no undecayed weight
@@ -116,26 +171,48 @@ class TestOneRank(DistributedTest):
             torch.save(saved, tmp_path / "0.pt")
             Run(dtype, distributed=False).load(tmp_path, "torch").train(3)
 
-    def test_a_state_that_cannot_be_restored_is_reported_before_any_update(self, tmp_path):
+    def test_a_state_that_cannot_be_restored_is_refused_before_any_update(self, tmp_path):
         initialize_model_parallel()
         trained, run = Run().train(2), Run()
         run.optimizer.load_state_dict(trained.optimizer.state_dict())
-        run.backward()
-        with pytest.raises(RuntimeError, match="step 2 without Adam's moments"):
-            run.optimizer.step()
-        run.assert_follows()
+        assert_step_is_refused(run, "step 2 without Adam's moments")
 
         trained.save(tmp_path, "dp_reshardable")
         run = Run().load(tmp_path, "dp_reshardable")
-        assert "not the model's weights" not in str(status_of("ChainedOptimizer.step"))
-        main = run.optimizer.get_parameters()[0]
-        main.copy_(main.roll(1))  # as if the saved parameters lay in another order
-        run.backward()
-        run.optimizer.step()
-        assert "not the model's weights" in str(status_of("ChainedOptimizer.step"))
+        run.model.embedding.word_embeddings.weight.data.neg_()  # the step would undo this
+        assert_step_is_refused(run, "reload_model_params")
+        run.optimizer.reload_model_params()
+        assert run.optimizer.step()[0]
 
-        state = Run(torch.float32, distributed=False).train(2).optimizer.state_dict()
-        for entry in *state["state"].values(), *state["param_groups"]:
-            entry.pop("step", None)
-        Run(torch.float32, distributed=False).optimizer.load_state_dict(state)
-        assert "no step count" in str(status_of("FP32Optimizer.load_state_dict"))
+    def test_moments_without_a_count_are_refused_unless_they_are_blank(self, tmp_path):
+        initialize_model_parallel()
+        for distributed in False, True:
+            Run(distributed=distributed).train(2).save(tmp_path, "torch")
+            saved = torch.load(tmp_path / "0.pt", weights_only=False)
+            drop_the_count(saved["optimizer"]["optimizer"])
+            torch.save(saved, tmp_path / "0.pt")
+            run = Run(distributed=distributed).load(tmp_path, "torch")
+            assert_step_is_refused(run, "without a step count")
+
+        state = Run(distributed=False).train(2).optimizer.state_dict()["optimizer"]
+        drop_the_count(state)
+        for moments in state["state"].values():
+            torch._foreach_zero_(list(moments.values()))
+        run = Run(distributed=False)
+        run.optimizer.load_state_dict({**run.optimizer.state_dict(), "optimizer": state})
+        run.train(2)
+
+    def test_low_bits_in_the_other_specs_order_are_refused_by_the_keys(self, tmp_path):
+        initialize_model_parallel()
+
+        def state(te_spec):
+            bits = torch.zeros(8, dtype=torch.int16, device=DEVICE)
+            shard = ShardedTensor.from_rank_offsets("optimizer.gbuf_idx_0.param", bits)
+            return {"model": gpt(torch.bfloat16, te_spec).sharded_state_dict(), "bits": shard}
+
+        for te_spec in False, True:
+            (folder := tmp_path / str(te_spec)).mkdir()
+            dist_checkpointing.save(state(te_spec), str(folder))
+            dist_checkpointing.load(state(te_spec), str(folder))
+            with pytest.raises(RuntimeError, match="other layer spec"):
+                dist_checkpointing.load(state(not te_spec), str(folder))

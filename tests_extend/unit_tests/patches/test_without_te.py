@@ -91,12 +91,6 @@ class TestBothSpecs(DistributedTest):
         assert len(expected) == 13
         assert_alike((loss, found), (expected_loss, expected), 1e-5, "split-mla")
 
-    def test_optimizer_state_in_the_other_specs_order_is_not_loaded(self, tmp_path):
-        spec_models.save(tmp_path, *after_a_step(te_spec=False))
-        with pytest.raises(BaseException, match=r"final_layernorm\._extra_state"):
-            spec_models.load(tmp_path, *after_a_step(te_spec=True))
-        assert "--no-load-optim" in status_of("serialization.load", "layers").reason
-
     def test_optimizer_state_that_names_its_weights_loads_into_the_other_spec(self, tmp_path):
         saved, loaded = after_a_step(te_spec=False), after_a_step(te_spec=True, seed=1)
         spec_models.save(tmp_path, *saved, layout="fully_reshardable")
