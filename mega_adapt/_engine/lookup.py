@@ -1,10 +1,12 @@
 """Looks at modules and their names without importing anything."""
 
+import ast
 import functools
 import importlib.machinery
 import importlib.util
 import inspect
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -58,3 +60,13 @@ def loaded_namespaces(prefix: str = "") -> dict[str, dict[str, Any]]:
         for name, module in list(sys.modules.items())
         if name.startswith(prefix) and issubclass(type(module), ModuleType)
     }
+
+
+@functools.cache
+def imported_packages(module_name: str) -> frozenset[str]:
+    """The top-level packages that the module's source imports."""
+    path = getattr(find_spec(module_name), "origin", None) or ""
+    nodes = list(ast.walk(ast.parse(Path(path).read_bytes()))) if path.endswith(".py") else []
+    names = [each.name for node in nodes if isinstance(node, ast.Import) for each in node.names]
+    names += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level]
+    return frozenset(map(package_of, names))

@@ -18,11 +18,15 @@ if TYPE_CHECKING:
 _DECORATORS = ("torch", "functools", "contextlib")
 
 
-def author(value: Any) -> str:
-    """The module that a function or class was written in, looking through our own patches.
+def written_in(value: Any) -> str:
+    """It goes by `type` and `__globals__`, since wrappers copy or forward everything else."""
+    if type(value) is FunctionType:
+        return value.__globals__.get("__name__", "")
+    return (value if issubclass(type(value), type) else type(value)).__module__
 
-    It goes by `type` and `__globals__`, since wrappers copy or forward everything else.
-    """
+
+def author(value: Any) -> str:
+    """The module that a function or class was written in, looking through our own patches."""
     if type(value) is FunctionType and hasattr(value, "__wrapped__") and _is_our_patch(value):
         return author(value.__wrapped__)
     if type(value) is MethodType and author(value.__func__) == "torch.autograd.function":
@@ -31,17 +35,14 @@ def author(value: Any) -> str:
         return author(value.__self__)  # the same, where torch has it in C
     if type(value) in (MethodType, staticmethod, classmethod):
         return author(value.__func__)
-    if type(value) is FunctionType:
-        module = value.__globals__.get("__name__", "")
-    else:
-        module = (value if issubclass(type(value), type) else type(value)).__module__
+    module = written_in(value)
     decorated = lookup.package_of(module) in _DECORATORS and hasattr(value, "__wrapped__")
     return author(value.__wrapped__) if decorated else module
 
 
 def is_own(value: Any, home: str) -> bool:
     """Whether the project that has the module `home` wrote this."""
-    return _project(author(value)) == _project(home)
+    return project(author(value)) == project(home)
 
 
 def is_megatrons(value: Any) -> bool:
@@ -62,7 +63,7 @@ def displacements(records: Iterable["Record"]) -> dict["Record", str]:
         # A library may replace only the copy that a caller imported. Lesser names have namesakes.
         if record.is_needed and "." not in name:
             for module, namespace in namespaces_of(lookup.package_of(home)).items():
-                if name in namespace and _project(module) == _project(home):
+                if name in namespace and project(module) == project(home):
                     found[module] = namespace[name]
         for module, value in found.items():
             # A package's attribute may be the module that is named after the function.
@@ -91,11 +92,17 @@ def _calls(value: Any, ours: Any, depth: int = 4) -> bool:
     return any(_calls(each, ours, depth - 1) for each in held)
 
 
+def is_users_patch(value: Any) -> bool:
+    """Whether `register_patch` made this function."""
+    made = (r.installed for r in PROCESS.records if r.feature.name == USER)
+    return any(value is getattr(each, "__func__", each) for each in made)
+
+
 def _is_our_patch(value: Any) -> bool:
     return any(value is r.installed for r in PROCESS.records if r.feature.name != USER)
 
 
-def _project(module: str) -> str:
+def project(module: str) -> str:
     parts = module.split(".")
     # Megatron-Bridge and others share the namespace.
     shared = parts[0] == "megatron" and parts[1:2] not in (["core"], ["training"])

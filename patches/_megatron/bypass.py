@@ -1,0 +1,190 @@
+"""May we bypass this module, method or function? Every fused path asks here, at every call.
+
+We may if all that stock would run is the code that we know: the function, and whatever it goes on
+to call, as found in the installed release's bytecode. Each `why_` function gives a reason, or None.
+The answer can differ by rank, so it must never choose a collective.
+"""
+
+import inspect
+import operator
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from ..._engine import owner
+from ..._engine.lookup import imported_packages, package_of
+from ..._engine.reach import Binding, Reach, layers_of
+from ...kernels.internals import has_backward_hooks, has_forward_hooks, hooks_around
+
+_TRACED = "the call is under torch.compile"
+_OURS = package_of(__name__)
+_EXTENSION = "megatron.core.extensions.transformer_engine"
+# Besides Megatron's, we follow the functions of these into what they call.
+_ENTERED = (
+    *("transformer_engine.", f"{_OURS}.patches.layers.without_te."),
+    *("torch.nn.modules.", "torch.optim."),
+)
+_KNOWN = {"megatron", _OURS, "torch", "triton", "transformer_engine", *sys.stdlib_module_names}
+_CALL = "__call__", "forward"
+_GATHER_HOOK = "DistributedDataParallel._make_forward_pre_hook.<locals>.hook"
+
+
+def why_not(holder: Any, *names: str, but: tuple[str, ...] = (), deep: bool = True) -> str | None:
+    """For these methods of an object or class, or these functions of a Python module.
+
+    A release may lack some of them. `but` names what we call ourselves, as stock does. Without
+    `deep`, what they go on to call is not judged.
+    """
+    if is_compiling():
+        return _TRACED
+    if isinstance(holder, type | ModuleType):
+        return _answer(holder, names, but, deep).reason
+    return _answer(type(holder), names, but, deep).for_instance(holder)
+
+
+def why_not_body(original: Any, instance: Any = None, but: tuple[str, ...] = ()) -> str | None:
+    """For a patch of ours that does not call its original. Whoever wraps the patch still runs."""
+    if is_compiling():
+        return _TRACED
+    if instance is None:
+        return _answer(None, original, but, True).reason
+    return _answer(type(instance), original, but, True).for_instance(instance)
+
+
+def why_not_function(function: Any, name: str) -> str | None:
+    """For a function that an object was given, such as a softmax's `mask_func`."""
+    if is_compiling():
+        return _TRACED
+    if stranger := _stranger_in(function):
+        return f"{name} was replaced by {stranger}"
+    return why_not_body(function) if type(function) is FunctionType else None
+
+
+def why_not_modules(modules: Sequence[Any], but: tuple[str, ...] = ()) -> str | None:
+    """For torch modules that we never call. If they have weights, call `wait_for_weights`."""
+    if is_compiling():
+        return _TRACED
+    answers = {kind: _answer(kind, _CALL, but, True) for kind in set(map(type, modules))}
+    for module in modules:
+        if reason := answers[type(module)].for_instance(module):
+            return reason
+    return why_hooked(modules)
+
+
+def why_hooked(modules: Iterable[Any]) -> str | None:
+    """Whether calling these modules would run any hook but DDP's wait for their weights."""
+    for module, hook in hooks_around(modules):
+        if not _is_gather_hook(hook):
+            return f"{'every module' if module is None else type(module).__name__} has a hook"
+    return None
+
+
+def why_output_hooked(module: Any) -> str | None:
+    """For a module that we call, and that then returns something else than it does in stock."""
+    if has_forward_hooks(module):
+        return f"{type(module).__name__} has a forward hook"
+    return f"{type(module).__name__} has a backward hook" if has_backward_hooks(module) else None
+
+
+def why_other_class(value: Any, names: Collection[str]) -> str | None:
+    """Megatron's own subclasses compute other things, so its class must be one of these."""
+    kind = type(value)
+    if kind.__name__ in names and owner.project(kind.__module__) in _KNOWN:
+        return None
+    return f"we do not know the class {kind.__module__}.{kind.__name__}"
+
+
+def wait_for_weights(modules: Iterable[Any]) -> None:
+    """Runs the only hooks that `why_hooked` lets pass, since weights may still be on their way."""
+    for module, hook in hooks_around(modules):
+        hook(module, ())
+
+
+class _Answer:
+    """It holds while every name that was judged holds the very same object."""
+
+    def __init__(self, holder: Any, roots: Any, but: tuple[str, ...], deep: bool) -> None:
+        reach = Reach(_is_entered, but)
+        if isinstance(roots, tuple):
+            add = reach.add_method if isinstance(holder, type) else reach.add_attribute
+            for name in roots:
+                add(holder, name, deep)
+        else:
+            reach.add_body(roots, holder)
+        bindings = list(filter(_is_judged, reach.bindings.values()))
+        self.reason = next(filter(None, map(_why_replaced, bindings)), None)
+        self._methods = frozenset(reach.methods)
+        self._getters = [each.namespace.get for each in bindings]
+        self._names = [each.name for each in bindings]
+        self._values = [each.value for each in bindings]
+
+    def holds(self) -> bool:
+        # By identity, as wrapt's proxy equals what it wraps. The loops run in C.
+        return all(map(operator.is_, map(operator.call, self._getters, self._names), self._values))
+
+    def for_instance(self, instance: Any) -> str | None:
+        if self.reason or vars(instance).keys().isdisjoint(self._methods):
+            return self.reason
+        name = min(self._methods.intersection(vars(instance)))
+        return f"{name} of this {type(instance).__name__} was replaced"
+
+
+_answers: dict[tuple[Any, ...], _Answer] = {}
+
+
+def _answer(*question: Any) -> _Answer:
+    answer = _answers.get(question)
+    if answer is None or not answer.holds():
+        answer = _answers[question] = _Answer(*question)
+    return answer
+
+
+def _is_entered(module: str) -> bool:
+    return owner.project(module) == "megatron" or module.startswith(_ENTERED)
+
+
+def _is_judged(binding: Binding) -> bool:
+    """Data is not, nor most of torch's names: frameworks wrap its collectives and allocators."""
+    if binding.value is not None and next(layers_of(binding.value), None) is None:
+        return False
+    if binding.holder != binding.module:  # a class
+        return True
+    watched = _is_entered(binding.module) or binding.module == "torch.nn.functional"
+    return watched and package_of(binding.module) != _OURS
+
+
+def _why_replaced(binding: Binding) -> str | None:
+    stranger = _stranger_in(binding.value)
+    if stranger is None:
+        return None
+    if binding.holder == binding.module:
+        # Megatron holds what it imports from optional packages, or mocks where they are missing.
+        extension = vars(sys.modules.get(_EXTENSION, sys)).get(binding.name)
+        module = _EXTENSION if extension is binding.value else binding.module
+        if package_of(stranger) in imported_packages(module) - {"functools", "megatron"}:
+            return None
+    return f"{binding.name} of {binding.holder} was replaced by {stranger}"
+
+
+def _stranger_in(value: Any) -> str | None:
+    """Where it, or a wrapper around it, was written, if that is not in code that we know."""
+    for layer in layers_of(value):
+        module = owner.written_in(layer)
+        if package_of(module) == _OURS and owner.is_users_patch(layer):
+            return "register_patch"
+        # Instances of these two carry someone else's behaviour.
+        if module == "unittest.mock" or (module, type(layer).__name__) == ("functools", "partial"):
+            return f"{module}.{type(layer).__name__}"
+        if owner.project(module) not in _KNOWN:
+            return module or "code with no module"
+    return None
+
+
+def _is_gather_hook(hook: Any) -> bool:
+    """Not cached: each module has a hook of its own, which holds the whole model."""
+    if getattr(hook, "__qualname__", "") != _GATHER_HOOK:
+        return False
+    return owner.is_megatrons(hook) and owner.is_megatrons(inspect.unwrap(hook))
