@@ -137,4 +137,4 @@ def _in_four_dimensions(
             f"attention_mask has the shape {tuple(hidden.shape)}, which does not broadcast to "
             f"[batch, heads, queries, keys] = {whole}."
         )
-    return hidden.view(shape)
+    return hidden.detach().view(shape)  # a view of the caller's tensor would keep that alive

@@ -76,7 +76,7 @@ def fused(original: Callable[..., Tensor], record: Record) -> Callable[..., Tens
         mask = call.mask(self, once)
         # Layer scaling divides the scores by a number, and multiplies them again in the softmax.
         again = self.scale_mask_softmax.scale or 1
-        dropout = self.attention_dropout.p if self.attention_dropout.training else 0.0
+        dropout = _dropout_of(self)
         inputs, scale = (call.query, call.key, call.value), self.softmax_scale * again
         with _random_stream(self) if dropout else contextlib.nullcontext():
             if why_unfused:
@@ -89,6 +89,8 @@ def fused(original: Callable[..., Tensor], record: Record) -> Callable[..., Tens
         comparable = settings.current.verify and not why_unfused and call.bias is None
         if comparable and verification.is_due(record, self):
             verifying.compare(record, original, self, inputs, mask, scale, call.sinks)
+        if not mask.is_implicit():
+            reuse.until_the_pass_ends(output, self.layer_number == self.config.num_layers)
         if sharding is not None:
             output = sharding.to_tokens(output, heads)
         return output.flatten(query.dim() - 2).contiguous()
@@ -113,13 +115,18 @@ def _trade_tokens_for_heads(module: Any, call: Call, once: Once) -> Sharding:
     return sharding
 
 
+def _dropout_of(module: Any) -> float:
+    dropout = module.attention_dropout
+    return getattr(dropout, "p", 0.0) if dropout.training else 0.0
+
+
 def _why_unfused(module: Any, call: Call) -> str | None:
     config = module.config
     if getattr(module, "softcap", None) is not None:
         return "no fused kernel of torch's has attn_logit_softcapping"
     if call.sinks is not None:
         simple = call.hidden is None and call.bias is None and len(call.query) == len(call.key)
-        if not (simple and flash.takes(call.query, call.key, call.value)):
+        if not (simple and flash.takes(call.query, call.key, call.value, _dropout_of(module))):
             return f"softmax_type={config.softmax_type} is fused only in 16 bits and with no mask"
     if config.batch_invariant_mode:
         return "batch_invariant_mode is set"

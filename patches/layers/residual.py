@@ -22,10 +22,10 @@ def fused(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
             return original(x_with_bias, residual, prob)
         if bias is None and not prob and x.dtype == residual.dtype:
             if record.takes():
-                return through_its_norm(residual) + x
+                return through_its_norm(residual, x) + x
         else:
             record.note("not needed: there is a bias, dropout or a cast to fuse", warn=False)
-        return original(x_with_bias, through_its_norm(residual), prob)
+        return original(x_with_bias, through_its_norm(residual, x), prob)
 
     return bias_dropout_add
 
@@ -36,7 +36,7 @@ def unfused(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
 
         def bias_dropout_add(x_with_bias: tuple[Any, Any], residual: Tensor, prob: float) -> Any:
             if not is_traced(record):
-                given, residual = residual, through_its_norm(residual)
+                given, residual = residual, through_its_norm(residual, x_with_bias[0])
                 if residual is not given:
                     record.note()
             return add(x_with_bias, residual, prob)

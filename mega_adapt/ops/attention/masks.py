@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...kernels.internals import assert_on_device
 
@@ -42,8 +43,9 @@ def documents_of(
     )
     # Padding may be longer than any document, so it is cut at every multiple of max_seqlen.
     cuts = torch.arange(0, tokens + max_seqlen, max_seqlen, device=starts.device)
-    in_document = ((starts < cuts[:, None]) & (cuts[:, None] < ends)).any(1)
-    bounds = torch.cat([starts, ends, cuts.masked_fill(in_document, tokens)])
+    end_of_the_last_begun = pad(ends, (1, 0))[torch.bucketize(cuts, starts.long())]
+    cuts = cuts.masked_fill(cuts < end_of_the_last_begun, tokens)
+    bounds = torch.cat([starts, ends[-1:] if cu_seqlens_padded is None else ends, cuts])
     return Documents(bounds.clamp(max=tokens).sort().values.int(), max_seqlen)
 
 

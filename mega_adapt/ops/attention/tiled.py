@@ -9,11 +9,13 @@ from .._device import HAS_TRITON, kernels_for
 from .._library import step
 from .masks import Mask
 
+_LONGEST = 64 * 65535  # the grid's second side counts blocks of 64 tokens or more
+
 
 def serves(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float) -> bool:
     return (
         _is_tuned_for(query)
-        and mask.queries == mask.keys > 0
+        and 0 < mask.queries == mask.keys <= _LONGEST
         and (mask.hidden is None or mask.hidden.size(1) == 1)
         and scale > 0
         and query.dtype == key.dtype == value.dtype
@@ -34,10 +36,10 @@ def _is_hopper(device: int) -> bool:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float) -> Tensor:
+    """A query from which `mask.hidden` hides every key must be zero."""
     if mask.hidden is None:
         return _Attention.apply(query, key, value, mask.derived(_spans), None, scale)
-    _, sees = mask.derived(Mask.without_blind_queries)
-    return _Attention.apply(query * sees, key, value, *mask.derived(_measured), scale)
+    return _Attention.apply(query, key, value, *mask.derived(_measured), scale)
 
 
 def _spans(mask: Mask) -> Tensor:

@@ -64,10 +64,25 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, options: Norm) -> Tenso
     return y
 
 
-def through_its_norm(residual: Tensor) -> Tensor:
-    """The same values. If a norm has read them, their gradient is added in its backward kernel."""
+def through_its_norm(residual: Tensor, branch: Tensor | None = None) -> Tensor:
+    """The same values. If a norm has read them, their gradient is added in its backward kernel.
+
+    Give the `branch` that they are added to, unless that is known to come from the norm.
+    """
     node = _awaiting_residual.pop(id(residual), None)
     if node is None or node.input is None or node.input() is not residual:
         return residual
+    # Another norm, such as a probe's, must stay out of this sum's backward: that would free it.
+    if branch is not None and not _leads_to(branch.grad_fn, node, residual.grad_fn):
+        return residual
     passing = node.saved_tensors[0]
     return passing if passing.data_ptr() == residual.data_ptr() else residual
+
+
+def _leads_to(step: Any, node: Any, too_far: Any) -> bool:
+    """Along each operation's first input, which is where the tokens go."""
+    while step is not node:
+        if step is None or step is too_far or not (inputs := step.next_functions):
+            return False
+        step = inputs[0][0]
+    return True

@@ -3,20 +3,24 @@
 import functools
 import itertools
 import random
+import weakref
 from unittest import mock
 
 import mega_adapt
 import pytest
 import torch
 from mega_adapt.ops.attention import fused, unfused
+from mega_adapt.ops.attention.masks import Mask
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from torch.utils.checkpoint import checkpoint
 
 from tests_extend.attention import (
     DTYPES,
     SCALE,
     SIZE,
+    TOLERANCE,
     LikeTE,
     assert_close,
     band,
@@ -246,6 +250,99 @@ class TestResults(OnOneRank):
         assert str(status_of(FORWARD)).count("attn_logit_softcapping") == 2
 
 
+def penalized(function, tensors, upstream, *parameters):
+    """The gradients of a penalty on the gradients."""
+    leaves = [*(tensor.detach().requires_grad_() for tensor in tensors), *parameters]
+    output = function(*leaves[: len(tensors)])
+    loss = (output * (upstream + output / 4)).sum()
+    slopes = torch.autograd.grad(loss, leaves, create_graph=True)
+    return torch.autograd.grad(sum(each.float().square().sum() for each in slopes), leaves)
+
+
+def assert_penalties_close(found, wanted, dtype, what):
+    """A second derivative in 16 bits has the roundings of three passes."""
+    for one, other in zip(found, wanted, strict=True):
+        error = (one.double() - other.double()).norm() / other.double().norm()
+        assert error <= 3 * TOLERANCE[dtype], (what, dtype, error)
+
+
+class TestSecondDerivative(OnOneRank):
+    def test_every_kind_of_call_has_the_formulas(self):
+        initialize_model_parallel()
+        numbers, mask = document_numbers([5, N - 5], None, N), random_mask(N, N) & band(N, N, 0, 0)
+        causal, with_sinks = band(N, N, after=0), core(softmax_type="learnable")
+        plain = call(core())
+        cases = {  # the call, what is hidden, and any sinks
+            "causal": (plain, causal),
+            "a round length": (plain, band(64, 64, after=0)),
+            "masked": (call(core(), mask), mask),
+            "window": (call(core(window_size=(4, 0))), band(N, N, 4, 0)),
+            "packed": (
+                packed_call(core(), packing([5, N - 5])),
+                causal | (numbers[:, None] != numbers),
+            ),
+            "sinks": (call(with_sinks), causal, with_sinks.softmax_offset),
+            "checkpointed": (lambda *t: checkpoint(plain, *t, use_reentrant=False), causal),
+        }
+        for (name, (attend, hidden, *sinks)), dtype in itertools.product(cases.items(), DTYPES):
+            tensors, upstream = inputs(len(hidden), batch=1, dtype=dtype)
+            reference = functools.partial(formula, hidden=hidden, sinks=(*sinks, None)[0])
+            found = penalized(attend, tensors, upstream, *sinks)
+            wanted = penalized(reference, [t.double() for t in tensors], upstream, *sinks)
+            assert_penalties_close(found, wanted, dtype, name)
+        assert status_of(FORWARD).ran
+
+    def test_it_is_stocks_where_a_query_sees_nothing_or_only_the_values_train(self):
+        initialize_model_parallel()
+        pads = padding(N, N, N // 2)
+        attend = call(core(mask_type="padding"), pads | pads.mT)
+        tensors, upstream = inputs(N)
+        query, key, value = (tensor.contiguous() for tensor in tensors)
+        for function, trained in (
+            (attend, (query, key, value)),
+            (functools.partial(attend, query, key), (value,)),
+        ):
+            found = penalized(function, trained, upstream)
+            with mega_adapt.stock():
+                wanted = penalized(function, trained, upstream)
+            assert_penalties_close(found, wanted, torch.float32, len(trained))
+
+    def test_with_dropout_it_drops_what_forward_dropped(self):
+        initialize_model_parallel()
+        tracker, attend = tensor_parallel.get_cuda_rng_tracker(), call(core(attention_dropout=0.25))
+        for dtype in DTYPES:
+            # Values that are one-hot show the weights, in two halves.
+            (query, key, value), upstream = inputs(2 * SIZE, dtype=dtype)
+            states, halves = tracker.get_states(), []
+            for columns in torch.eye(2 * SIZE).to(value)[:, None, None].chunk(2, 3):
+                tracker.set_states({name: state.clone() for name, state in states.items()})
+                shown = differentiate(attend, (0 * query, key, 0 * value + columns), upstream)[0]
+                halves.append(shown.unflatten(2, (6, SIZE)) > 0)
+            kept = torch.cat(halves, 3).permute(1, 2, 0, 3)
+
+            def reference(query, key, value, kept=kept):
+                key, value = key.repeat_interleave(3, 2), value.repeat_interleave(3, 2)
+                scores = torch.einsum("qbhd,kbhd->bhqk", query, key) * SIZE**-0.5
+                weights = scores.masked_fill(band(*scores.shape[2:], after=0), -1e9).softmax(3)
+                return torch.einsum("bhqk,kbhd->qbhd", weights * kept / 0.75, value).flatten(2)
+
+            tracker.set_states(states)
+            default_state = torch.cuda.get_rng_state()
+            found = penalized(attend, (query, key, value), upstream)
+            assert torch.equal(torch.cuda.get_rng_state(), default_state)
+            wanted = penalized(reference, [t.double() for t in (query, key, value)], upstream)
+            assert_penalties_close(found, wanted, dtype, "dropout")
+
+    def test_a_mask_that_changed_since_forward_is_an_error(self):
+        initialize_model_parallel()
+        (query, key, value), upstream = inputs(N)
+        mask = band(N, N, after=0)
+        output = core()(query, key, value := value.clone().requires_grad_(), mask)
+        mask.copy_(band(N, N, 1, 1))
+        with pytest.raises(RuntimeError, match="Change neither the mask"):
+            torch.autograd.grad(output, value, upstream, create_graph=True)
+
+
 class TestDropout(DistributedTest):
     world_size = 2
 
@@ -314,6 +411,52 @@ class TestCosts(OnOneRank):
         assert_close([second(*tensors, mask)], [formula(*tensors, mask)], torch.float32, "layers")
         mask.data.copy_(band(N, N, 2, 0))  # between passes, unseen, as by a broadcast
         assert_close([second(*tensors, mask)], [formula(*tensors, mask)], torch.float32, "passes")
+
+    def test_a_mask_or_offsets_refilled_under_inference_mode_are_read_again(self):
+        initialize_model_parallel()
+        first, second = (core(built={"layer_number": n}) for n in (1, 2))
+        tensors, _ = inputs(N, batch=1)
+        with torch.inference_mode():
+            mask, params = band(N, N, after=0), packing([5, N - 5], max_seqlen_q=N)
+            first(*tensors, mask)
+            mask.copy_(band(N, N, 1, 1))
+            found = [second(*tensors, mask)]
+            packed_call(first, params)(*tensors)
+            params.cu_seqlens_q[1] = 9
+            found.append(packed_call(second, params)(*tensors))
+        numbers = document_numbers([9, N - 9], None, N)
+        hidden = band(N, N, 1, 1), (numbers[:, None] != numbers) | band(N, N, after=0)
+        assert_close(found, [formula(*tensors, each) for each in hidden], torch.float32, "refilled")
+
+    def test_a_mask_and_its_bias_are_freed_after_the_pass(self):
+        initialize_model_parallel()
+        tensors, upstream = inputs(N)
+        tensors, as_bias, biases = [t.detach().requires_grad_() for t in tensors], Mask.as_bias, []
+
+        def watched(mask):
+            made = as_bias(mask)
+            biases.append(weakref.ref(made[0].untyped_storage()))
+            return made
+
+        def two_layers(last, mask):
+            biases.clear()
+            with mock.patch.object(Mask, "as_bias", watched):
+                layers = [core(built={"layer_number": n}) for n in (last - 1, last)]
+                output = sum(layer(*tensors, mask) for layer in layers)
+            assert len(biases) == 1
+            return output
+
+        mask = band(N, N, after=0)
+        for last in 2, 4:  # a pipeline's first stage, and its last
+            (output := two_layers(last, mask)).backward(upstream)
+            assert biases[0]() is None, (last, output.grad_fn)
+        with torch.no_grad():
+            two_layers(4, mask)
+            assert biases[0]() is None
+            two_layers(2, mask)
+        memory = weakref.ref(mask.untyped_storage())
+        del mask
+        assert memory() is biases[0]() is None
 
     def test_it_compiles_as_one_graph(self):
         initialize_model_parallel()
