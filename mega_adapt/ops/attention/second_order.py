@@ -1,22 +1,31 @@
 """Gives a fused kernel a second derivative, which none of them has.
 
-The kernel's inputs pass through a node that, in a plain backward, hands their gradients on. Under
-`create_graph` it hands on the formula's instead, which have a history.
+A plain step pays for one hook, on the kernel's last node. Under `create_graph` that hook works out
+the formula's gradients, which have a history, and has them handed on in place of the kernel's.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-from ...kernels.internals import bare_apply, graph_is_retained, in_torch_func
+from ...kernels.internals import (
+    graph_is_retained,
+    in_torch_func,
+    running_node,
+    saved_tensors_are_hooked,
+)
 from .._second_order import differentiable_gradients
 from . import unfused
 from .masks import Mask
 
 Kernel = Callable[..., Tensor]  # takes the query, key, value, bias and sinks
+Edge = tuple[Any, int]  # a node, and which of its results
 _ROUNDING = 0.05  # of a gradient's norm: above what 16 bits cause, and below another dropout's
 
 
@@ -26,7 +35,8 @@ class _Call:
     mask: Mask
     scale: float
     dropout: float
-    random_state: Tensor | None = None
+    random_state: Tensor | None
+    inputs: Any  # or the result of a `_Saved` that has them
 
 
 def twice_differentiable(
@@ -34,46 +44,84 @@ def twice_differentiable(
 ) -> Tensor:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or in_torch_func():
         return kernel(*inputs)
-    call, query = _Call(kernel, mask, scale, dropout), inputs[0]
+    state, query = None, inputs[0]
     if dropout and not (query.is_cuda and torch.cuda.is_current_stream_capturing()):
-        call.random_state = _generator_of(query).get_state()
-    nodes: list[Any] = []
-    output = kernel(*_apply(call, nodes, *inputs))
-    if output.grad_fn is not None:
-        (node,) = nodes
-
-        def keep_upstream(gradients: tuple[Tensor | None, ...]) -> None:
-            node.upstream = gradients[0] if torch.is_grad_enabled() else None
-
-        output.grad_fn.register_prehook(keep_upstream)
+        state = _generator_of(query).get_state()
+    # Held as they are, they would defeat offloading and torch's checkpoints.
+    held = _Saved.apply(*inputs) if saved_tensors_are_hooked() else inputs
+    output = kernel(*inputs)
+    if (node := output.grad_fn) is not None:
+        node.register_prehook(_BeforeBackward(_Call(kernel, mask, scale, dropout, state, held)))
     return output
 
 
-class _Inputs(torch.autograd.Function):
+class _Saved(torch.autograd.Function):
+    """Its result only keeps it alive, so it has no backward."""
+
     @staticmethod
-    def forward(ctx: Any, call: _Call, nodes: list[Any], *inputs: Any) -> Any:
-        nodes.append(ctx)
-        ctx.call, ctx.upstream = call, None
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        passing = tuple(None if each is None else each.detach() for each in inputs)
-        pairs = zip(passing, ctx.needs_input_grad[2:], strict=True)
-        ctx.mark_non_differentiable(*(t for t, needed in pairs if t is not None and not needed))
-        return passing
+        return torch.empty(0, device="cpu")
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        call, upstream, ctx.upstream = ctx.call, ctx.upstream, None
+
+class _BeforeBackward:
+    __slots__ = "call", "swaps"
+
+    def __init__(self, call: _Call) -> None:
+        self.call: _Call | None = call
+        self.swaps: list[Any] = []
+
+    def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
+        call, upstream = self.call, gradients[0]
+        while self.swaps:  # those of an earlier backward
+            self.swaps.pop().remove()
         if not graph_is_retained():
-            ctx.call = None  # or whoever keeps the loss would keep the mask
-        if upstream is None:
-            return None, None, *gradients
-        found = _by_the_formula(call, ctx.saved_tensors, ctx.needs_input_grad[2:], upstream)
-        _require_the_same(found[2], gradients[2])
-        return None, None, *found
+            self.call = None  # or whoever keeps the loss would keep the inputs and the mask
+        if not torch.is_grad_enabled() or call is None or upstream is None:
+            return
+        inputs = call.inputs.grad_fn.saved_tensors if type(call.inputs) is Tensor else call.inputs
+        edges = [
+            get_gradient_edge(each)[:2] if each is not None and each.requires_grad else None
+            for each in inputs
+        ]
+        found = _by_the_formula(call, inputs, tuple(map(bool, edges)), upstream)
+        waiting: dict[Edge, Any] = defaultdict(int)
+        for edge, gradient in zip(edges, found, strict=True):
+            if edge is not None:
+                waiting[edge] += gradient
+        readers = _readers_of(waiting, running_node())
+        reads = [edge for node in readers for edge in node.next_functions]
+        alone = edges.count(edges[2]) == reads.count(edges[2]) == 1
+        swap = partial(_swap, set(waiting), waiting, edges[2] if alone else None)
+        self.swaps = [node.register_hook(partial(swap, node.next_functions)) for node in readers]
 
 
-_apply = bare_apply(_Inputs)
+def _readers_of(inputs: Collection[Edge], last: Any) -> list[Any]:
+    """Those of the kernel's nodes that hand a gradient to one of its inputs."""
+    nodes = [last]
+    for node in nodes:
+        for edge in node.next_functions:
+            if edge not in inputs and edge[0] is not None and edge[0] not in nodes:
+                nodes.append(edge[0])
+    return [node for node in nodes if any(edge in inputs for edge in node.next_functions)]
+
+
+def _swap(
+    inputs: Collection[Edge],
+    waiting: dict[Edge, Tensor],
+    of_value: Edge | None,
+    edges: tuple[Edge, ...],
+    kernels: tuple[Tensor | None, ...],
+    _: Any,
+) -> tuple[Tensor | None, ...]:
+    """Of an input's readers, the first to run hands on its whole gradient."""
+    gradients = list(kernels)
+    for index, edge in enumerate(edges):
+        if edge in inputs and (own := kernels[index]) is not None:
+            if edge == of_value:
+                _require_the_same(waiting[edge], own)
+            gradients[index] = waiting.pop(edge, None)
+    return tuple(gradients)
 
 
 def _by_the_formula(
@@ -120,10 +168,8 @@ def _generator_of(tensor: Tensor) -> torch.Generator:
 
 
 @torch.no_grad()
-def _require_the_same(formulas: Tensor | None, kernels: Tensor | None) -> None:
+def _require_the_same(formulas: Tensor, kernels: Tensor) -> None:
     """The values' gradients are equal if both sides had the same probabilities."""
-    if formulas is None or kernels is None:
-        return
     underflow = torch.finfo(kernels.dtype).smallest_normal * kernels.numel() ** 0.5
     if (formulas.float() - kernels).norm() > _ROUNDING * formulas.float().norm() + underflow:
         raise RuntimeError(

@@ -109,6 +109,25 @@ def test_masks_in_memory(name):
     check(length, hidden, given=hidden, batch=2, blind=blind)
 
 
+def test_a_second_derivative_with_one_tensor_as_queries_keys_and_values():
+    (dtype, size), length = VARIANTS[0], TILE + 3
+    (x, _, _), upstream = inputs(length, batch=1, heads=2, sizes=(size, size), dtype=dtype)
+    mask = Mask(length, length, (5, 0), None, None, dtype, x.device)
+
+    def of_the_penalty(attend, x):
+        (slope,) = torch.autograd.grad((attend(x) * upstream).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    with counting(in_triton, ["forward"]) as calls:
+        found = of_the_penalty(
+            lambda x: attention(x, x, x, mask, 0.05).flatten(2), x.requires_grad_()
+        )
+    hidden = band(length, length, 5, 0)
+    wanted = of_the_penalty(lambda x: formula(x, x, x, hidden, 0.05), x.double())
+    assert calls == {"forward": 1}
+    assert_close(found, wanted, dtype, "second")
+
+
 def test_a_measured_span_is_the_one_that_the_window_gives():
     length = 2 * TILE + 5
     mask = Mask(length, length, (7, 2), None, None, torch.float32, torch.device(DEVICE))

@@ -40,6 +40,13 @@ def test_noticing_torch_func():
     assert torch.func.grad(lambda x: x * internals.in_torch_func())(torch.tensor(3.0)) == 1
 
 
+def test_a_hook_finds_its_node():
+    result, seen = torch.ones((), requires_grad=True).sin(), []
+    result.grad_fn.register_prehook(lambda _: seen.append(internals.running_node()))
+    result.backward()
+    assert seen == [result.grad_fn]
+
+
 def test_what_backward_tells_of_itself():
     seen = []
 
