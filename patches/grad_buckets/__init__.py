@@ -14,6 +14,7 @@ with deferred_imports(__name__):  # they import torch
     from . import reduction as _reduction
     from . import without_apex as _without_apex
 
+FINALIZE = "megatron.core.distributed.finalize_model_grads"
 _BUFFER = ("megatron.core.distributed.param_and_grad_buffer",)
 _DDP = ("megatron.core.distributed.distributed_data_parallel",)
 _LAYERS = ("megatron.core.tensor_parallel.layers",)
@@ -47,7 +48,7 @@ GRAD_BUCKETS = Feature(
             _reduction.on_start,
             reads=("_coalescing_manager", "check_grads", "dist_reduce_scatter_func"),
         ),
-        _sync(f"{_GROUP}.finish_grad_sync", _BUFFER, _reduction.on_finish, reads=("wait",)),
+        _sync(f"{_GROUP}.finish_grad_sync", _BUFFER, _chunks.on_group_finish, reads=("wait",)),
         _sync(
             "DistributedDataParallel.finish_grad_sync",
             _DDP,
@@ -56,7 +57,7 @@ GRAD_BUCKETS = Feature(
         ),
         _step(
             "finalize_model_grads",
-            ("megatron.core.distributed.finalize_model_grads",),
+            (FINALIZE,),
             _chunks.on_finalize,
             needs=("model",),
             knows=("num_tokens", "pg_collection", "force_all_reduce"),

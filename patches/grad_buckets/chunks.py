@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import inspect
 import json
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -13,7 +15,7 @@ from ..._engine import Record
 from ..._engine.agreement import job_store
 from ..._engine.process import PROCESS
 from .._megatron.overrides import overriding
-from . import deadlock, verdict, verifying
+from . import FINALIZE, deadlock, second_finish, verdict, verifying
 from .collectives import process_groups_of
 from .reduction import Method, Reduction, reduction_of, reductions_of, review
 
@@ -23,39 +25,88 @@ def on_finalize(original: Method, record: Record) -> Method:
         if not (record.takes() or _is_expected(record)):
             return original(model, **arguments)
         chunks = [chunk for chunk in model if hasattr(chunk, "bucket_groups")]
+        unjudged = list(chunks)
         with contextlib.ExitStack() as marks:
             for chunk in chunks:  # the last one's finish judges them, and empties the list
-                marks.enter_context(overriding(chunk, _finishes_with=chunks))
+                marks.enter_context(overriding(chunk, _finishes_with=unjudged))
             original(model, **arguments)
-        _judge(chunks)  # in case the last chunk's class has a `finish_grad_sync` of its own
+        _judge(unjudged)  # in case the last chunk's class has a `finish_grad_sync` of its own
+        for chunk in chunks:  # the finish is not the last to change the gradients
+            second_finish.remember(reductions_of(chunk))
 
     return finalize_model_grads
 
 
 def on_finish(original: Method, record: Record) -> Method:
-    ready = record.feature.record("_ParamAndGradBucketGroup.register_grad_ready")
-
     def finish_grad_sync(self: Any, force_all_reduce: bool | None) -> None:
-        review(self, record)
-        ours, chunks = record.takes(), vars(self).get("_finishes_with") or [self]
-        reductions = reductions_of(*chunks)
-        with contextlib.ExitStack() as marks:
-            for reduction in reductions:
-                marks.enter_context(overriding(reduction, finishing=True))
-            for ranks, members in _sharing_ranks(chunks).items():
-                if ours:
-                    _start_the_rest(members, force_all_reduce)
-                if (ours or _is_expected(record)) and any(each.order is None for each in members):
-                    _agree_on_order(list(members), ranks)
-                for member in members if ours else ():
-                    _excuse_unused(member, ready)
+        with _finishing(self, record, force_all_reduce):
             original(self, force_all_reduce=force_all_reduce)
-        if self is chunks[-1]:
-            judged, chunks[:] = list(chunks), []
-            if ours or _is_expected(record) or any(each.squares for each in reductions):
-                _judge(judged)
 
     return finish_grad_sync
+
+
+def on_group_finish(original: Method, record: Record) -> Method:
+    """If DDP's own finish was replaced, perhaps on this rank alone, its groups' do our part."""
+    of_ddp = record.feature.record("DistributedDataParallel.finish_grad_sync")
+
+    def finish_grad_sync(self: Any, force_all_reduce: bool | None) -> None:
+        reduction = reduction_of(self)
+        if (ddp := reduction.ddp) is not None and not reduction.finishing:
+            replaced = getattr(ddp.finish_grad_sync, "__func__", None) is not of_ddp.installed
+            if replaced and _is_expected(of_ddp):
+                ending = contextlib.ExitStack()
+                ending.enter_context(_finishing(ddp, of_ddp, force_all_reduce))
+                ddp._being_finished = ending, set(reductions_of(ddp))
+        if ddp is None or "_being_finished" not in vars(ddp):
+            return reduction.finish(original, record, force_all_reduce)
+        ending, unfinished = vars(ddp).pop("_being_finished")
+        with ending:
+            reduction.finish(original, record, force_all_reduce)
+            if unfinished := unfinished - {reduction}:
+                ddp._being_finished = ending.pop_all(), unfinished
+
+    return finish_grad_sync
+
+
+@contextlib.contextmanager
+def _finishing(ddp: Any, record: Record, force_all_reduce: bool | None) -> Iterator[None]:
+    review(ddp, record)
+    ours, chunks = record.takes(), vars(ddp).get("_finishes_with") or _finalized_with(ddp)
+    takes_part, reductions = ours or _is_expected(record), reductions_of(*chunks)
+    ready = record.feature.record("_ParamAndGradBucketGroup.register_grad_ready")
+    own = reductions_of(ddp)
+    repeats = takes_part and second_finish.is_one(own)
+    with contextlib.ExitStack() as marks:
+        for reduction in reductions:
+            marks.enter_context(overriding(reduction, finishing=True))
+        for ranks, members in _sharing_ranks(chunks).items():
+            if ours:
+                _start_the_rest(members, force_all_reduce)
+            if takes_part and any(each.order is None for each in members):
+                _agree_on_order(list(members), ranks)
+            for member in members if ours else ():
+                _excuse_unused(member, ready)
+        yield
+    if ddp is chunks[-1]:
+        judged, chunks[:] = list(chunks), []
+        if takes_part or any(each.squares for each in reductions):
+            _judge(judged)
+    if repeats:
+        second_finish.refuse_if_wrong(own, _peers([ddp]))
+    if takes_part and "_finishes_with" not in vars(ddp):
+        second_finish.remember(own)
+
+
+def _finalized_with(ddp: Any) -> list[Any]:
+    """Its fellow chunks, if the caller has replaced `finalize_model_grads`: other ranks may not."""
+    theirs = getattr(sys.modules.get(FINALIZE), "finalize_model_grads", None)
+    code, frame = getattr(theirs, "__code__", None), inspect.currentframe()
+    while frame := frame and frame.f_back:
+        is_named = frame.f_code is code or frame.f_code.co_name == "finalize_model_grads"
+        for model in frame.f_locals.values() if is_named else ():
+            if type(model) in (list, tuple) and any(chunk is ddp for chunk in model):
+                return [chunk for chunk in model if hasattr(chunk, "bucket_groups")]
+    return [ddp]
 
 
 def _is_expected(record: Record) -> bool:

@@ -1,9 +1,11 @@
-"""The collectives that reduce a bucket group. They are stock's, less those of a single rank."""
+"""The collectives that reduce a bucket group. They are stock's, less those of a single rank.
+
+So one rank may leave a group to stock while the others do not.
+"""
 
 import functools
 import inspect
 import numbers
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import owner
 from ...ops._collectives import REDUCE_SCATTER
 from ...ops.grads import buckets as _buckets
-from .._megatron.global_args import global_args
+from .._megatron import bypass
 
 _ACROSS = "inter_distributed_optimizer_instance_group"  # only with several optimizer instances
 # We do the work of Megatron's `start_grad_sync`. One that uses any other name has a step we lack.
@@ -32,14 +33,16 @@ _KNOWN_NAMES = """
     reduce_scatter_with_fp32_accumulation set shard_buffer stream torch use_distributed_optimizer
     wait_event wait_stream"""
 
+_CALLED = "_coalescing_manager", "dist_reduce_scatter_func", "finish_grad_sync"  # by us too
+
 
 def why_stock(group: Any, stock_start: Callable[..., None]) -> str | None:
     if unknown := _unknown_names(stock_start):
         return f"this Megatron's start_grad_sync uses {unknown}, which we do not know"
     if getattr(group, _ACROSS, ...) is None:
         return "the group across optimizer instances is not set"
-    if not owner.is_megatrons(group.check_grads):
-        return "check_grads was replaced"
+    if reason := bypass.why_not_body(stock_start, group, but=_CALLED):
+        return reason
     if not all(isinstance(b.gradient_scaling_factor, numbers.Real) for b in group.buckets):
         return "the scaling factor is not a plain number"
     return _buckets.unsupported(*(bucket.grad_data for bucket in group.buckets))
@@ -63,10 +66,10 @@ def collect_gradients(group: Any) -> None:
                 param.main_grad_copy_in_grad_buffer.copy_(param.main_grad)
 
 
-def send(group: Any, stock: Callable[..., None], averaged: bool, whole: bool | None) -> list[Any]:
+def send(group: Any, stock: Callable[..., None], whole: bool | None) -> list[Any]:
     """Returns what to wait for. All ranks arrive, as each starts every group, and in one order."""
     megatron, config = inspect.unwrap(stock).__globals__, group.ddp_config
-    op = dist.ReduceOp.AVG if averaged or config.average_in_collective else dist.ReduceOp.SUM
+    op = dist.ReduceOp.AVG if config.average_in_collective else dist.ReduceOp.SUM
     works, async_op = [], is_asynchronous(config)
     for ranks in process_groups_of(group):
         options: dict[str, Any] = {"op": op, "group": ranks, "async_op": async_op}
@@ -116,6 +119,12 @@ def process_groups_of(group: Any) -> list[dist.ProcessGroup]:
     return [ranks for ranks in stages if ranks is not None and dist.get_world_size(ranks) > 1]
 
 
+def is_reduced_once(group: Any) -> bool:
+    """Else every finish reduces it: without overlap, and before 0.18 in the first batch too."""
+    settled = not group.is_first_batch or vars(group).get("grad_reduce_finished")
+    return bool(group.ddp_config.overlap_grad_reduce and settled)
+
+
 def is_repeatable(group: Any) -> bool:
     """Whether a second reduction keeps the result of the first, as a mean over all ranks does."""
     stages = process_groups_of(group)
@@ -123,30 +132,3 @@ def is_repeatable(group: Any) -> bool:
     terms = 1 if group.ddp_config.average_in_collective else terms
     is_mean = all(bucket.gradient_scaling_factor == 1 / terms for bucket in group.buckets)
     return is_mean and not (stages and is_sharded(group))
-
-
-def nccl_can_scale(group: Any) -> bool:
-    """Whether NCCL's average gives the very bits of Megatron's scale and sum.
-
-    NCCL multiplies by 1 / ranks before it adds, which is exact for a power of two. Its NVLS, SHARP
-    and PAT algorithms do plain sums only, so there an average would change the algorithm. PAT
-    serves reduce-scatter. (torch's pre-multiplied sum returns zeros for bf16.)
-    """
-    config = group.ddp_config
-    if is_sharded(group) or config.average_in_collective or config.nccl_ub:
-        return False
-    ranks = dist.get_world_size(group.data_parallel_group)
-    return (
-        ranks > 1
-        and ranks.bit_count() == 1
-        and all(bucket.gradient_scaling_factor * ranks == 1 for bucket in group.buckets)
-        and all(_is_nccl(group.data_parallel_group, bucket.grad_data) for bucket in group.buckets)
-        and (ranks == 2 or os.environ.get("NCCL_NVLS_ENABLE") == "0")
-        and os.environ.get("NCCL_COLLNET_ENABLE", "0") == "0"
-        and "NCCL_ALGO" not in os.environ
-        and not getattr(global_args(), "use_sharp", False)
-    )
-
-
-def _is_nccl(ranks: dist.ProcessGroup, gradient: Tensor) -> bool:
-    return gradient.is_cuda and "nccl" in dist.get_backend(ranks)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._engine import Record
 from ...ops.grads import buckets as _buckets
 from .._megatron.overrides import overriding
-from . import collectives, verdict, verifying
+from . import collectives, second_finish, verdict, verifying
 
 Method = Callable[..., None]
 
@@ -44,6 +44,7 @@ class Reduction:
         self.filled: Any = None  # an event after the last of them
         self.begun = self.in_flight = False
         self.latecomer: Tensor | None = None  # a parameter that got a gradient after the finish
+        self.leftovers: second_finish.Leftovers | None = None
 
     def take_turn(self, force_all_reduce: bool | None) -> None:
         """It is full, but starts after those before it, which other ranks may have started."""
@@ -62,11 +63,15 @@ class Reduction:
         if ours and self.starts_last and not self.finishing:
             self.due = True
             return
+        if self.leftovers is not None:
+            self.leftovers.look()
         if self.filled is not None:
             torch.cuda.current_stream().wait_event(self.filled)
         if ours and group.grad_reduce_handle is None:
             self._send(stock, record, force_all_reduce)
         else:
+            if group.grad_reduce_handle is None:
+                verifying.keep_in_step(group, stock, record, force_all_reduce)
             # Stock may finish the previous group from here, which is no place for a verdict.
             previous = getattr(group, "previous_grad_reduce_bucket_group", None) or group
             with overriding(reduction_of(previous), finishing=True):
@@ -83,8 +88,7 @@ class Reduction:
             verdict.judge([self], peers=None)
         collectives.collect_gradients(group)
         twin = verifying.twin_if_due(group, record)
-        averaged = collectives.nccl_can_scale(group)
-        self.measure(scales=not averaged)
+        self.measure()
         if twin is not None:
             verifying.reduce_twin(self, twin, stock, record, force_all_reduce)
         if config.overlap_grad_reduce and config.num_distributed_optimizer_instances > 1:
@@ -96,14 +100,14 @@ class Reduction:
         if self.stream is not None:
             self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            self.works = collectives.send(group, stock, averaged, force_all_reduce)
+            self.works = collectives.send(group, stock, force_all_reduce)
         group.grad_reduce_handle = self if collectives.is_asynchronous(config) else None
 
-    def measure(self, scales: bool) -> None:
+    def measure(self) -> None:
         """One pass over each bucket at most, for its norm and its scale."""
         config = self.group.ddp_config
         for bucket in self.group.buckets:
-            scale = bucket.gradient_scaling_factor if scales else 1.0
+            scale = bucket.gradient_scaling_factor
             if config.check_for_nan_in_grad or config.check_for_large_grads:
                 self.squares.append(_buckets.scale_and_square(bucket.grad_data, scale))
             elif scale != 1:
@@ -113,24 +117,19 @@ class Reduction:
         overlaps = self.group.ddp_config.overlap_grad_reduce
         if not self.in_flight:
             self.latecomer = parameter  # harmless, unless the step is finished again
+            if self.leftovers is not None:
+                self.leftovers.look(in_backward=True)
         elif overlaps or not all(map(collectives.is_repeatable, groups_of(self.ddp))):
-            raise RuntimeError(f"{self.name_of(parameter)} {verdict.TOO_LATE}")
+            raise RuntimeError(f"{self.name_of(parameter)} {second_finish.TOO_LATE}")
         else:  # the finish reduces all groups again, whichever of them this rank's backward fills
             for other in reductions_of(self.ddp):
                 other.in_flight = False
 
     def finish(self, stock: Method, record: Record, force_all_reduce: bool | None) -> None:
         group, caller_judges, ours = self.group, self.finishing, record.takes()
-        overlaps = group.ddp_config.overlap_grad_reduce
-        # Every finish reduces without overlap, and before 0.18 in the first batch too.
-        once = overlaps and (not group.is_first_batch or vars(group).get("grad_reduce_finished"))
-        if not once and self.latecomer is not None:
-            self.latecomer = None
-            if not collectives.is_repeatable(group):  # no error: the script may have zeroed it
-                record.note(
-                    "a step was finished twice. Unless the gradients were zeroed in between, their "
-                    "sum is wrong: call zero_grad_buffer, or finish only after the last backward"
-                )
+        repeats = ours and not caller_judges and second_finish.is_one([self])
+        if not (once := collectives.is_reduced_once(group)):
+            self.latecomer = None  # its gradient is reduced now
         with overriding(self, finishing=True):
             if self.due and not self.begun:
                 group.start_grad_sync(force_all_reduce=force_all_reduce)
@@ -152,8 +151,13 @@ class Reduction:
         verifying.compare_reduced(self, record)
         if not caller_judges:
             # The ranks that reduced this group all measured it, and all must finish it.
+            peers = collectives.process_groups_of(group)
             stops = self.squares and group.ddp_config.check_for_nan_in_grad
-            verdict.judge([self], collectives.process_groups_of(group) if stops else None)
+            verdict.judge([self], peers if stops else None)
+            if repeats:
+                second_finish.refuse_if_wrong([self], peers)
+            if ours:
+                second_finish.remember([self])
 
     def wait(self) -> None:
         """Megatron's finish calls this, as we are the group's `grad_reduce_handle`."""
@@ -278,10 +282,3 @@ def on_start(original: Method, record: Record) -> Method:
         reduction.start(original, record, force_all_reduce)
 
     return start_grad_sync
-
-
-def on_finish(original: Method, record: Record) -> Method:
-    def finish_grad_sync(self: Any, force_all_reduce: bool | None) -> None:
-        reduction_of(self).finish(original, record, force_all_reduce)
-
-    return finish_grad_sync

@@ -15,13 +15,9 @@ from ...ops.grads import buckets as _buckets
 if TYPE_CHECKING:
     from .reduction import Reduction
 
-TOO_LATE = (
-    "got a gradient after its bucket's reduction began. "
-    "Run every backward pass but a step's last under no_sync()."
-)
 # A finding is one number, so that a maximum over ranks keeps it whole. 0 means that all is well.
-_BUCKETS_PER_RANK, _KINDS = 2**20, 3
-_INF, _NAN, _LATE = 1, 2, 3
+_BUCKETS_PER_RANK, _KINDS = 2**20, 2
+_INF, _NAN = 1, 2
 
 
 class _Measured(NamedTuple):
@@ -37,9 +33,8 @@ def judge(reductions: Sequence["Reduction"], peers: Sequence[dist.ProcessGroup] 
     """Checks these groups' gradients. With `peers`, a fault stops every rank that they reach."""
     from megatron.core.rerun_state_machine import get_rerun_state_machine
 
-    late = [each.name_of(each.latecomer) for each in reductions if each.latecomer is not None]
     unread = [each for each in reductions if each.squares]
-    if not (unread or peers or late):
+    if not (unread or peers):
         return
     squares = [square for each in unread for square in each.squares]
     firsts = itertools.accumulate((len(each.squares) for each in unread), initial=0)
@@ -53,7 +48,7 @@ def judge(reductions: Sequence["Reduction"], peers: Sequence[dist.ProcessGroup] 
     capturing = values.is_cuda and torch.cuda.is_current_stream_capturing()
     we_stop = peers is not None and (capturing or not _stops_every_rank(machine, alone=not peers))
     if we_stop:
-        values = torch.cat([values.double(), _worst_finding(values, bool(late), peers or ())])
+        values = torch.cat([values.double(), _worst_finding(values, peers or ())])
     # The GPU idles from the read until the optimizer starts, so all that can be is made before it.
     device = values.device if capturing else "cpu"
     norms = torch.empty(len(squares), device=device, dtype=torch.float32)
@@ -62,8 +57,6 @@ def judge(reductions: Sequence["Reduction"], peers: Sequence[dist.ProcessGroup] 
     norms.copy_(values[: len(norms)])
     for reduction, first in places:
         _validate(reduction, buckets[first : first + len(reduction.group.buckets)], first)
-    if late:
-        raise RuntimeError(f"{late[0]} {TOO_LATE}")
     if we_stop and capturing:
         machine.validate_result(
             values[-1],
@@ -88,14 +81,14 @@ def _stops_every_rank(machine: Any, alone: bool) -> bool:
     )
 
 
-def _worst_finding(norms: Tensor, late: bool, peers: Sequence[dist.ProcessGroup]) -> Tensor:
+def _worst_finding(norms: Tensor, peers: Sequence[dist.ProcessGroup]) -> Tensor:
     start = _KINDS * dist.get_rank() * _BUCKETS_PER_RANK
     stop = start + _KINDS * len(norms)
     places = torch.arange(
         start + _INF, stop + _INF, _KINDS, dtype=torch.float64, device=norms.device
     )
     findings = (places + norms.isnan()) * ~norms.isfinite()
-    worst = torch.nn.functional.pad(findings, (0, 1), value=late * (start + _LATE)).amax(0, True)
+    worst = torch.nn.functional.pad(findings, (0, 1)).amax(0, True)
     for ranks in peers:  # those who gave us `peers` say why all their ranks arrive
         dist.all_reduce(worst, dist.ReduceOp.MAX, ranks)
     return worst
@@ -126,8 +119,6 @@ def _raise_finding(finding: Tensor) -> bool:
         return False
     place, kind = divmod(int(finding) - 1, _KINDS)
     rank, bucket = divmod(place, _BUCKETS_PER_RANK)
-    if kind + 1 == _LATE:
-        raise RuntimeError(f"A parameter on rank {rank} {TOO_LATE}")
     raise RuntimeError(
         f"Rank {rank} found {'NaN' if kind + 1 == _NAN else 'Inf'} in local grad norm for bucket "
         f"#{bucket} in backward pass, so rank {dist.get_rank()} stops before the optimizer step."

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..._engine import Record, settings, verification
+from ..._engine.process import PROCESS
 from ...ops._difference import PIECE, difference, sum_difference, tolerance
 from ...ops.grads import buckets as _buckets
 from .._megatron.overrides import overriding
@@ -49,14 +50,27 @@ def reduce_twin(
         verification.judge(record, "norms", found, tolerance(torch.float32))
         if true.isfinite() and true.to(bucket.grad_data.dtype).isinf():
             verification.corrected(record, "an fp16 norm does not overflow")
-    megatron = inspect.unwrap(stock).__globals__
-    scatter = reduce_scatter_for(twin.ddp_config, megatron)
-    with overriding(megatron, dist_reduce_scatter_func=scatter):
-        stock(twin, force_all_reduce=whole)
+    _reduce(twin, stock, whole)
     for pair in zip(ours.group.buckets, twin.buckets, strict=True):
         sharded = is_sharded(twin) and not whole
         mine, stocks = (shard_of(twin, bucket) if sharded else bucket.grad_data for bucket in pair)
         ours.unverified.append((mine, stocks.clone()))
+
+
+def keep_in_step(
+    group: Any, stock: Callable[..., None], record: Record, whole: bool | None
+) -> None:
+    """For a rank that leaves the group to stock, and may be the only one."""
+    expected = record.feature.on and not PROCESS.stock_blocks
+    if expected and (twin := twin_if_due(group, record)) is not None:
+        _reduce(twin, stock, whole)
+
+
+def _reduce(twin: Any, stock: Callable[..., None], whole: bool | None) -> None:
+    megatron = inspect.unwrap(stock).__globals__
+    scatter = reduce_scatter_for(twin.ddp_config, megatron)
+    with overriding(megatron, dist_reduce_scatter_func=scatter):
+        stock(twin, force_all_reduce=whole)
 
 
 def compare_reduced(ours: "Reduction", record: Record) -> None:

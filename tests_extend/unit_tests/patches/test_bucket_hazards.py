@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
+import sys
 import time
 from unittest import mock
 
+import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
@@ -38,6 +40,13 @@ from tests_extend.unit_tests.patches.test_bucket_verdict import (
 )
 
 START = "_ParamAndGradBucketGroup.start_grad_sync"
+METHODS = (
+    (Group, "reset"),
+    (Group, "register_grad_ready"),
+    (Group, "start_grad_sync"),
+    (Group, "finish_grad_sync"),
+    (DistributedDataParallel, "finish_grad_sync"),
+)
 TWO_INSTANCES = {**SHARDED, "num_distributed_optimizer_instances": 2}
 
 
@@ -116,7 +125,7 @@ class TestLateGradients(DistributedTest):
 
     def test_they_are_an_error_wherever_the_sum_would_be_wrong(self):
         initialize_model_parallel()
-        for options in {}, FP32_SUMS:
+        for options in {}, FP32_SUMS, {"check_for_nan_in_grad": False}:
             ddp = wrap(Known(), overlap_grad_reduce=True, **options)
             for index in range(2):
                 step(ddp, index)
@@ -127,16 +136,6 @@ class TestLateGradients(DistributedTest):
                 ddp.finish_grad_sync()
             step(ddp, "the next one is clean")
 
-        for options, spoilt in ({}, False), (SHARDED, True):
-            ddp = wrap(Known(), **options)
-            step(ddp, 0)
-            ddp(gradients_for(ddp, 1)).backward()
-            ddp.finish_grad_sync()
-            told = status_of("_ParamAndGradBucketGroup.finish_grad_sync").reason
-            assert ("finished twice" in told) == spoilt
-            if not spoilt:
-                assert_mean(ddp, lambda r, d=ddp: [gradients_for(d, i, rank=r) for i in (0, 1)])
-
         # Without overlap the finish reduces again, which spoils a shard or a plain sum.
         for options in SHARDED, {"model_options": {"calculate_per_token_loss": True}}:
             ddp = wrap(Known(), **options)
@@ -144,6 +143,52 @@ class TestLateGradients(DistributedTest):
             ddp.start_grad_sync()
             with pytest.raises(RuntimeError, match="small got a gradient after"):
                 ddp(gradients_for(ddp)).backward()
+
+
+class TestSecondFinish(DistributedTest):
+    timeout = 120
+
+    def models_that_it_spoils(self):
+        initialize_model_parallel()
+        yield wrap(Known(), check_for_nan_in_grad=False, **SHARDED)
+        yield wrap(Stage(), {"calculate_per_token_loss": True})
+        initialize_model_parallel(expert_model_parallel_size=2)
+        yield wrap(Known(experts=("second", "third")))
+
+    def test_it_is_an_error_on_every_rank_unless_the_mean_stays_right(self):
+        for ddp in self.models_that_it_spoils():
+            for ranks_with_more in (), (1,), (0, 1):
+                step(ddp, 0)
+                if dist.get_rank() in ranks_with_more:
+                    ddp(gradients_for(ddp, 1)).backward()
+                with pytest.raises(RuntimeError, match="finished twice"):
+                    ddp.finish_grad_sync()
+            step(ddp, "the next one is clean")
+
+        initialize_model_parallel()
+        ddp = wrap(Stage(), {"calculate_per_token_loss": True})
+        backward(ddp, gradients_for(ddp))
+        finalize_model_grads([ddp], torch.tensor(3, device=DEVICE))
+        with pytest.raises(RuntimeError, match="finished twice"):
+            finalize_model_grads([ddp], torch.tensor(3, device=DEVICE))
+
+        ddp = wrap(Known())
+        step(ddp, 0)
+        ddp(gradients_for(ddp, 1)).backward()
+        ddp.finish_grad_sync()
+        assert_mean(ddp, lambda rank: [gradients_for(ddp, i, rank=rank) for i in (0, 1)])
+
+    def test_a_script_may_zero_or_write_its_gradients_by_hand(self):
+        for ddp in self.models_that_it_spoils():
+            for index in range(4):
+                gradients = gradients_for(ddp, index)
+                loss = ddp(gradients)
+                for name, weight in ddp.module.named_parameters():
+                    weight.main_grad.data.copy_(gradients[name] * (index % 2))
+                if not index % 2:
+                    loss.backward()
+                ddp.finish_grad_sync()
+                assert_mean(ddp, lambda r, a=(ddp, index): [gradients_for(*a, rank=r)])
 
 
 class TestDeferredEmbeddingGradients(DistributedTest):
@@ -208,13 +253,6 @@ class TestOtherLibraries(DistributedTest):
 
     def test_a_method_replaced_between_steps_makes_all_step_aside_until_it_is_back(self):
         initialize_model_parallel(num_distributed_optimizer_instances=2)
-        owners = (
-            (Group, "reset"),
-            (Group, "register_grad_ready"),
-            (Group, "start_grad_sync"),
-            (Group, "finish_grad_sync"),
-            (DistributedDataParallel, "finish_grad_sync"),
-        )
         ddp = wrap(Known(), overlap_grad_reduce=True, **TWO_INSTANCES)
 
         def verdicts_in_two_steps():
@@ -223,29 +261,54 @@ class TestOtherLibraries(DistributedTest):
                     step(ddp, index)
             return sum(sent.elements == 1 for sent in seen.collectives)
 
-        for owner, name in owners:
+        for owner, name in METHODS:
             assert verdicts_in_two_steps() == 2
             stock = inspect.unwrap(getattr(owner, name))
             with mock.patch.object(owner, name, lambda *a, stock=stock, **k: stock(*a, **k)):
-                assert verdicts_in_two_steps() == (2 if owner is Group else 0), name
+                assert verdicts_in_two_steps() == 2, name
                 assert status_of(START).state == "displaced"
 
     @pytest.mark.parametrize("stages", [1, 2])
     @pytest.mark.parametrize("alone", [0, 1])
     def test_a_method_replaced_on_one_rank_leaves_no_rank_waiting(self, stages, alone):
         initialize_model_parallel(1, stages)
-        stock = inspect.unwrap(Group.start_grad_sync)
-        replaced = mock.patch.object(Group, "start_grad_sync", lambda *a, **k: stock(*a, **k))
-        with replaced if dist.get_rank() == alone else contextlib.nullcontext():
-            chunks = [wrap(Stage(), overlap_grad_reduce=True) for _ in range(2)]
-            for index in range(3):
-                for place, chunk in enumerate(chunks):
-                    backward(chunk, gradients_for(chunk, index, place))
-                finalize_model_grads(chunks)
-                for place, chunk in enumerate(chunks):
-                    seed = chunk, index, place
-                    assert_mean(chunk, lambda rank, s=seed: [gradients_for(*s, rank=rank)])
-            assert (status_of(START).state == "displaced") == (dist.get_rank() == alone)
+        home = sys.modules[finalize_model_grads.__module__]
+        targets = *METHODS, (home, "finalize_model_grads")
+        for (owner, name), overlap in itertools.product(targets, (True, False)):
+            stock = inspect.unwrap(getattr(owner, name))
+            replaced = mock.patch.object(owner, name, lambda *a, stock=stock, **k: stock(*a, **k))
+            with replaced if dist.get_rank() == alone else contextlib.nullcontext():
+                chunks = [wrap(Stage(), overlap_grad_reduce=overlap) for _ in range(2)]
+                for index in range(3):
+                    for place, chunk in enumerate(chunks):
+                        backward(chunk, gradients_for(chunk, index, place))
+                    home.finalize_model_grads(chunks)
+                    for place, chunk in enumerate(chunks):
+                        seed = chunk, index, place
+                        assert_mean(chunk, lambda rank, s=seed: [gradients_for(*s, rank=rank)])
+                assert (status_of(START).state == "displaced") == (dist.get_rank() == alone)
+                backward(chunks[0], planted(chunks[0], "third", 1 - alone))
+                backward(chunks[1], gradients_for(chunks[1]))
+                with pytest.raises(RuntimeError, match="found NaN"):
+                    home.finalize_model_grads(chunks)
+
+    @pytest.mark.parametrize("verify", [0, 2])
+    def test_a_helper_patched_on_one_rank_is_called_there(self, verify):
+        initialize_model_parallel()
+        mega_adapt.configure(verify=verify)
+        home = sys.modules[Group.__module__]
+        for owner, name in (home, "shard_buffer"), (Group, "check_grads"):
+            calls, stock = [], getattr(owner, name)
+
+            def counted(*args, calls=calls, stock=stock, **kwargs):
+                calls.append(None)
+                return stock(*args, **kwargs)
+
+            with mock.patch.object(owner, name, counted if dist.get_rank() else stock):
+                ddp = wrap(Known(), **SHARDED)
+                for index in range(3):
+                    step(ddp, index)
+            assert bool(calls) == (name in status_of(START).reason) == bool(dist.get_rank())
 
     def test_a_step_ends_at_reset_whatever_becomes_of_megatrons_counts(self):
         initialize_model_parallel()

@@ -9,7 +9,6 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.patches.grad_buckets import collectives
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucket
 
@@ -244,39 +243,6 @@ class TestModes(DistributedTest):
             )
 
 
-class TestFolding(DistributedTest):
-    world_size = (2, 3, 4)
-
-    def test_nccl_scales_only_where_that_keeps_its_algorithm_and_the_bits(self):
-        ranks = dist.get_world_size()
-        dist.all_reduce(torch.zeros(1, device=DEVICE))  # NCCL reads its variables now
-        os.environ["NCCL_NVLS_ENABLE"] = "0"
-        cases = [
-            (1 / ranks, {}, {}, ranks != 3),
-            (1 / ranks, {}, {"NCCL_NVLS_ENABLE": "2"}, ranks == 2),
-            (1 / 8, {}, {}, False),
-            (1 / ranks, SHARDED, {}, False),
-            (1 / ranks, {"nccl_ub": True}, {}, False),
-            (1 / ranks, {}, {"NCCL_ALGO": "Ring"}, False),
-            (1 / ranks, {}, {"NCCL_COLLNET_ENABLE": "1"}, False),
-        ]
-        for dtype, (scale, options, variables, folds) in itertools.product(DTYPES, cases):
-            everyones = [random_gradient(600, dtype, rank) for rank in range(ranks)]
-            group = bare_group(everyones[dist.get_rank()].clone(), scale=scale, **options)
-            with (
-                contextlib.nullcontext() if ON_GPU else mock.patch.object(collectives, "_is_nccl"),
-                mock.patch.dict(os.environ, variables),
-                bucket_kernel_calls(KERNELS) as calls,
-                Observed() as seen,
-            ):
-                group.finish_grad_sync()
-            assert (calls["scale_and_square"], seen.operators.count("mul_")) == (0, not folds)
-            part = own_part(group.buckets[0], dist.group.WORLD, options is SHARDED)
-            assert_sum(group.buckets[0].grad_data[part], [g[part] for g in everyones], scale)
-            assert group.buckets[0].gradient_scaling_factor == scale
-            assert not group.ddp_config.average_in_collective
-
-
 class TestFiveRanks(DistributedTest):
     world_size = 5
 
@@ -313,9 +279,7 @@ class TestOneRank(DistributedTest):
         with pytest.raises(TypeError, match="bucket_id"):
             _ParamAndGradBucket(**arguments)
 
-    @pytest.mark.parametrize(
-        "reason", ["float64", "not a plain number", "check_grads was replaced"]
-    )
+    @pytest.mark.parametrize("reason", ["float64", "not a plain number", "check_grads of this"])
     def test_what_we_cannot_take_goes_to_stock_with_a_reason(self, reason):
         gradient = torch.ones(8, device=DEVICE, dtype=torch.float64 if "64" in reason else None)
         scale = torch.tensor(0.5) if "number" in reason else 0.5
