@@ -61,10 +61,6 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def has_own_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks)
-
-
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or torch.nn.modules.module._global_forward_hooks)
 

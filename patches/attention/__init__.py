@@ -27,5 +27,12 @@ ATTENTION = Feature(
             reads=("softmax_scale", "scale_mask_softmax", "softmax_offset", "attention_dropout"),
         ),
         Patch("tex", ("megatron.core.utils",), _packed_batches.without_te, mode="add"),
+        Patch(
+            "tex",
+            ("megatron.core.datasets.data_schedule",),
+            _packed_batches.without_te,
+            mode="add",
+            optional=True,
+        ),
     ),
 )

@@ -57,11 +57,12 @@ class Call:
         )
 
     def window(self, module: Any) -> Window:
-        softmax = module.scale_mask_softmax
-        left, right = (None if side < 0 else side for side in softmax.window_size or (-1, -1))
-        if self.mask_type is None and softmax.window_size is None:
+        softmax = megatrons_softmax(module)
+        size = None if softmax is None else softmax.window_size
+        left, right = (None if side < 0 else side for side in size or (-1, -1))
+        if self.mask_type is None and size is None:
             # In stock a mask takes the place of causality, and so does a window.
-            causal = softmax.attn_mask_type.name == "causal" and self.hidden is None
+            causal = (softmax or module).attn_mask_type.name == "causal" and self.hidden is None
             return CAUSAL if causal and len(self.query) > 1 else FULL
         if self.mask_type is None or "causal" not in self.mask_type:
             return left, right
@@ -81,6 +82,15 @@ class Call:
             longest = tokens
         offsets = self.packing.cu_seqlens_q, self.packing.cu_seqlens_q_padded
         return once(documents_of, *offsets, max(min(int(longest), tokens), 1), tokens)
+
+
+def megatrons_softmax(module: Any) -> Any:
+    """The layer's FusedScaleMaskSoftmax, also inside a wrapper, or None if it has another."""
+    softmax = module.scale_mask_softmax
+    if hasattr(softmax, "mask_func"):
+        return softmax
+    inside = softmax.modules() if isinstance(softmax, torch.nn.Module) else ()
+    return next((each for each in inside if hasattr(each, "mask_func")), None)
 
 
 def read_call(

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._engine import Record, settings, verification
-from ...kernels.internals import has_own_forward_hooks
 from ...ops.attention import flash, unfused
 from ...ops.attention.context_parallel import Sharding, sharding_of
 from ...ops.attention.fused import attention
-from ...ops.attention.masks import CAUSAL
-from . import reuse, verifying
+from ...ops.attention.masks import CAUSAL, Mask
+from .._megatron import bypass
+from . import own_modules, reuse, verifying
 from .call import Call, read_call
 from .reuse import Once
 
@@ -53,12 +53,13 @@ def fused(original: Callable[..., Tensor], record: Record) -> Callable[..., Tens
     ) -> Tensor:
         given = query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params
         call = read_call(self, *given)
-        why_unfused = _why_unfused(self, call)
+        why_called = own_modules.why_called(self)
+        why_unfused = why_called or _why_unfused(self, call)
         why_stock = None
         if unknown:
             why_stock = f"the call sets {next(iter(unknown))}, which we do not implement"
         elif call.suits_stock():
-            why_stock = why_unfused or _why_stock(self, call)
+            why_stock = why_unfused or _why_stock(original, self, call)
         if not record.takes(why_stock):
             if call.group is not None:  # stock would silently attend within each rank's tokens
                 raise RuntimeError(
@@ -74,26 +75,30 @@ def fused(original: Callable[..., Tensor], record: Record) -> Callable[..., Tens
         heads = call.query.size(2)
         sharding = None if call.group is None else _trade_tokens_for_heads(self, call, once)
         mask = call.mask(self, once)
-        # Layer scaling divides the scores by a number, and multiplies them again in the softmax.
-        again = self.scale_mask_softmax.scale or 1
-        dropout = _dropout_of(self)
-        inputs, scale = (call.query, call.key, call.value), self.softmax_scale * again
-        with _random_stream(self) if dropout else contextlib.nullcontext():
-            if why_unfused:
-                softcap = (getattr(self, "softcap", None) or 0) * again
-                output = unfused.attention(
-                    *inputs, mask, scale, dropout, call.bias, call.sinks, softcap
-                )
-            else:
-                output = attention(*inputs, mask, scale, dropout, call.bias, call.sinks)
-        comparable = settings.current.verify and not why_unfused and call.bias is None
-        if comparable and verification.is_due(record, self):
-            verifying.compare(record, original, self, inputs, mask, scale, call.sinks)
+        if why_called:
+            output = own_modules.attention(self, call, mask, sharding, heads, _random_stream(self))
+        else:
+            output = without_the_modules(self, call, mask, stored=bool(why_unfused))
         if not mask.is_implicit():
             reuse.until_the_pass_ends(output, self.layer_number == self.config.num_layers)
         if sharding is not None:
             output = sharding.to_tokens(output, heads)
         return output.flatten(query.dim() - 2).contiguous()
+
+    def without_the_modules(module: Any, call: Call, mask: Mask, stored: bool) -> Tensor:
+        # Layer scaling divides the scores by a number, and multiplies them again in the softmax.
+        again, dropout = module.scale_mask_softmax.scale or 1, _dropout_of(module)
+        inputs, scale = (call.query, call.key, call.value), module.softmax_scale * again
+        with _random_stream(module) if dropout else contextlib.nullcontext():
+            if stored:
+                softcap = (getattr(module, "softcap", None) or 0) * again
+                return unfused.attention(
+                    *inputs, mask, scale, dropout, call.bias, call.sinks, softcap
+                )
+            output = attention(*inputs, mask, scale, dropout, call.bias, call.sinks)
+        if settings.current.verify and call.bias is None and verification.is_due(record, module):
+            verifying.compare(record, original, module, inputs, mask, scale, call.sinks)
+        return output
 
     return forward
 
@@ -109,15 +114,17 @@ def _trade_tokens_for_heads(module: Any, call: Call, once: Once) -> Sharding:
     sharding = once(sharding_of, call.group, tokens, offsets, zigzag, call.query.device)
     call.query, call.key, call.value = sharding.to_heads(call.query, call.key, call.value)
     if call.hidden is not None:
-        call.hidden = once(Sharding.whole_mask, sharding, call.hidden)
+        gathering = Sharding.whole_mask, sharding, call.hidden
+        if sharding.lacks_rows(call.hidden):
+            sharding.agree_to_gather(not reuse.is_made(once, *gathering))
+        call.hidden = once(*gathering)
     if call.sinks is not None:
         call.sinks = sharding.my_heads(call.sinks, 0)
     return sharding
 
 
 def _dropout_of(module: Any) -> float:
-    dropout = module.attention_dropout
-    return getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    return module.attention_dropout.p if module.attention_dropout.training else 0.0
 
 
 def _why_unfused(module: Any, call: Call) -> str | None:
@@ -140,16 +147,13 @@ def _torch_insists_on_determinism() -> bool:
     return torch.are_deterministic_algorithms_enabled() and not only_warns
 
 
-def _why_stock(module: Any, call: Call) -> str | None:
-    softmax, dropout = module.scale_mask_softmax, module.attention_dropout
-    if type(softmax).__name__ != "FusedScaleMaskSoftmax" or type(dropout) is not torch.nn.Dropout:
-        return "its scale_mask_softmax or attention_dropout was replaced"
-    if has_own_forward_hooks(softmax) or has_own_forward_hooks(dropout):
-        return "a hook wants the attention probabilities"
-    unequal = len(call.query) != len(call.key) and softmax.window_size is None
+def _why_stock(original: Any, module: Any, call: Call) -> str | None:
+    unequal = len(call.query) != len(call.key) and module.scale_mask_softmax.window_size is None
     if unequal and call.window(module) == CAUSAL:
         return "causal attention has unequal numbers of queries and keys"
-    return None
+    if torch.compiler.is_compiling():
+        return None
+    return bypass.why_not_body(original, module, but=("get_cuda_rng_tracker",))
 
 
 def _random_stream(module: Any) -> contextlib.AbstractContextManager[None]:

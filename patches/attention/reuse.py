@@ -1,8 +1,9 @@
 """The layers of one forward pass get the same mask, so what is made from it is made once."""
 
+import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +13,14 @@ from ...kernels.internals import version_of
 T = TypeVar("T")
 Once = Callable[..., Any]
 
-# Each result, and weak references to its tensors. The death of one frees its id, and ends the pass.
-_made: dict[tuple[Any, ...], tuple[Any, list[weakref.ref[Tensor]]]] = {}
+
+class _Entry(NamedTuple):
+    result: Any
+    sources: set[int]  # the arguments' ids
+    watching: list[weakref.ref[Tensor]]
+
+
+_made: dict[tuple[Any, ...], _Entry] = {}
 _latest = (0, False)
 
 
@@ -29,6 +36,11 @@ def in_layer(layer_number: int) -> Once:
         _forget()
     _latest = layer_number, inference
     return _once
+
+
+def is_made(once: Once, function: Callable[..., Any], *arguments: Any) -> bool:
+    """Whether `once` would give an earlier layer's result."""
+    return once is _once and (function, *map(_identity, arguments)) in _made
 
 
 def until_the_pass_ends(output: Tensor, is_last_layer: bool) -> None:
@@ -56,9 +68,19 @@ def _once(function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
     key = (function, *map(_identity, arguments))
     if (entry := _made.get(key)) is None:
-        entry = _made[key] = function(*arguments), [weakref.ref(t, _forget) for t in tensors]
-    return entry[0]
+        watching = [weakref.ref(t, functools.partial(_forget_all_of, id(t))) for t in tensors]
+        entry = _made[key] = _Entry(function(*arguments), set(map(id, arguments)), watching)
+    return entry.result
+
+
+def _forget_all_of(source: int, *_: Any) -> None:
+    """What was made from an object that has died, and what was made from that."""
+    for key, entry in list(_made.items()):
+        if source in entry.sources and _made.pop(key, None):
+            _forget_all_of(id(entry.result))
 
 
 def _identity(argument: Any) -> Any:
-    return (id(argument), version_of(argument)) if isinstance(argument, Tensor) else argument
+    if not isinstance(argument, Tensor):
+        return argument
+    return id(argument), None if argument.is_inference() else version_of(argument)

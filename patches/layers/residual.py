@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops.layers.norm import through_its_norm
+from .._megatron import bypass
 from .serving import is_traced
 
 
@@ -21,7 +22,7 @@ def fused(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
         if is_traced(record):
             return original(x_with_bias, residual, prob)
         if bias is None and not prob and x.dtype == residual.dtype:
-            if record.takes():
+            if record.takes(bypass.why_not_body(original)):
                 return through_its_norm(residual, x) + x
         else:
             record.note("not needed: there is a bias, dropout or a cast to fuse", warn=False)

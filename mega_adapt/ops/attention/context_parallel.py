@@ -72,9 +72,31 @@ class Sharding:
         parts = pad(last, (0, -last.size(-1) % ranks)).chunk(ranks, -1)
         return parts[dist.get_rank(self.group)].movedim(-1, dim)
 
-    def whole_mask(self, hidden: Tensor) -> Tensor:
+    def among_all_heads(self, scores: Tensor, heads: int) -> Tensor:
+        """[batch, this rank's heads, queries, keys], with zeros for the other ranks' heads."""
+        ranks, rank, mine = (
+            dist.get_world_size(self.group),
+            dist.get_rank(self.group),
+            scores.size(1),
+        )
+        return pad(scores, (0, 0, 0, 0, rank * mine, (ranks - 1 - rank) * mine))[:, :heads]
+
+    def lacks_rows(self, hidden: Tensor) -> bool:
         """Megatron gives each rank the rows of its own queries, and a script may pass them all."""
-        if hidden.size(2) not in (1, len(self.places)):
+        return hidden.size(2) not in (1, len(self.places))
+
+    def agree_to_gather(self, gathers: bool) -> None:
+        """Ranks that disagree on calling `whole_mask` would hang. The host does not wait."""
+        count = self.places.new_full((1,), gathers)
+        dist.all_reduce(count, group=self.group)  # as the exchanges: in every layer, on every rank
+        assert_on_device(
+            count % dist.get_world_size(self.group) == 0,
+            "Only some context-parallel ranks gave this layer another attention_mask than the "
+            "last. Replace or edit it on all of them, or give each rank the whole mask.",
+        )
+
+    def whole_mask(self, hidden: Tensor) -> Tensor:
+        if self.lacks_rows(hidden):
             mine = hidden.movedim(2, 0).contiguous()
             rows = mine.new_empty(len(self.places), *mine.shape[1:])
             # The ranks of a group run one script on equal shapes, so all or none pass a mask.

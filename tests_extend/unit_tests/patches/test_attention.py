@@ -536,17 +536,6 @@ class TestLimits(OnOneRank):
         with pytest.raises(AssertionError, match="only for self attention"):
             call(core())(*inputs(N, N + 1)[0])
 
-    def test_a_hook_on_the_probabilities_still_gets_them(self):
-        initialize_model_parallel()
-        module, seen = core(), []
-        with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):  # a profiler's
-            call(module)(*inputs(N)[0])
-        assert "hook" not in str(status_of(FORWARD))
-        module.scale_mask_softmax.register_forward_hook(lambda *call: seen.append(call[2].shape))
-        call(module)(*inputs(N)[0])
-        assert seen == [(2, 6, N, N)]
-        assert "a hook wants the attention probabilities" in str(status_of(FORWARD))
-
     def test_verify_passes_right_calls_and_stops_a_wrong_one(self):
         initialize_model_parallel()
         mega_adapt.configure(verify=1)

@@ -7,9 +7,11 @@ import mega_adapt
 import pytest
 import torch
 from mega_adapt.ops.layers import norm
+from megatron.core.fusions import fused_bias_dropout
 
-from tests_extend.commons import initialize_model_parallel
+from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.layers import assert_same, logits_of, model_of, results_of
+from tests_extend.machine import DEVICE
 from tests_extend.unit_tests.common import DistributedTest
 
 MOE = {"num_moe_experts": 4, "moe_shared_expert_intermediate_size": 16}
@@ -60,3 +62,18 @@ class TestResidual(DistributedTest):
             with mock.patch.object(norm, "_leads_to", watched):
                 logits_of(model_of(**options))
             assert answers == [True] * 4, options
+
+    def test_a_replaced_addition_is_called(self):
+        def halving(x_with_bias, residual, prob, training):
+            return residual + x_with_bias[0] / 2
+
+        x, residual = torch.randn(2, 5, device=DEVICE)
+        add = fused_bias_dropout.get_bias_dropout_add(training=True, fused=True)
+        torch.testing.assert_close(add((x, None), residual, 0.0), residual + x)
+        assert not status_of("bias_dropout_add_fused_train").reason
+        with (
+            mock.patch.object(fused_bias_dropout, "_bias_dropout_add_func", halving),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            torch.testing.assert_close(add((x, None), residual, 0.0), residual + x / 2)
+        assert "_bias_dropout_add_func" in status_of("bias_dropout_add_fused_train").reason
