@@ -17,6 +17,7 @@ from .pipeline_layers import PIPELINE_LAYERS
 from .rl import RL
 from .sequence_parallel import SEQUENCE_PARALLEL
 from .startup import STARTUP
+from .upstream_fixes import UPSTREAM_FIXES
 
 FEATURES = (
     LOSSES,
@@ -30,6 +31,7 @@ FEATURES = (
     SEQUENCE_PARALLEL,
     AUX_LOSSES,
     PARALLEL_STATE,
+    UPSTREAM_FIXES,
     RL,
     CPU,
     STARTUP,

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._engine import Record
 from ...kernels.layers.options import Rotation
 from ...ops.layers.rotary import rotate, rotate_packed, why_no_rotation
+from .._megatron.bypass import why_not_body
 from . import verifying
 from .serving import is_traced, serves
 
@@ -24,6 +25,7 @@ def in_rows(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
         if is_traced(record) or not serves(
             record,
             _why_stock(t, 4, freqs, surplus, options)
+            or why_not_body(original)
             or why_no_rotation(t, freqs, (*t.shape[:2], t.size(3))),
         ):
             return original(t, freqs, *surplus, **options)
@@ -41,11 +43,12 @@ def packed(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
         if is_traced(record) or not serves(
             record,
             _why_stock(t, 3, freqs, surplus, options)
+            or why_not_body(original)
             or _why_not_packed(t, cu_seqlens, group)
             or why_no_rotation(t, freqs, (freqs.size(0), 1, t.size(2))),
         ):
             return original(t, cu_seqlens, freqs, *surplus, **options)
-        # Megatron's rule: a longer table has a row for each token, as in multimodal rope.
+        # A longer table has a row for each token. `upstream_fixes` makes that hold for mrope.
         longest = options.get("max_seqlen")
         running = None if longest is None else bool(freqs.size(0) > longest)
         documents = cu_seqlens, dist.get_world_size(group), dist.get_rank(group), running

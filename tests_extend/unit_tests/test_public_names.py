@@ -68,6 +68,7 @@ FEATURES = {
     "layers",
     "moe",
     "optimizer",
+    "upstream_fixes",
 }
 
 

@@ -1,0 +1,54 @@
+"""The `upstream_fixes` feature: Megatron's own faults, in a file each.
+
+A file says which releases need it, and goes when we support none of them. The feature swaps
+nothing, so it stays on inside `stock()` and beside other libraries' patches.
+"""
+
+from ..._engine import Feature, Patch, deferred_imports
+
+with deferred_imports(__name__):  # they import torch
+    from . import expert_gradients as _expert_gradients
+    from . import frozen_checkpoints as _frozen_checkpoints
+    from . import frozen_linear as _frozen_linear
+    from . import latent_attention as _latent_attention
+    from . import packed_rotary as _packed_rotary
+    from . import quick_geglu as _quick_geglu
+    from . import storage_sharing as _storage_sharing
+    from . import yarn as _yarn
+
+_ABSORBED = ("megatron.core.transformer.experimental_attention_variant.absorbed_mla",)
+_CHECKPOINTS = (
+    "megatron.core.activation_policy.recompute.checkpointing",
+    "megatron.core.tensor_parallel.random",
+)
+_EXTENSION = ("megatron.core.extensions.transformer_engine",)
+_GEGLU = ("megatron.core.fusions.fused_bias_geglu",)
+_GPT = ("megatron.core.models.gpt.gpt_model",)
+_LINEAR = ("megatron.core.tensor_parallel.layers",)
+_MLA = ("megatron.core.transformer.multi_latent_attention",)
+_MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
+_ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
+_YARN = ("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",)
+_QKV = "get_query_key_value_tensors"
+
+_FIXES = (
+    (f"MLASelfAttention.{_QKV}", _MLA, _latent_attention.summing_the_rotary_key),
+    (f"AbsorbedMLASelfAttention.{_QKV}", _ABSORBED, _latent_attention.summing_the_rotary_key),
+    ("MLASelfAttention.__init__", _MLA, _latent_attention.averaging_the_query_norm),
+    ("FusedMLASelfAttention.__init__", _MLA, _latent_attention.averaging_the_query_norm),
+    ("MoELayer.__init__", _MOE_LAYER, _expert_gradients.marking_the_experts),
+    ("checkpoint", _CHECKPOINTS, _frozen_checkpoints.of_megatron),
+    ("te_checkpoint", _EXTENSION, _frozen_checkpoints.of_te),
+    ("CheckpointWithoutOutput.checkpoint", _CHECKPOINTS, _frozen_checkpoints.without_output),
+    ("YarnRotaryEmbedding.__init__", _YARN, _yarn.with_rotary_percent),
+    ("apply_rotary_pos_emb", _ROPE, _packed_rotary.with_the_right_angles),
+    ("GPTModel._preprocess", _GPT, _packed_rotary.keeping_every_angle),
+    ("weighted_bias_quick_geglu_impl", _GEGLU, _quick_geglu.clamping_after_the_bias),
+    ("_get_share_storage", _CHECKPOINTS, _storage_sharing.without_a_compiler),
+    ("LinearWithFrozenWeight.forward", _LINEAR, _frozen_linear.as_one_gemm),
+    ("LinearWithFrozenWeight.backward", _LINEAR, _frozen_linear.with_the_bias_gradient),
+)
+
+UPSTREAM_FIXES = Feature(
+    "upstream_fixes", patches=tuple(Patch(*row, mode="watch", optional=True) for row in _FIXES)
+)
