@@ -1,9 +1,10 @@
 """Compiles kernels for an H100, which needs no GPU. Triton's interpreter does not run its compiler.
 
-    python -m tests_extend.compile_kernels [--ptx FOLDER] [feature ...]
+    python -m tests_extend.compile_kernels [--ptx FOLDER | --amd] [feature ...]
 
 Each file in tests_extend/launches/ has a function `launch`, which calls one feature's kernels on
 CPU tensors. Here each of those calls compiles its kernel, and prints a line, instead of running it.
+With --amd they are compiled for an MI300, and one that could not be launched there is an error.
 """
 
 import argparse
@@ -16,19 +17,21 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import torch
 import triton
 from mega_adapt.kernels.launch import Launcher
 from triton.backends.compiler import GPUTarget
 
 from tests_extend import launches
 
-H100 = GPUTarget("cuda", 90, 32)
+H100, MI300 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
+ONLY_ON_HOPPER = {"attention", "head"}
 FEATURES = [module.name for module in pkgutil.iter_modules(launches.__path__)]
 
 
-def compiled_for_h100(launcher, tensors, scalars):
+def compiled_for(target, launcher, tensors, scalars):
     """Triton itself picks the variant, and is told of a device that it then never touches."""
-    driver = mock.Mock(get_current_target=lambda: H100, get_current_device=lambda: 0)
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
     active = property(lambda _: driver)  # on Triton 3.4, it must outrank the instance's own
     with mock.patch.object(type(triton.runtime.driver), "active", active, create=True):
         return launcher.kernel.warmup(*tensors, *scalars, grid=(1,), **launcher.options)
@@ -44,15 +47,27 @@ def describe(compiled):
     return f"{compiled.name} {digest} {usage} SHARED:{compiled.metadata.shared}"
 
 
+def describe_for_amd(compiled):
+    threads, shared = compiled.metadata.num_warps * MI300.warp_size, compiled.metadata.shared
+    line = f"{compiled.name} THREADS:{threads} SHARED:{shared}"
+    if threads > 1024 or shared > 2**16:
+        raise SystemExit(f"{line} exceeds an MI300's 1024 threads or 64 KiB.")
+    return line
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("features", nargs="*", default=FEATURES)
     parser.add_argument("--ptx", type=Path, help="a folder for each kernel's last PTX")
+    parser.add_argument("--amd", action="store_true")
     options = parser.parse_args()
+    if options.amd:
+        torch.version.hip = "7.0"
+        options.features = [each for each in options.features if each not in ONLY_ON_HOPPER]
 
     def compile_launch(launcher, grid, tensors, scalars):
-        compiled = compiled_for_h100(launcher, tensors, scalars)
-        print(describe(compiled), flush=True)
+        compiled = compiled_for(MI300 if options.amd else H100, launcher, tensors, scalars)
+        print((describe_for_amd if options.amd else describe)(compiled), flush=True)
         if options.ptx:
             options.ptx.mkdir(parents=True, exist_ok=True)
             (options.ptx / f"{compiled.name}.ptx").write_text(compiled.asm["ptx"])

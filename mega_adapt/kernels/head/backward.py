@@ -15,6 +15,7 @@ from ..launch import Launcher
 from ..loss.forward import FAR, MOMENT, NORMALIZER, PEAK, TOTAL
 from ..loss.logits import EXACT, exp, is_ignored
 from ..loss.options import Options
+from ..persistent import programs
 from . import labels, tiles
 from .forward import anchor_of
 from .tiles import (
@@ -123,7 +124,7 @@ _factor_launcher = Launcher(_factor_kernel, num_warps=4, **EXACT)
 def _project(
     hidden: Tensor, weight: Tensor, vectors: tuple[Any, ...], options: Options, out: Tensor
 ) -> None:
-    (tokens, size), grid = hidden.shape, tiles.programs(hidden.device)
+    (tokens, size), grid = hidden.shape, programs(hidden.get_device())
     sizes = tokens, len(weight), tiles.real_width_of(weight, options)
     terms = options.ignore_index, options.scale, options.z_loss
     scalars = *sizes, *terms, size, options.unrounded, grid

@@ -16,6 +16,7 @@ from ..loss import options as layout
 from ..loss.forward import FAR, LOWEST, fault_of, rebased, store_statistics
 from ..loss.logits import EXACT, exp
 from ..loss.options import Options
+from ..persistent import programs
 from . import labels, tiles
 from .tiles import (
     COLUMNS,
@@ -149,7 +150,7 @@ def statistics(
     The logits, or their exponentials, are written to `out` if it is given.
     """
     (tokens, size), width, entropy = hidden.shape, len(weight), int(options.entropy)
-    samples, grid = labels.sample(hidden, weight, target, options), tiles.programs(hidden.device)
+    samples, grid = labels.sample(hidden, weight, target, options), programs(hidden.get_device())
     partials = samples.new_empty((-(-width // COLUMNS.value), 2 + entropy, tokens))
     sizes = tokens, width, tiles.real_width_of(weight, options)
     vectors = partials, temperature, samples if exponentials else None

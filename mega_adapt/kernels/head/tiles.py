@@ -1,11 +1,9 @@
 """A tile of logits in registers. Every kernel makes them here, so all get the same bits."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -45,13 +43,6 @@ def descriptors(
 def real_width_of(weight: Tensor, options: Options) -> int:
     """This shard's columns that are not padding."""
     return min(max(options.vocab_size - options.shard_start, 0), len(weight))
-
-
-@functools.cache
-def programs(device: torch.device) -> int:
-    """One for each multiprocessor. Each takes tile after tile, and loads ahead across them."""
-    is_cuda = device.type == "cuda"
-    return torch.cuda.get_device_properties(device).multi_processor_count if is_cuda else 2
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from .forward import CHECKED, scan_kernel, whole_loss
 from .options import Options
 
 # So wide that few rows are under way at a time. More would not fit the cache.
-_DEPTH, _WARPS = 4, 32
+_DEPTH, _WARPS = 4, 16 if torch.version.hip else 32  # 1024 threads, as AMD's warps have 64
 # Shorter rows measured no faster than two launches, and fp32 ones would crowd the cache.
 _NARROWEST = 100_000
 

@@ -5,9 +5,6 @@ the lowest of them. It loads zeros from past a tensor's edges, and stores nothin
 gather, so tokens come by plain loads.
 """
 
-import functools
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..internals import triton_is_known
 from ..launch import Launcher, Tensors
+from ..persistent import programs
 from .activation import store_activated
 from .options import TILE_ROWS, Activation, Sorting
 from .table import UNIT, Table
@@ -63,7 +61,7 @@ def _hopper_activated_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One program stays on each multiprocessor, and loads its next tile as it stores the last."""
+    """A program takes tile after tile, and loads its next tile as it stores the last."""
     lanes: tl.constexpr = 2 * COLUMNS if GATED else COLUMNS
     count = tl.load(tiles_used) * ((WIDTH + COLUMNS - 1) // COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)  # or the next tile's loads would wait for it
@@ -103,7 +101,7 @@ def _hopper_product_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """As above, one program on each multiprocessor takes tile after tile."""
+    """As above, a program takes tile after tile."""
     count = tl.load(tiles_used) * ((WIDTH + COLUMNS - 1) // COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)
     for work in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
@@ -238,7 +236,7 @@ def activated_product(
     width, hidden, columns = lowest.size(0) // parts, lowest.size(1), _COLUMNS // parts
     matrices = _all(lowest.view(parts, width, hidden), table, parts, columns, _DEPTH)
     _activated(
-        _multiprocessors(lowest.get_device()),
+        programs(lowest.get_device()),
         (
             *tensors,
             sorting.slot_of_row,
@@ -260,7 +258,7 @@ def product(
     right = _all(lowest, table, *((_COLUMNS, _DEPTH) if transposed else (_DEPTH, _COLUMNS)))
     places = sorting.tiles, sorting.tiles_used, table.distances, sorting.slot_of_row
     _product(
-        _multiprocessors(source.get_device()),
+        programs(source.get_device()),
         (*places, left, right, _windows(products, TILE_ROWS, _COLUMNS // 2)),
         (k, length, width, transposed, UNIT, TILE_ROWS, _COLUMNS, _DEPTH),
     )
@@ -296,8 +294,3 @@ def _windows(rows: Tensor, lines: int, columns: int) -> TensorDescriptor:
     """Element [i, j] is row i + j, so a tile that starts at any j but 0 has fewer rows."""
     count, width = rows.shape
     return TensorDescriptor(rows, [count, lines, width], [width, width, 1], [1, lines, columns])
-
-
-@functools.cache
-def _multiprocessors(device: int) -> int:
-    return 3 if device < 0 else torch.cuda.get_device_properties(device).multi_processor_count

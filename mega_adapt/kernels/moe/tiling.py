@@ -38,7 +38,7 @@ def _launcher(kernel: Any, warps: int, stages: int) -> Launcher:
 
 def indirect(stages: int) -> int:
     """For a loop that loads where to load from. Triton gives each of the two half of its lead."""
-    return 2 * stages - 1
+    return stages if torch.version.hip else 2 * stages - 1  # AMD's keeps a buffer for each stage
 
 
 def tiled(kernel: Any, operand: Tensor, is_indirect: bool = False) -> tuple[Launcher, Tiling]:

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.internals import assert_on_device, bare_apply
+from ...kernels.internals import assert_on_device, bare_apply, triton_is_known
 from ...kernels.moe import in_torch
 from ...kernels.moe.options import Activation, Sorting
 from .._device import FLOAT_TYPES, kernels_for
@@ -16,7 +16,7 @@ from .._second_order import differentiable_gradients
 from .sorting import sort_by_expert
 from .weight_gradients import deliver
 
-__all__ = ["Activation", "run_experts"]
+__all__ = ["Activation", "run_experts", "why_no_tma"]
 
 
 @torch.compiler.disable  # it reads addresses, and writes to main_grad
@@ -58,6 +58,25 @@ def run_experts(
     inner, outer = map(_stacked, biases, (first, second))
     output = _apply(*operands, inner, *first, *second)
     return output.addmm(_by_expert(weights, chosen, len(first)).to(outer.dtype), outer)
+
+
+def why_no_tma(tokens: Tensor) -> str | None:
+    """Why `run_experts` is slower on these tokens than their GPU allows."""
+    return _why_no_tma(tokens.get_device()) if tokens.is_cuda and tokens.itemsize == 2 else None
+
+
+@cache
+def _why_no_tma(device: int) -> str | None:
+    import triton
+
+    from ...kernels.moe import tiling
+
+    if triton_is_known() or not tiling.is_hopper(device):
+        return None
+    return (
+        f"the experts use slower kernels, since those with TMA need Triton 3.6 (torch 2.10 or "
+        f"2.11), and this is Triton {triton.__version__}"
+    )
 
 
 def _stacked(biases: Sequence[Tensor], matrices: Sequence[Tensor]) -> Tensor:

@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 from mega_adapt.kernels.internals import triton_is_known
-from mega_adapt.kernels.moe import hopper
+from mega_adapt.kernels.moe import hopper, tiling
+from mega_adapt.ops.moe import experts as operation
 from mega_adapt.ops.moe.experts import Activation, run_experts
 from mega_adapt.ops.moe.sorting import combine_rows, gather_rows, gather_weights, sort_by_expert
 from torch.utils.checkpoint import checkpoint
@@ -449,6 +450,26 @@ class TestMainGradWithoutFusion:
         as_ddp_does(it)
         check(it, kernels)
         assert all((matrix.main_grad == 1).all() for matrix in leaves(it)[2:])
+
+
+@pytest.mark.parametrize(
+    ("version", "on_hopper", "dtype", "told"),
+    [
+        ("3.7.1", True, torch.bfloat16, True),
+        ("3.6.0", True, torch.bfloat16, False),
+        ("3.7.1", False, torch.bfloat16, False),
+        ("3.7.1", True, torch.float32, False),
+    ],
+)
+def test_a_triton_that_costs_hopper_its_tma_is_named(monkeypatch, version, on_hopper, dtype, told):
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+    monkeypatch.setattr("triton.__version__", version)
+    monkeypatch.setattr(tiling, "is_hopper", lambda device: on_hopper)
+    monkeypatch.setattr(operation, "_why_no_tma", operation._why_no_tma.__wrapped__)
+    reason = operation.why_no_tma(torch.zeros(1, dtype=dtype).as_subclass(OnCuda))
+    assert f"this is Triton {version}" in reason if told else reason is None
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from mega_adapt.kernels import launch
+from mega_adapt.kernels import launch, persistent
 from mega_adapt.kernels.internals import triton_is_known
 from mega_adapt.kernels.launch import Launcher
 from mega_adapt.ops._library import step
@@ -94,6 +94,21 @@ def test_this_triton_compiles_every_kernel_for_an_h100():
             importlib.import_module(f"tests_extend.launches.{feature}").launch()
     lines = python("-m", "tests_extend.compile_kernels", TRITON_INTERPRET="0").stdout.splitlines()
     assert {line.split()[0] for line in lines} == names != set()
+
+
+@pytest.mark.slow
+def test_every_kernel_that_an_mi300_would_get_fits_its_threads_and_shared_memory():
+    result = python("-m", "tests_extend.compile_kernels", "--amd", TRITON_INTERPRET="0")
+    names = {line.split()[0] for line in result.stdout.splitlines()}
+    assert {"_forward_backward_kernel", "_weight_gradients_kernel"} <= names
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_persistent_kernels_get_more_programs_beside_other_ranks(ranks):
+    with mock.patch.multiple(
+        torch.distributed, is_initialized=lambda: True, get_world_size=lambda: ranks
+    ):
+        assert persistent.programs(-1) == (3 if ranks == 1 else 3 * persistent.WAVES_BESIDE_NCCL)
 
 
 class Affine(NamedTuple):
