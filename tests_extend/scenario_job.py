@@ -3,8 +3,10 @@
 The side is `stock` or `ours`. Ours trains a scenario under each of its settings.
 """
 
+import datetime
+import functools
+import itertools
 import os
-import re
 import sys
 import traceback
 import zlib
@@ -14,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import apex_product
-from tests_extend.scenarios import SCENARIOS, SETTINGS, settings_of
+from tests_extend.scenarios import ADAM, MODEL, SCENARIOS, SETTINGS, settings_of
 from tests_extend.sharing import share_a_gpu
 
 SIDE, STACK, FOLDER, *NAMES = sys.argv[1:]
@@ -34,10 +36,14 @@ from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E
 from megatron.core.transformer import TransformerConfig, cuda_graphs, transformer_layer  # noqa: E402
 from megatron.core.transformer.module import Float16Module  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
+from megatron.core.utils import unwrap_model  # noqa: E402
 
 from benchmarks import te_graphs  # noqa: E402
+from tests_extend.parity.model import Microbatch  # noqa: E402
+from tests_extend.parity.recording import Recorder, place_of  # noqa: E402
 
 VOCAB_SIZE, LENGTH, ROWS, MICROBATCHES, STEPS = 512, 64, 2, 2, 3
+PATIENCE_MINUTES = 2  # for a peer that has left a scenario
 FUSIONS = "apply_rope_fusion", "persist_layer_norm", "gradient_accumulation_fusion"
 MOE_FUSIONS = "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"
 
@@ -45,15 +51,9 @@ MOE_FUSIONS = "moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"
 def config_of(scenario):
     options = {"num_layers": 4, "bf16": True, "params_dtype": torch.bfloat16}
     options |= scenario.get("config", {}) | scenario.get(SIDE, {})
-    if not TE and "num_moe_experts" in options:
-        # Our layers round otherwise than stock's, which would send some tokens to other experts.
-        options["moe_router_topk"] = options["num_moe_experts"]
     fusions = FUSIONS + MOE_FUSIONS * ("num_moe_experts" in options)
     return TransformerConfig(
-        hidden_size=128,
-        num_attention_heads=2,
-        normalization="RMSNorm",
-        gated_linear_unit=True,
+        **MODEL,
         activation_func=torch.nn.functional.silu,
         add_bias_linear=False,
         hidden_dropout=0.0,
@@ -70,23 +70,13 @@ def config_of(scenario):
     )
 
 
-def weights_of(model):
-    """By names that leave the no-op layers out of the count."""
-    skipped = getattr(model.config, "noop_layers", None) or ()
-    for name, weight in model.named_parameters():
-        if found := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
-            index = model.decoder.layers[int(found[1])].layer_number - 1
-            name = f"layer {index - sum(other < index for other in skipped)} {found[2]}"
-        yield name, weight
-
-
 def build(config):
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, TE)
     if config.cuda_graph_impl == "local" and getattr(config, "cuda_graph_modules", None):
         for layer in spec.layer_specs:  # only this class graphs a part of an MoE
             layer.module = transformer_layer.MoETransformerLayer
     mtp = config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, TE)
-    model = GPTModel(
+    return GPTModel(
         config,
         spec,
         VOCAB_SIZE,
@@ -97,32 +87,33 @@ def build(config):
         position_embedding_type="rope",
         mtp_block_spec=mtp,
     ).cuda()
-    # Megatron's own seeds would give a layer other weights once a no-op layer moves it.
-    for name, weight in weights_of(model) if not config.fp8_param else ():
-        split = config.tensor_model_parallel_size > 1 and weight.dim() > 1
-        shard = dist.get_rank() * (split or "experts" in name)
-        draw = torch.Generator().manual_seed(zlib.crc32(f"{name}{shard}".encode()))
+
+
+def set_weights(config, names):
+    """Megatron's own seeds would give a layer other weights once a no-op layer moves it."""
+    for weight, name in names.items():
+        shard = name, place_of(config, name, weight)
+        draw = torch.Generator().manual_seed(zlib.crc32(repr(shard).encode()))
         mean = weight.dim() == 1 and not config.layernorm_zero_centered_gamma
         weight.data.copy_(0.05 * torch.randn(weight.shape, generator=draw) + mean)
-    return model
 
 
 def batches():
     draw = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
-    while True:
-        rows = torch.randint(VOCAB_SIZE, (ROWS, LENGTH + 1), generator=draw)
-        yield rows.cuda(), (torch.rand(ROWS, LENGTH, generator=draw) < 0.8).float().cuda()
+    places = torch.arange(ROWS * LENGTH)
+    for number in itertools.count():
+        tokens, labels = torch.randint(VOCAB_SIZE, (2, len(places)), generator=draw)
+        mask = (torch.rand(len(places), generator=draw) < 0.8).double()
+        yield number, Microbatch(tokens, labels, mask, places // LENGTH, places % LENGTH)
 
 
-def forward_step(data, model):
-    rows, mask = next(data)
-    positions = torch.arange(LENGTH).expand(ROWS, -1).cuda()
-
-    def masked_mean(losses):
-        loss = (losses * mask).sum() / mask.sum()
-        return loss, loss.item()
-
-    return model(rows[:, :-1], positions, None, labels=rows[:, 1:], loss_mask=mask), masked_mean
+def forward_step(recorder, data, model):
+    number, batch = next(data)
+    tokens, labels, mask, _, positions = (each.view(ROWS, LENGTH).cuda() for each in batch)
+    mask, places = mask.float(), torch.arange(ROWS * LENGTH).view(ROWS, LENGTH)
+    output = model(tokens, positions, None, labels=labels, loss_mask=mask)
+    recorder.note_a_pass(unwrap_model(model), number, batch, places, output)
+    return output, lambda losses: ((losses * mask).sum() / mask.sum(), {})
 
 
 def train(scenario):
@@ -130,6 +121,9 @@ def train(scenario):
     graphs = config.cuda_graph_impl != "none"
     tensor_parallel.model_parallel_cuda_manual_seed(0, te_rng_tracker=graphs, force_reset_rng=True)
     model = build(config)
+    recorder = Recorder([model])
+    if not config.fp8_param:
+        set_weights(config, recorder.names)
     sharded = {"use_distributed_optimizer": True}
     buckets = distributed.DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
@@ -145,34 +139,32 @@ def train(scenario):
     adam = optimizer.OptimizerConfig(
         bf16=config.bf16,
         params_dtype=config.params_dtype,
-        **sharded | {"lr": 1e-4} | scenario.get("optimizer", {}),
+        **sharded | ADAM | scenario.get("optimizer", {}),
     )
     stepper = optimizer.get_megatron_optimizer(adam, [ddp])
-    data, steps = batches(), []
-    for step in range(STEPS):
-        if step == 1 and te_graphs.are_on(config):
-            if SIDE == "ours":
-                forget_what_ran()  # what counts is what the graphs hold
-            captured = te_graphs.capture(ddp, stepper, LENGTH, ROWS, MICROBATCHES)
-        ddp.zero_grad_buffer()
-        stepper.zero_grad()
-        losses = get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=data,
-            model=ddp,
-            num_microbatches=MICROBATCHES,
-            seq_length=LENGTH,
-            micro_batch_size=ROWS,
-        )
-        gradients = {name: weight.main_grad.cpu().clone() for name, weight in weights_of(model)}
-        logged = {}
-        if config.num_moe_experts:
-            layers = {"num_layers": 4, "mtp_num_layers": config.mtp_num_layers}
-            moe_utils.track_moe_metrics(1, step, None, total_loss_dict=logged, **layers)
-        losses += [value.item() for value in logged.values()]
-        steps.append({"losses": losses, "gradients": gradients, "norm": float(stepper.step()[1])})
+    data = batches()
+    with recorder.watching_the_routers():
+        for step in range(STEPS):
+            if step == 1 and te_graphs.are_on(config):
+                if SIDE == "ours":
+                    forget_what_ran()  # what counts is what the graphs hold
+                captured = te_graphs.capture(ddp, stepper, LENGTH, ROWS, MICROBATCHES)
+            ddp.zero_grad_buffer()
+            stepper.zero_grad()
+            recorder.start_a_step()
+            get_forward_backward_func()(
+                forward_step_func=functools.partial(forward_step, recorder),
+                data_iterator=data,
+                model=ddp,
+                num_microbatches=MICROBATCHES,
+                seq_length=LENGTH,
+                micro_batch_size=ROWS,
+            )
+            recorder.note_the_gradients(ddp.buffers + ddp.expert_parallel_buffers)
+            recorder.note_the_update(stepper.step()[1])
     if buckets.overlap_param_gather:
-        ddp.disable_forward_pre_hook()
+        ddp.disable_forward_pre_hook()  # which gathers the last update
+    notes = recorder.notes()
     if te_graphs.are_on(config):
         captured.delete_cuda_graphs()
     elif graphs:
@@ -181,14 +173,14 @@ def train(scenario):
         assert manager.cudagraph_runners[0].cudagraph_created
         cuda_graphs.delete_cuda_graphs()
         cuda_graphs.CudaGraphManager.global_capture_stream = None  # for the next model
-    return steps
+    return notes
 
 
 def train_ours(scenario, settings):
     mega_adapt.configure(**{"disable": "", "head_memory_mib": None, "verify": 0} | settings)
     forget_what_ran()
-    steps = train(scenario)
-    return steps, [row.target.partition(":")[2] for row in mega_adapt.status() if row.ran]
+    notes = train(scenario)
+    return notes, [row.target.partition(":")[2] for row in mega_adapt.status() if row.ran]
 
 
 def forget_aux_losses():
@@ -204,7 +196,9 @@ def run(scenario):
     layout = {f"{kind}_model_parallel_size" for kind in sizes} & scenario.get("config", {}).keys()
     dist.barrier()
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(**dict.fromkeys(layout, 2))
+    parallel_state.initialize_model_parallel(
+        **dict.fromkeys(layout, 2), distributed_timeout_minutes=PATIENCE_MINUTES
+    )
     if SIDE == "stock":
         forget_aux_losses()
         return train(scenario)
@@ -214,13 +208,14 @@ def run(scenario):
 def main():
     share_a_gpu()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("nccl")
+    dist.init_process_group("nccl", timeout=datetime.timedelta(minutes=PATIENCE_MINUTES))
     for name in NAMES:
         try:
             result = run(SCENARIOS[name])
         except Exception:  # it fails that scenario's test, and the others still get a result
             result = traceback.format_exc()
         torch.save(result, Path(FOLDER, f"{name}.{dist.get_rank()}"))
+        torch.cuda.synchronize()  # ends the job if the GPU's context is lost
     dist.destroy_process_group()
 
 

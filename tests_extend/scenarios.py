@@ -6,6 +6,14 @@ config on one side, and describe the same model.
 
 import torch
 
+MODEL = {
+    "hidden_size": 128,
+    "num_attention_heads": 2,
+    "kv_channels": 64,
+    "normalization": "RMSNorm",
+    "gated_linear_unit": True,
+}
+ADAM = {"lr": 1e-4, "adam_eps": 1e-8, "weight_decay": 0.01, "clip_grad": 1.0}
 # Ours. At 0.05 MiB the logits make two chunks at TP2, and four otherwise.
 SETTINGS = {
     "loss": {},
@@ -14,22 +22,14 @@ SETTINGS = {
     "their-loss": {"disable": "losses, head"},
 }
 _VERIFIED_TOO = ("loss", "head", "verified")
-# Weights that differed in their last bits would send some tokens to other experts, or round
-# otherwise to fp8.
-_NO_UPDATE = {"lr": 0.0}
-_FP8 = {"fp8": "hybrid", "fp8_recipe": "delayed"}
-# In bf16, stock's own gradients of these norms are 2 to 3% from fp32's, which would hide a fault.
-_QK_NORM = {"qk_layernorm": True, "bf16": False, "params_dtype": torch.float32}
-# Megatron draws the router's logits at random, so no rounding can send a token elsewhere.
+_QK_NORM = {"qk_layernorm": True}
 _MOE = {
     "num_moe_experts": 4,
+    "moe_router_topk": 2,
     "moe_router_dtype": "fp32",
     "moe_aux_loss_coeff": 0.01,
-    "moe_router_force_load_balancing": True,
 }
 _ALL_TO_ALL = _MOE | {"moe_token_dispatcher_type": "alltoall"}
-# A graph's warm-up would take draws of its own, so here each token goes to every expert.
-_GRAPHED = _ALL_TO_ALL | {"moe_router_force_load_balancing": False, "moe_router_topk": 4}
 _TE_GRAPHS = {"cuda_graph_impl": "transformer_engine", "cuda_graph_warmup_steps": 1}
 
 SCENARIOS = {
@@ -56,16 +56,7 @@ SCENARIOS = {
         "ours": {"num_layers": 6, "pipeline_num_transformer_layers": "[4,2]", "noop_layers": "1,5"},
         "stock": {"num_layers_in_first_pipeline_stage": 3},
     },
-    "expert-parallel": {
-        "config": {
-            "num_moe_experts": 4,
-            "expert_model_parallel_size": 2,
-            "moe_token_dispatcher_type": "alltoall",
-            "moe_router_dtype": "fp32",
-            "moe_aux_loss_coeff": 0.01,
-        },
-        "optimizer": _NO_UPDATE,
-    },
+    "expert-parallel": {"config": _ALL_TO_ALL | {"expert_model_parallel_size": 2}},
     "replicated-experts": {
         "config": _ALL_TO_ALL | {"mtp_num_layers": 1},
         "buckets": {"overlap_param_gather": True},
@@ -92,9 +83,10 @@ SCENARIOS = {
         },
         "ours": {"num_layers": 5, "noop_layers": "2"},
     },
-    "fp8": {"config": _FP8, "optimizer": _NO_UPDATE, "settings": _VERIFIED_TOO},
-    # Under their loss nothing rounds otherwise, so this holds fp8 to bf16's tolerance.
-    "fp8-with-updates": {"config": _FP8, "settings": ("their-loss",)},
+    "fp8": {
+        "config": {"fp8": "hybrid", "fp8_recipe": "delayed"},
+        "settings": (*_VERIFIED_TOO, "their-loss"),
+    },
     "fp8-parameters": {
         "config": {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": True},
         "buckets": {"fp8_param_gather": True},
@@ -118,18 +110,18 @@ SCENARIOS = {
         "ours": {"num_layers": 5, "noop_layers": "1"},
     },
     "engines-graphs-of-routers": {
-        "config": _GRAPHED
+        "config": _ALL_TO_ALL
         | _TE_GRAPHS
         | {"cuda_graph_modules": ["attn", "moe_router", "moe_preprocess"]},
         "buckets": {"overlap_param_gather": True},
         "settings": ("loss",),
     },
     "engines-graphs-beside-experts": {
-        "config": _GRAPHED | _TE_GRAPHS | {"cuda_graph_modules": ["attn"]},
+        "config": _ALL_TO_ALL | _TE_GRAPHS | {"cuda_graph_modules": ["attn"]},
         "settings": ("loss",),
     },
     "engines-graphs-of-experts": {
-        "config": _GRAPHED,
+        "config": _ALL_TO_ALL,
         "buckets": {"overlap_param_gather": True},
         "ours": _TE_GRAPHS,
         "settings": ("loss",),
@@ -137,12 +129,12 @@ SCENARIOS = {
     # Last, since Megatron's graphs leave the process on a stream of their own.
     "cuda-graphs": {"config": {"cuda_graph_impl": "local"}},
     "cuda-graphs-of-routers": {
-        "config": _GRAPHED | {"cuda_graph_impl": "local", "cuda_graph_modules": ["moe_router"]},
+        "config": _ALL_TO_ALL | {"cuda_graph_impl": "local", "cuda_graph_modules": ["moe_router"]},
         "settings": ("loss",),
     },
     # Stock cannot capture these, as it waits for the GPU.
     "cuda-graphs-of-experts": {
-        "config": _GRAPHED,
+        "config": _ALL_TO_ALL,
         "ours": {"cuda_graph_impl": "local"},
         "settings": ("loss",),
     },

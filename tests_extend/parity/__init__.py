@@ -1,1 +1,1 @@
-"""Draws a training configuration from a seed, and trains it on stock Megatron and with us."""
+"""Draws a training configuration from a seed, trains it, and judges the run against float64."""

@@ -1,6 +1,7 @@
 """What frameworks do to Megatron. A job calls each method of its habit at the point that it names.
 
-Both sides follow the habit, so it must be something that works on stock.
+It must be something that works on stock. If it changes what the model computes, its `plain_model`
+says how.
 """
 
 import copy
@@ -19,14 +20,17 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import optimizer
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.module import Float16Module
 
 from tests_extend.machine import DEVICE
+from tests_extend.parity.model import Model
 
 
 class Plain:
     model_class = GPTModel
+    plain_model = Model
     may_displace = ()  # the features that may leave this habit to stock
     imports_us_late = False
     allows_te_spec = True
@@ -51,8 +55,8 @@ class Plain:
         return model(**inputs, labels=labels, loss_mask=mask)
 
     def after_backward(self):
-        """Returns gradients of its own, by name."""
-        return {}
+        """Returns the name, the value and the gradient of each weight of its own."""
+        return []
 
 
 class Proxy(dist.ProcessGroup):
@@ -159,6 +163,10 @@ class ValueHead(Plain):
 
     head = None
 
+    class plain_model(Model):
+        def token_losses(self, x):
+            return super().token_losses(x) + self.linear("value_head", x).squeeze(1).square()
+
     def after_building(self, model):
         if model.post_process:
             config = model.config
@@ -177,7 +185,9 @@ class ValueHead(Plain):
             model.decoder.register_forward_hook(self._evaluate)
 
     def _evaluate(self, decoder, inputs, hidden):
-        self.value_loss = self.linear(hidden).float().square().mean()
+        if decoder.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False)
+        self.value_loss = self.linear(hidden).float().squeeze(2).square().T
 
     def before_step(self):
         if self.head:
@@ -190,9 +200,11 @@ class ValueHead(Plain):
 
     def after_backward(self):
         if not self.head:
-            return {}
+            return []
         self.head.finish_grad_sync()
-        return {"value head": self.linear.weight.main_grad}
+        if self.job.config.calculate_per_token_loss:
+            self.head.scale_gradients(1 / self.job.counted_tokens())
+        return [("value_head.weight", self.linear.weight, self.linear.weight.main_grad)]
 
 
 class TensorHooks(Plain):
@@ -209,13 +221,18 @@ class ModuleHooks(Plain):
 
     may_displace = "head", "moe"
     allows_te_spec = False  # there, most norms are no modules of their own
+    names = "layernorm", "core_attention", "linear_fc1", "output_layer"
+
+    class plain_model(Model):
+        def hooked(self, name, output):
+            return output * 0.9 if name.endswith(ModuleHooks.names) else output
 
     def after_building(self, model):
         def scaled(module, inputs, output):
             return (output[0] * 0.9, *output[1:]) if isinstance(output, tuple) else output * 0.9
 
         for name, module in model.named_modules():
-            if name.endswith(("layernorm", "core_attention", "linear_fc1", "output_layer")):
+            if name.endswith(self.names) and not isinstance(module, IdentityOp):
                 module.register_forward_hook(scaled)
 
 
@@ -224,13 +241,30 @@ class OwnLoss(Plain):
 
     may_displace = ("head",)
 
+    class plain_model(Model):
+        def token_losses(self, x):
+            logits = self.logits(x) / 0.7
+            losses = torch.nn.functional.cross_entropy(logits, self.batch.labels, reduction="none")
+            return losses + 1e-4 * logits.square().sum(-1)
+
+        def loss_of_the_token_after(self, x, batch):
+            """Without labels, Megatron takes them from the tokens, and so has fewer."""
+            ahead = batch.ahead()
+            loss = super().loss_of_the_token_after(
+                x, batch._replace(labels=ahead.tokens, mask=ahead.mask)
+            )
+            if self.arch.calculate_per_token_loss:
+                return loss * ahead.mask.double().sum() / batch.mask.sum().clamp(min=1)
+            return loss
+
     def token_losses(self, model, inputs, labels, mask):
-        logits = model(**inputs)
+        logits = model(**inputs, loss_mask=mask)
         if not self.job.ends_the_pipeline(model):
             return logits
         logits = logits / 0.7
         losses = tensor_parallel.vocab_parallel_cross_entropy(logits.clone(), labels)
-        return losses + 0.01 * logits.square().mean(-1)
+        squares = tensor_parallel.reduce_from_tensor_model_parallel_region(logits.square().sum(-1))
+        return losses + 1e-4 * squares
 
 
 class ScoresFirst(Plain):

@@ -1,28 +1,26 @@
-"""Configurations drawn at random train as they do on stock Megatron, in an unpatched process.
+"""Configurations drawn at random train as a float64 model on one rank does.
 
 `make parity` runs hundreds, and `pytest tests_extend/system_tests/test_parity.py --seeds 17` one.
 """
 
-import collections
+import dataclasses
 import functools
 import pprint
+from unittest import mock
 
 import mega_adapt
-import numpy as np
+import pytest
 import torch
 
 from tests_extend.machine import HAS_TE
-from tests_extend.parity.cases import draw
-from tests_extend.parity.habits import HABITS
-from tests_extend.parity.job import train
+from tests_extend.parity.cases import FROZEN, draw
+from tests_extend.parity.habits import HABITS, Plain
+from tests_extend.parity.job import FP16_LOSS_SCALE, SIZES, train
+from tests_extend.parity.judge import Judge, report
+from tests_extend.parity.model import Architecture
+from tests_extend.parity.recording import unsplit
+from tests_extend.processes import run_code
 from tests_extend.unit_tests.launcher import run_on_ranks
-
-# Of each figure's norm.
-TOLERANCES = {
-    "float32": {"loss": 1e-5, "norm": 1e-5, "gradient": 1e-4, "change of weight": 1e-4},
-    "float16": {"loss": 1e-3, "norm": 2e-3, "gradient": 1e-2, "change of weight": 1e-2},
-    "bfloat16": {"loss": 1e-2, "norm": 2e-2, "gradient": 6e-2, "change of weight": 6e-2},
-}
 
 # When a feature, or one patch of it, must have run on the last rank. A new feature adds its lines.
 DUE = {
@@ -32,7 +30,7 @@ DUE = {
     "attention": lambda case: True,
     "layers WrappedTorchNorm.__new__": lambda case: not case.te_spec,
     "layers TENorm.__new__": lambda case: case.te_spec and not HAS_TE,
-    "layers SelfAttention.get_query_key_value_tensors": lambda case: True,
+    "layers SelfAttention.get_query_key_value_tensors": lambda case: not case.latent,
     "layers MLP.forward": lambda case: "num_moe_experts" not in case.model,
     "optimizer ChainedOptimizer.step": lambda case: True,
     "layers bias_dropout_add_fused_train": lambda case: (
@@ -61,55 +59,80 @@ def test_every_feature_takes_part():
     assert features == {name.split()[0] for name in DUE}
 
 
-def gap_and_size(kind, mine, true, dtype):
-    assert np.shape(mine) == np.shape(true)
-    if kind != "change of weight":
-        return mine - true, true
-    # Two nearly equal master weights may round to neighbouring values, however little they moved.
-    (before, after), (_, our_after) = true, mine
-    last_bit = torch.finfo(getattr(torch, dtype)).eps * abs(after)
-    return np.maximum(abs(our_after - after) - last_bit, 0), after - before
-
-
-def differences(ours, stock, dtype):
-    """For each figure, the norm of its difference over all ranks, relative to its own."""
-    gaps, sizes = collections.Counter(), collections.Counter()
-    for (mine, *_), (true, *_) in zip(ours, stock, strict=True):
-        assert mine.keys() == true.keys()
-        for key in true:
-            gap, size = gap_and_size(key[1], mine[key], true[key], dtype)
-            gaps[key] += np.square(gap).sum()
-            sizes[key] += np.square(size).sum()
-    return {key: float(np.sqrt(gaps[key] / max(sizes[key], 1e-30))) for key in gaps}
-
-
-def train_on_ranks(case, ours):
+def train_on_ranks(case, ours, train=train):
+    """The run's steps, and each rank's result."""
     late = ours and HABITS[case.habit].imports_us_late
     settings = {} if ours and not late else {"MEGA_ADAPT_DISABLE": "all"}
+    if HAS_TE:  # its product for an fp32 router would round to TF32
+        settings["NVIDIA_TF32_OVERRIDE"] = "0"
     print("Training", "with mega_adapt" if ours else "on stock")
     job = functools.partial(train, case, ours)
-    return run_on_ranks(job, case.world_size, fresh=late, **settings)
+    ranks = run_on_ranks(job, case.world_size, fresh=late, **settings)
+    return unsplit([rank.notes for rank in ranks], case.model["gated_linear_unit"]), ranks
 
 
-def test_three_steps_give_stocks_losses_gradients_and_weights(case):
-    print(f"To repeat this case, pass --seeds {case.seed}.\n{pprint.pformat(case, width=100)}")
-    stock = train_on_ranks(case, ours=False)
-    patched = [row for rank in stock for row in rank.status if row.ran or row.state != "disabled"]
+def stocks_steps(case):
+    if case.dtype == "float32" or not case.suits_stock:
+        return None
+    steps, ranks = train_on_ranks(case, ours=False)
+    patched = [row for rank in ranks for row in rank.status if row.ran or row.state != "disabled"]
     assert {row.feature for row in patched} <= {"cpu"}
+    return steps
 
-    ours = train_on_ranks(case, ours=True)
-    found, tolerances = differences(ours, stock, case.dtype), TOLERANCES[case.dtype]
-    for kind in tolerances:
-        print(case.dtype, kind, f"within {max(found[key] for key in found if key[1] == kind):.1e}")
-    wrong = [
-        f"step {step}, {kind} {name}: {gap:.2g}"
-        for (step, kind, name), gap in found.items()
-        if not gap <= tolerances[kind]
-    ]
-    assert not wrong, "\n".join(["These differ from stock's:", *wrong[:20]])
 
-    _, status, may_displace = ours[-1]
+def judge_of(case):
+    keywords = SIZES | case.model | vars(case)
+    keywords["tanh_gelu"] = case.model["bias_activation_fusion"]  # as Megatron's fused GELU is
+    return Judge(
+        Architecture.among(keywords),
+        getattr(torch, case.dtype),
+        case.optimizer,
+        HABITS[case.habit].plain_model,
+        FP16_LOSS_SCALE if case.dtype == "float16" else 1,
+    )
+
+
+def test_three_steps_give_the_losses_gradients_and_weights_of_float64(case):
+    print(f"To repeat this case, pass --seeds {case.seed}.\n{pprint.pformat(case, width=100)}")
+    steps, ranks = train_on_ranks(case, ours=True)
+    assert set(steps[0].gradients) >= {
+        name for name in steps[0].weights if not FROZEN[case.frozen](name)
+    }
+    wrong = report(*judge_of(case).shares_of_the_bounds(steps, stocks_steps(case)))
+    assert not wrong, "\n".join(["These errors are so many times their bounds:", *wrong[:20]])
+
+    _, status, may_displace, routed_by_our_kernel = ranks[-1]
     ran = [(row.feature, row.target.partition(":")[2]) for row in status if row.ran]
     due = {name for name in DUE if DUE[name](case) and name.split()[0] not in may_displace}
     idle = due - {feature for feature, _ in ran} - set(map(" ".join, ran))
+    if "moe MoELayer.forward" in due and not routed_by_our_kernel:
+        idle.add("the router's kernel")
     assert not idle, f"These never ran: {idle}. Reasons: {[r.reason for r in status if r.reason]}"
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.01), ("bfloat16", 1.1)])
+def test_the_judge_finds_one_gradient_that_is_off_on_one_rank(dtype, factor):
+    def spoil(habit, model):
+        if torch.distributed.get_rank() == 1:
+            weight = model.decoder.layers[0].input_layernorm.weight
+            weight.register_hook(lambda gradient: gradient * factor)
+
+    def train_with_the_fault(case, ours):
+        with mock.patch.object(Plain, "after_building", spoil):
+            return train(case, ours)
+
+    def is_plain(case):
+        return case.world_size == case.dp == 2 and case.frozen == "nothing" and case.suits_stock
+
+    case = next(filter(is_plain, map(draw, range(1000))))
+    case = dataclasses.replace(case, habit="Plain", te_spec=False, dtype=dtype)
+    steps, _ = train_on_ranks(case, True, train_with_the_fault)
+    wrong = report(*judge_of(case).shares_of_the_bounds(steps, stocks_steps(case)))
+    assert [line.split(":")[0] for line in wrong] == ["gradient layers.0.input_layernorm.weight"]
+
+
+def test_the_judge_imports_neither_megatron_nor_us():
+    run_code("""
+        import sys, tests_extend.parity.judge
+        assert not {"megatron", "mega_adapt"} & sys.modules.keys()
+    """)

@@ -1,16 +1,21 @@
-"""Three training steps on two ranks, against stock Megatron in a job that never imports us.
+"""Three training steps on two ranks, whose errors against float64 are within twice stock's.
 
-With Transformer Engine and a GPU, the model has its layers, its fusions and its loss.
+Stock trains in a job that never imports us. With Transformer Engine and a GPU, the model has its
+layers, its fusions and its loss.
 """
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from tests_extend.machine import HAS_TE, ROOT
+from tests_extend.parity.judge import Judge, report
+from tests_extend.parity.model import Architecture
+from tests_extend.parity.recording import unsplit
 from tests_extend.processes import HERE, TORCHRUN, python
-from tests_extend.scenarios import SCENARIOS, settings_of
+from tests_extend.scenarios import ADAM, MODEL, SCENARIOS, settings_of
 
 # What stock can train without it.
 ON_PIP = ["data-parallel", "uneven-pipeline-with-noop-layers", "expert-parallel", "recomputation"]
@@ -24,9 +29,7 @@ CASES = [
     for name in names
     for through in settings_of(SCENARIOS[name])
 ]
-# Of each parameter's gradient in the first step, and of the whole gradient in any. After an update
-# the weights differ in their last bits. That is 0.4% in bf16, and can flip one of fp8: 6 to 25%.
-TOLERANCES, FP8_TOLERANCES = (0.02, 0.05), (0.15, 0.15)
+JOBS_A_SIDE = 3  # a scenario that kills its job fails, and the next job goes on after it
 
 
 @pytest.fixture(scope="module")
@@ -37,19 +40,32 @@ def results(request, tmp_path_factory):
     stack = "te" if HAS_TE else "pip"
     names = dict.fromkeys(case["name"] for case in cases if case["stack"] == stack)
     folders = {side: tmp_path_factory.mktemp(side) for side in ("stock", "ours")}
+    deaths = {}
 
     def job(side):
         settings = HERE | ({"MEGA_ADAPT_DISABLE": "all"} if side == "stock" else {})
         script = ROOT / "tests_extend" / "scenario_job.py"
-        python(*TORCHRUN, 2, script, side, stack, folders[side], *names, **settings)
+        left = list(names)
+        for _ in range(JOBS_A_SIDE):
+            try:
+                if left:
+                    python(*TORCHRUN, 2, script, side, stack, folders[side], *left, **settings)
+                return
+            except (AssertionError, subprocess.TimeoutExpired) as error:
+                left = [name for name in left if len([*folders[side].glob(f"{name}.*")]) < 2]
+                deaths[side, left.pop(0) if left else None] = str(error)[-5000:]
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(job, folders))
 
-    def load(side, name, rank):
-        result = torch.load(folders[side] / f"{name}.{rank}")
-        assert not isinstance(result, str), f"{side}, rank {rank}: {result}"
-        return result
+    def load(side, name):
+        """Each rank's result."""
+        files = sorted(folders[side].glob(f"{name}.*"))
+        ranks = [torch.load(file, weights_only=False) for file in files]
+        for file, result in zip(files, ranks, strict=True):
+            assert not isinstance(result, str), f"{side}, {file.name}: {result}"
+        assert len(ranks) == 2, f"{side}: {deaths.get((side, name), 'too many jobs died before')}"
+        return ranks
 
     return load
 
@@ -70,26 +86,28 @@ def patches_due(stack, name, through, rank):
     return due
 
 
-def differences(ours, stock):
-    """Each parameter's, and the whole gradient's."""
-    assert ours.keys() == stock.keys()
-    gaps = torch.stack([(ours[name] - stock[name]).norm() for name in stock])
-    sizes = torch.stack([gradient.norm() for gradient in stock.values()])
-    return dict(zip(stock, (gaps / sizes).tolist(), strict=True)), float(gaps.norm() / sizes.norm())
+def assert_near_stocks_own(ours, stock):
+    """Twice fp8's error leaves much room. Under their loss, we round to fp8 just as stock does."""
+    for step, (mine, theirs) in enumerate(zip(ours, stock, strict=True)):
+        pairs = [(mine.gradients[name], it) for name, it in theirs.gradients.items()]
+        gaps, sizes = torch.tensor([((a - b).norm(), b.norm()) for a, b in pairs]).T
+        each, whole = (gaps / sizes).max(), gaps.norm() / sizes.norm()
+        print(f"Step {step} is within {each:.2g} of stock's, and {whole:.2g} in all")
+        assert whole < 0.05
+        assert step or each < 0.02
 
 
 @pytest.mark.parametrize(("stack", "name", "through"), CASES)
-def test_losses_and_gradients_are_stocks(results, stack, name, through):
-    first, later = FP8_TOLERANCES if "fp8" in name and through != "their-loss" else TOLERANCES
+def test_errors_are_within_twice_stocks(results, stack, name, through):
+    notes, ran = zip(*(rank[through] for rank in results("ours", name)), strict=True)
+    ours, stock = unsplit(list(notes), gated=True), unsplit(results("stock", name), gated=True)
+    architecture = Architecture.among(MODEL | SCENARIOS[name].get("config", {}))
+    coarser = "fp8" in name or "precision-aware" in name
+    judge = Judge(architecture, torch.bfloat16, ADAM)
+    wrong = report(*judge.shares_of_the_bounds(ours, stock, coarser))
+    assert not wrong, "\n".join(["These errors are so many times their bounds:", *wrong[:20]])
+    assert ours[0].gradients.keys() == ours[0].weights.keys()
+    if through == "their-loss":
+        assert_near_stocks_own(ours, stock)
     for rank in range(2):
-        steps, ran = results("ours", name, rank)[through]
-        assert patches_due(stack, name, through, rank) <= set(ran)
-        for step, (ours, stock) in enumerate(zip(steps, results("stock", name, rank), strict=True)):
-            each, whole = differences(ours["gradients"], stock["gradients"])
-            print(f"rank {rank}, step {step}: {max(each.values()):.2g}, {whole:.2g} in all")
-            assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-3)
-            assert ours["norm"] == pytest.approx(stock["norm"], rel=1e-2)
-            assert whole < later
-            if not step or "graphs" in name:  # graphs are not replayed in the first step
-                limit = later if step else first
-                assert {weight: gap for weight, gap in each.items() if not gap < limit} == {}
+        assert patches_due(stack, name, through, rank) <= set(ran[rank])
