@@ -46,13 +46,15 @@ class Case:
         return "kv_lora_rank" in self.model
 
     @property
+    def needs_our_attention(self):
+        return self.packing or self.cp > 1 or self.latent
+
+    @property
     def suits_stock(self):
         """Whether stock trains it without Transformer Engine, and is not known to be wrong."""
         model = self.model
         return not (
-            self.packing
-            or self.cp > 1
-            or self.latent
+            self.needs_our_attention
             or (self.positions == "yarn" and self.rotary_percent < 1)
             or ("num_moe_experts" in model and model["add_bias_linear"] and self.tp > 1)
             or (self.frozen == "the embedding" and "recompute_method" in model)
@@ -76,7 +78,7 @@ def draw(seed):
     rotary_percent = pick("rotary part", 1.0, 1.0, 0.5)
     if pick("latent attention", True, False, False, False):
         positions, rotary_percent = pick("latent positions", "rope", "yarn"), 1.0
-        model |= _latent_attention(pick, positions)
+        model |= _latent_attention(pick, positions, model["qk_layernorm"])
     elif positions in ("rope", "llama3"):  # Megatron interleaves no others
         model["rotary_interleaved"] = pick("interleaved", False, True)
     elif positions == "mrope":
@@ -168,7 +170,7 @@ def _layers(pick):
     }
 
 
-def _latent_attention(pick, positions):
+def _latent_attention(pick, positions, norms):
     yarn = {
         "rotary_scaling_factor": YARN_FACTOR,
         "original_max_position_embeddings": YARN_CONTEXT,
@@ -177,7 +179,9 @@ def _latent_attention(pick, positions):
     return (yarn if positions == "yarn" else {}) | {
         "rope_type": positions,
         "num_query_groups": 4,
-        "q_lora_rank": pick("query rank", 24, 24, None),
+        "q_lora_rank": 24
+        if norms
+        else pick("query rank", 24, None),  # the local spec's norm needs one
         "kv_lora_rank": 16,
         "qk_head_dim": 16,
         "qk_pos_emb_head_dim": 8,

@@ -125,7 +125,10 @@ class WrappedMethods(Plain):
         def timed(method):
             return functools.wraps(method)(lambda *args, **options: method(*args, **options))
 
-        for owner, name, features in random.Random(self.job.case.seed).sample(self.methods, 3):
+        case = self.job.case
+        for owner, name, features in random.Random(case.seed).sample(self.methods, 3):
+            if self.imports_us_late and features == "attention" and case.needs_our_attention:
+                continue  # we would step aside, and stock's attention refuses the case
             setattr(owner, name, timed(getattr(owner, name)))
             self.may_displace += tuple(features.split())
 
