@@ -143,7 +143,7 @@ def train(scenario):
     )
     stepper = optimizer.get_megatron_optimizer(adam, [ddp])
     data = batches()
-    with recorder.watching_the_routers():
+    with recorder.routing.watching(SIDE == "ours"):
         for step in range(STEPS):
             if step == 1 and te_graphs.are_on(config):
                 if SIDE == "ours":

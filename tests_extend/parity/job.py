@@ -47,14 +47,14 @@ class Result(NamedTuple):
 def train(case, ours):
     with contextlib.nullcontext() if ours else stock_repairs():
         job = Job(case, ours)
-        with job.recorder.watching_the_routers():
+        with job.recorder.routing.watching(ours):
             for _ in range(STEPS):
                 job.step()
         if case.buckets["overlap_param_gather"]:
             for chunk in job.wrapped:
                 chunk.start_param_sync(force_sync=True)
     recorder, status = job.recorder, tuple(mega_adapt.status())
-    return Result(recorder.notes(), status, job.habit.may_displace, recorder.routed_by_our_kernel)
+    return Result(recorder.notes(), status, job.habit.may_displace, recorder.routing.ran_our_kernel)
 
 
 class Job:

@@ -1,23 +1,22 @@
 """What a rank notes as it trains, and how the ranks' notes become steps of one unsplit model.
 
-It does not import mega_adapt, so a stock job can use it.
+A stock job can use it, and still never import mega_adapt.
 """
 
 import collections
 import re
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
-from megatron.core.transformer.moe.router import TopKRouter
 from torch.utils._pytree import tree_map_only
 
 from tests_extend.parity.judge import Step
 from tests_extend.parity.model import Microbatch
+from tests_extend.parity.routing import Routing
 from tests_extend.spec_models import local_name
 
 _BY_ROWS = r"word_embeddings|output_layer|eh_proj|linear_(qkv|fc1|q_proj|\w+_up_proj)\."
@@ -71,7 +70,7 @@ def _array(tensor):
 
 
 class Recorder:
-    """Make it once the chunks have their weights, and train inside `watching_the_routers()`."""
+    """Make it once the chunks have their weights, and train inside `routing.watching`."""
 
     def __init__(self, chunks):
         self.config = chunks[0].config
@@ -80,27 +79,7 @@ class Recorder:
             for chunk in chunks
             for name, weight in chunk.named_parameters()
         }
-        self.steps, self.routed_by_our_kernel = [], False
-        self._choices = {}
-
-    def watching_the_routers(self):
-        """A hook on a router would turn our kernel off, so this wraps the call of its class."""
-        call = TopKRouter.__call__
-
-        def watched(router, *args, **options):
-            weights, chosen = call(router, *args, **options)
-            if router not in self._choices:
-                shape = len(chosen), self.config.num_moe_experts
-                self._choices[router] = chosen.new_zeros(shape, dtype=torch.bool)
-            # In place, so that a CUDA graph writes it again at each replay.
-            if chosen.dtype == torch.bool:
-                self._choices[router].copy_(chosen)
-            else:
-                self._choices[router].zero_().scatter_(1, chosen.long(), True)
-                self.routed_by_our_kernel = True
-            return weights, chosen
-
-        return mock.patch.object(TopKRouter, "__call__", watched)
+        self.steps, self.routing = [], Routing()
 
     def start_a_step(self):
         self.steps.append({"batches": {}, "experts": [], "losses": []})
@@ -115,10 +94,12 @@ class Recorder:
         if self.config.sequence_parallel:
             parts = routed.chunk(self.config.tensor_model_parallel_size)
             routed = parts[parallel_state.get_tensor_model_parallel_rank()]
-        for router in chunk.modules() if self._choices else ():
-            if isinstance(router, TopKRouter):
+        for router in chunk.modules():
+            if router in self.routing.masks:
                 layer = self.names[router.weight].removesuffix(".router.weight")
-                step["experts"].append((key, layer, routed.numpy(), _array(self._choices[router])))
+                step["experts"].append(
+                    (key, layer, routed.numpy(), _array(self.routing.masks[router]))
+                )
 
     def note_the_gradients(self, buffers, loss_scale=1, others=()):
         """Also the weights, which an overlapped gather has completed only by now.
