@@ -55,6 +55,7 @@ class Case:
         model = self.model
         return not (
             self.needs_our_attention
+            or "layernorm" in model.get("recompute_modules", ())  # it would compile C++
             or (self.positions == "yarn" and self.rotary_percent < 1)
             or ("num_moe_experts" in model and model["add_bias_linear"] and self.tp > 1)
             or (self.frozen == "the embedding" and "recompute_method" in model)
@@ -87,7 +88,10 @@ def draw(seed):
         model |= _experts(pick, tp, dp * cp, model["add_bias_linear"])
     if model.get("recompute_granularity") == "selective":
         feed_forward = "moe" if "num_moe_experts" in model else "mlp"
-        model["recompute_modules"] = pick("recomputed", ["core_attn"], [feed_forward])
+        projections = ["mla_up_proj"] * ("kv_lora_rank" in model)
+        model["recompute_modules"] = pick(
+            "recomputed", ["core_attn"], [feed_forward], ["layernorm", *projections]
+        )
     # Megatron trains experts at TP > 1 only with sequence parallelism.
     parallel = "num_moe_experts" in model or pick("sequence parallel", True, False)
     model["sequence_parallel"] = tp > 1 and parallel

@@ -121,9 +121,9 @@ class Model:
         y = _widened(x)
         if self.arch.normalization == "LayerNorm":
             y = y - y.mean(-1, keepdim=True)
-        y = (y / (y.square().mean(-1, keepdim=True) + EPSILON).sqrt()).to(x.dtype)
-        gain = self.weights[f"{name}.weight"] + self.arch.layernorm_zero_centered_gamma
-        return self.hooked(name, y * gain + self.weights.get(f"{name}.bias", 0))
+        y = y / (y.square().mean(-1, keepdim=True) + EPSILON).sqrt()
+        gain = _widened(self.weights[f"{name}.weight"]) + self.arch.layernorm_zero_centered_gamma
+        return self.hooked(name, (y * gain + self.weights.get(f"{name}.bias", 0)).to(x.dtype))
 
     def layer(self, name, x):
         x = x + self.attention(f"{name}.self_attention", self.norm(f"{name}.input_layernorm", x))

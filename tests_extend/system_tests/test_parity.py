@@ -43,6 +43,12 @@ DUE = {
     "pipeline_layers": lambda case: case.pp > 1 or case.noop_chunks,
     "sequence_parallel": lambda case: case.model["sequence_parallel"] and not case.te_spec,
     "aux_losses": lambda case: "num_moe_experts" in case.model,
+    "upstream_fixes MLASelfAttention.get_query_key_value_tensors": lambda case: (
+        case.latent and case.tp > 1 and not (case.te_spec and case.model["sequence_parallel"])
+    ),
+    "upstream_fixes YarnRotaryEmbedding.__init__": lambda case: (
+        case.positions == "yarn" and case.rotary_percent < 1
+    ),
     "parallel_state": lambda case: False,  # it serves arguments that stock no longer has
 }
 
