@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...kernels.internals import add_to_each, has_step_hooks
 from ...ops.optimizer.passes import Coefficients, coefficients
+from .._megatron import bypass
 
 State = dict[str, Tensor]
 _OPTIONS = ("master_weights", "use_decoupled_grad", "capturable")
@@ -29,7 +30,7 @@ def is_transformer_engines(adam: Any) -> bool:
 def unsupported(adam: Any) -> str | None:
     if not is_torchs(adam) and not is_transformer_engines(adam):
         return f"the inner optimizer is {type(adam).__module__}.{type(adam).__name__}"
-    if "step" in vars(adam) or has_step_hooks(adam):
+    if has_step_hooks(adam) or bypass.why_not(adam, "step"):
         return "the inner optimizer's step is wrapped or has hooks"
     for name in _OPTIONS:
         if getattr(adam, name, False):

@@ -5,10 +5,12 @@ clipped. The collectives are the same either way, so ranks need not agree on it.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..._engine import Record
@@ -16,7 +18,7 @@ from ...kernels.internals import multiply_each
 from ...ops.optimizer.passes import Column
 from .._megatron.overrides import overriding
 from . import adams
-from .plan import plan_for
+from .plan import picker_of, plan_for
 
 
 class Member:
@@ -24,11 +26,12 @@ class Member:
         self.optimizer, self.adam, self.plan = optimizer, optimizer.optimizer, plan_for(optimizer)
         self.scaler = getattr(optimizer, "grad_scaler", None)
         self.reason: str | None = None  # why the update is stock's
+        self._copy_grads = getattr(optimizer, "_copy_model_grads_to_main_grads", None)
         self._gradients: list[Any] = [
             getattr(shard.model_parameter, "main_grad", None) for shard in self.plan.shards
         ]
 
-    def sum_of_squares(self) -> Tensor:
+    def start_sum_of_squares(self) -> None:
         """Of this rank's gradients. Under a loss scaler, it is finite only if all of them are."""
         plan = self.plan
         read = Column([self._gradients[i] for i in plan.read], plan.read_starts)
@@ -37,7 +40,9 @@ class Member:
         else:
             self.reason = plan.norm_pass.unsupported(read)
         total = self._sum_in_torch() if self.reason else plan.norm_pass.run(read)
-        return torch.zeros(1, dtype=torch.float32, device="cuda") if total is None else total
+        self.squares = (
+            torch.zeros(1, dtype=torch.float32, device="cuda") if total is None else total
+        )
 
     def _sum_in_torch(self) -> Tensor | None:
         self.set_grads()
@@ -73,6 +78,27 @@ class Member:
         if self.reason:
             record.note(f"stock's update used: {self.reason}")
 
+    def standing_in(self) -> contextlib.AbstractContextManager[None]:
+        """Inside the block, Megatron neither copies nor unscales gradients, nor lists them."""
+        if self.optimizer.config.log_num_zeros_in_grad:
+            self.set_grads()
+        return overriding(
+            self.optimizer,
+            _copy_model_grads_to_main_grads=lambda: None,
+            _unscale_main_grads_and_check_for_nan=self._overflowed,
+            # Another rank may have a group of parameters with a norm of its own.
+            **{picker_of(self.optimizer): lambda group=None: [] if group else [self]},
+        )
+
+    def _overflowed(self) -> bool:
+        found = self.optimizer.found_inf.copy_(~self.squares.isfinite())
+        dist.all_reduce(found, dist.ReduceOp.MAX, self.optimizer.get_grad_stats_parallel_group())
+        return found.item() > 0
+
+    @functools.cached_property
+    def loss_scale(self) -> float:
+        return self.scaler.scale.item() if self.scaler else 1.0
+
     @contextlib.contextmanager
     def updating(self, gradient_scale: float) -> Iterator[None]:
         """Inside the block, Megatron's `step_with_ready_grads` takes gradients times this."""
@@ -103,5 +129,6 @@ class Member:
     def set_grads(self) -> None:
         """Gives each of Adam's parameters its `.grad`, in fp32, without unscaling it."""
         optimizer = self.optimizer
-        with overriding(optimizer, grad_scaler=None), overriding(optimizer.config, timers=None):
+        whole = {"grad_scaler": None, "_copy_model_grads_to_main_grads": self._copy_grads}
+        with overriding(optimizer, **whole), overriding(optimizer.config, timers=None):
             optimizer.prepare_grads()

@@ -1,6 +1,9 @@
 """What stays the same from step to step: where each gradient lies, and where each weight goes."""
 
 import contextlib
+import itertools
+import operator
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -44,9 +47,17 @@ class Plan:
         self.norm_pass = SumOfSquares(
             [lengths[index] for index in self.read], [shards[index].counted for index in self.read]
         )
+        self.norms_apart = _norms_apart(self.parameters)
+        self.marks = _marks(self.parameters)
         self.unsupported = _quantized(optimizer, shards)
         self._viewed: list[int] = []
         self._views: list[tuple[Tensor, Tensor]] = []
+
+    def is_for(self, optimizer: Any) -> bool:
+        if self.optimizer is not optimizer or self.layout != _layout(optimizer):
+            return False
+        marks = _marks(self.parameters)
+        return len(marks) == len(self.marks) and all(map(operator.is_, marks, self.marks))
 
     def grads(self, gradients: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Each parameter with its slice of these, if that is fp32. Slicing is slow."""
@@ -64,13 +75,25 @@ class Plan:
 
 def plan_for(optimizer: Any) -> Plan:
     plan = vars(optimizer).get("_mega_adapt_plan")
-    if plan is None or plan.optimizer is not optimizer or plan.layout != _layout(optimizer):
+    if plan is None or not plan.is_for(optimizer):
         plan = optimizer._mega_adapt_plan = Plan(optimizer)
     return plan
 
 
 def _layout(optimizer: Any) -> list[list[int]]:
     return [list(map(id, group["params"])) for group in optimizer.param_groups]
+
+
+def _marks(parameters: list[Tensor]) -> list[Any]:
+    """All their attributes, since those such as `shared` decide what the norm counts."""
+    return list(itertools.chain.from_iterable(map(dict.values, map(vars, parameters))))
+
+
+def _norms_apart(parameters: list[Tensor]) -> set[str]:
+    megatron = sys.modules["megatron.core.optimizer.optimizer"]
+    if groups := getattr(megatron, "SEPARATE_GRAD_NORM_GROUPS", ()):
+        return set(map(megatron._get_param_grad_norm_group, parameters)).intersection(groups)
+    return set()
 
 
 def _quantized(optimizer: Any, shards: list[Shard]) -> str | None:
@@ -124,13 +147,22 @@ def _counted(optimizer: Any) -> set[Tensor]:
     grads = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = parameter.detach()
-    pick = getattr(optimizer, "get_grads_for_grad_norm", None)
-    with counting_every_expert(optimizer):
-        picked = set((pick or optimizer.get_main_grads_for_grad_norm)())
+    picked = set(grads_for_norm(optimizer))
     counted = {parameter for parameter in parameters if parameter.grad in picked}
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad
     return counted
+
+
+def picker_of(optimizer: Any) -> str:
+    """The name of its method that lists the gradients which the norm counts."""
+    name = "get_grads_for_grad_norm"
+    return name if hasattr(optimizer, name) else "get_main_grads_for_grad_norm"
+
+
+def grads_for_norm(optimizer: Any) -> list[Tensor]:
+    with counting_every_expert(optimizer):
+        return getattr(type(optimizer), picker_of(optimizer))(optimizer)
 
 
 def counting_every_expert(optimizer: Any) -> contextlib.AbstractContextManager[None]:

@@ -1,11 +1,11 @@
-"""When a whole step goes to stock. Each reason holds on every rank, or on none."""
+"""When a whole step goes to stock. The collectives are the same, so one rank may go alone."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ..._engine import owner
+from .._megatron import bypass
 
+_MEGATRON = "megatron.core."
 _FLAGS = (
     "use_precision_aware_optimizer",
     "optimizer_cpu_offload",
@@ -14,52 +14,38 @@ _FLAGS = (
 )
 _LIMITS = ("embedding_min_norm", "dsa_indexer_clip_grad")  # None turns them off
 _CLASSES = ("Float16OptimizerWithFloat16Params", "FP32Optimizer", "DistributedOptimizer")
-# What our step does the work of, and so never calls.
-_SKIPPED_METHODS = (
-    "prepare_grads",
-    "get_grad_norm",
-    "clip_grad_norm",
-    "_copy_model_grads_to_main_grads",
-    "_unscale_main_grads_and_check_for_nan",
-    "_post_optimizer_step",
-    "_copy_main_params_to_model_params",
+# What a chain calls of its members. We do part of their work, and hand the rest no gradients.
+_METHODS = (
+    *("prepare_grads", "get_grad_norm", "clip_grad_norm", "count_zeros", "step_with_ready_grads"),
+    *("get_grads_for_grad_norm", "get_main_grads_for_grad_norm"),
 )
-_SKIPPED_FUNCTIONS = ("get_grad_norm_fp32", "clip_grad_by_total_norm_fp32")
-_is_megatrons = functools.lru_cache(maxsize=64)(owner.is_megatrons)
+_NOT_SKIPPED = (
+    *("get_grad_stats_parallel_group", "has_grad_norm_group"),
+    "start_param_sync_for_bucket_group_subset",
+)
 
 
-def of(top: Any, optimizers: Sequence[Any]) -> str | None:
-    from megatron.core.optimizer import optimizer as module
-
+def of(step: Any, top: Any, optimizers: Sequence[Any]) -> str | None:
     if not optimizers:
         return "the chain is empty"
     chained = hasattr(top, "chained_optimizers")
-    if chained and (reason := _foreign(top, ("ChainedOptimizer",))):
+    if chained and (reason := _other_class(top, ("ChainedOptimizer",))):
         return reason
     for optimizer in optimizers:
-        if reason := _foreign(optimizer, _CLASSES) or _other_mode(optimizer):
+        if reason := (
+            _other_class(optimizer, _CLASSES)
+            or _other_mode(optimizer)
+            or bypass.why_not(optimizer, *_METHODS, but=_NOT_SKIPPED)
+        ):
             return reason
-    if reason := _replaced(module, _SKIPPED_FUNCTIONS):
-        return reason
-    for name in getattr(module, "SEPARATE_GRAD_NORM_GROUPS", ()):
-        if top.has_grad_norm_group(name):  # the ranks agree on this at the first call
-            return f"the {name} parameters are clipped by a norm of their own"
-    return None
+    return bypass.why_not_body(step, top, but=_NOT_SKIPPED)
 
 
-def _foreign(optimizer: Any, classes: Sequence[str]) -> str | None:
-    megatrons = next(filter(_is_megatrons, type(optimizer).__mro__), object)
-    if megatrons.__name__ not in classes:
-        return f"the optimizer is a {type(optimizer).__name__}"
-    return _replaced(optimizer, _SKIPPED_METHODS)
-
-
-def _replaced(holder: Any, names: Sequence[str]) -> str | None:
-    for name in names:
-        found = getattr(holder, name, None)
-        if found is not None and not _is_megatrons(getattr(found, "__func__", found)):
-            return f"{name} was replaced by {owner.author(found)}"
-    return None
+def _other_class(optimizer: Any, classes: Sequence[str]) -> str | None:
+    """A user's subclass is judged by its methods."""
+    megatrons = (base for base in type(optimizer).__mro__ if base.__module__.startswith(_MEGATRON))
+    known = next(megatrons, object).__name__ in classes
+    return None if known else f"the optimizer is a {type(optimizer).__name__}"
 
 
 def _other_mode(optimizer: Any) -> str | None:

@@ -12,7 +12,7 @@ from ..._engine import Record, verification
 from ...ops._difference import difference, sum_difference, tolerance
 from .._megatron.overrides import overriding
 from .member import Member
-from .plan import Shard, counting_every_expert
+from .plan import Shard, grads_for_norm
 
 _SAMPLE = (
     4096  # elements of each parameter, at least. They are evenly spread, and end with its last.
@@ -21,21 +21,18 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @contextlib.contextmanager
-def compared(
-    top: Any, members: Sequence[Member], norm: float, scale: float, record: Record
-) -> Iterator[None]:
-    """The block takes our step."""
-    with contextlib.ExitStack() as stack:
-        for member in members:
-            member.set_grads()
-            stack.enter_context(counting_every_expert(member.optimizer))
-        stocks_norm = float(top.get_grad_norm()) / scale
+def compared(members: Sequence[Member], norm: float, clip: Any, record: Record) -> Iterator[None]:
+    """The block takes our step. It makes no collective, as another rank's step may be stock's."""
+    for member in members:
+        member.set_grads()
+        squares = sum(each.norm().double().square() for each in grads_for_norm(member.optimizer))
+        ours, stocks = (torch.tensor(float(each)).sqrt() for each in (member.squares, squares))
+        gap = difference(ours, stocks, 0.0).item()
+        verification.judge(record, "norms", gap, tolerance(torch.float32))
     fused = [member for member in members if member.plan.shards and not member.reason]
     before = [[_sample(shard.parameter) for shard in member.plan.shards] for member in fused]
-    expected = [_stocks_update(member, stocks_norm, scale) for member in fused]
+    expected = [_stocks_update(member, norm, clip) for member in fused]
     yield
-    norms = difference(torch.tensor(norm), torch.tensor(stocks_norm), 0.0).item()
-    verification.judge(record, "norms", norms, tolerance(torch.float32))
     for member, olds, news in zip(fused, before, expected, strict=True):
         for shard, old, new in zip(member.plan.shards, olds, news, strict=True):
             _compare(shard, member.adam, old, new, record)
@@ -46,19 +43,17 @@ def _sample(tensor: Tensor) -> Tensor:
     return flat[(len(flat) - 1) % stride :: stride].clone()
 
 
-def _stocks_update(member: Member, norm: float, scale: float) -> list[dict[str, Tensor]]:
+def _stocks_update(member: Member, norm: float, clip: Any) -> list[dict[str, Tensor]]:
     """For each shard, the sample's new parameter and moments."""
-    from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
-
     adam, samples = member.adam, {}
     states: dict[Tensor, dict[str, Tensor]] = collections.defaultdict(dict)
     for parameter in member.plan.parameters:
         samples[parameter] = sample = _sample(parameter)
-        sample.grad = _sample(parameter.grad) / scale  # type: ignore[arg-type]
+        sample.grad = _sample(parameter.grad) / member.loss_scale  # type: ignore[arg-type]
         for name, value in adam.state[parameter].items():
             states[sample][name] = _sample(value) if name in _MOMENTS else value.clone()
     if (limit := member.optimizer.config.clip_grad) > 0:
-        clip_grad_by_total_norm_fp32(list(samples.values()), limit, norm)
+        clip(list(samples.values()), limit, norm)
     groups = [{**g, "params": [samples[p] for p in g["params"]]} for g in adam.param_groups]
     with overriding(adam, param_groups=groups, state=states):
         adam.step()
