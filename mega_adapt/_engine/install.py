@@ -1,10 +1,12 @@
 """Checks one patch against its target, and puts it in place."""
 
 import inspect
+from collections.abc import Sequence
 from types import ClassMethodDescriptorType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import fingerprint, lookup, owner, references, stand_in
+from .process import PROCESS, USER
 from .record import Record
 
 
@@ -16,10 +18,11 @@ class Verdict(NamedTuple):
     late: bool  # other code has run since the module was imported
     taken: bool = False  # the user chose another library's version
     holders: str = ""  # what will go on calling the original
+    attributes: Sequence[dict[str, Any]] = ()  # of objects that hold it, and are to be repointed
 
 
 def check(record: Record, module: ModuleType, late: bool) -> Verdict:
-    """Changes nothing."""
+    """Changes no target."""
     import wrapt
 
     if record.patch.mode == "add":
@@ -49,13 +52,17 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
     if not late or foreign or record.feature.setup or inspect.isclass(original):
         return Verdict(late)
     inherited = in_framework and name not in vars(parent)  # its holders serve other classes
-    holders = "" if inherited else " and ".join(references.unreachable_holders(original, parent))
+    PROCESS.bypass_answers.clear()  # they hold the original, and never call it
+    # A model that was built before the user's patch gets it too.
+    attributes = references.attributes_holding(original) if record.feature.name == USER else []
+    found = [] if inherited else references.unreachable_holders(original, parent, attributes)
+    holders = " and ".join(found)
     if holders and record.feature.swaps and not in_framework:
         raise Unfit(
             f"it was imported before the feature was on, and is held by {holders}, which would "
             "go on running stock. Move `import mega_adapt` above every Megatron import"
         )
-    return Verdict(late, holders=holders)
+    return Verdict(late, holders=holders, attributes=attributes)
 
 
 def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
@@ -81,6 +88,7 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
         references.rebind(original, record.installed, None if verdict.late else package)
     if parent is module and record.patch.fingerprints:  # an `apply` has torch's names
         record.installed.__module__, record.installed.__qualname__ = module.__name__, name
+    references.repoint(original, record.installed, verdict.attributes)
     if verdict.holders:
         record.note(f"the original is still held by {verdict.holders}")
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .patch import Feature
@@ -21,6 +21,7 @@ class Process:
     stock_blocks: int = 0  # how many are open
     lock: threading.Lock = field(default_factory=threading.Lock)
     announced: bool = False
+    bypass_answers: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # by question
 
     @property
     def records(self) -> list["Record"]:

@@ -1,7 +1,7 @@
 """Finds, from bytecode, each name that some code looks up on its way, and what that name holds.
 
-It follows globals, a module's or a class's attributes, and the methods of `self`. It does not
-follow what `self` holds, since that is another object.
+It follows globals, a module's or a class's attributes, the methods of `self`, and those of objects
+that the code makes. It does not follow what `self` or an argument holds: that is another object.
 """
 
 import dis
@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from .owner import written_in
 
 Chain = tuple[str, ...]  # a.b.c
-_SELF, _IMPORT = "<self>", "<import>"
+_SELF, _IMPORT, _CALLED = "<self>", "<import>", "<called>"
 # Their methods are the machinery of every module and autograd function.
 _BASES = "builtins", "torch._C", "torch.nn.modules.module", "torch.autograd.function"
+_IMPLIED = "__init__", "__call__", "__enter__", "__exit__"
 _AUTOGRAD = "apply", "forward", "backward"
 
 
@@ -67,10 +68,16 @@ class Reach:
             if (id(function), id(cls)) not in self._entered:
                 self._entered.add((id(function), id(cls)))
                 for chain in _chains(function.__code__):
-                    self._follow(chain, function.__globals__, cls)
+                    self._follow(chain, function, cls)
 
-    def _follow(self, chain: Chain, namespace: dict[str, Any], cls: type | None) -> None:
-        first, *rest = chain
+    def _follow(self, chain: Chain, function: FunctionType, cls: type | None) -> None:
+        (first, *rest), namespace = chain, function.__globals__
+        if first == _CALLED:
+            made: Any = None if rest[0] in self._stop_at else namespace.get(rest[0])
+            if issubclass(type(made), type) and self._enters(made.__module__):
+                for name in *_IMPLIED, *function.__code__.co_names:
+                    self.add_attribute(made, name)
+            return
         if first == _SELF:
             return self.add_method(cls, rest[0]) if cls and rest else None
         if first == _IMPORT:
@@ -134,6 +141,7 @@ def _chains(code: CodeType, self_name: str | None = None) -> tuple[Chain, ...]:
             imported[name], chain = chain, []
         elif step.opname == "LOAD_GLOBAL":
             found.append(chain := [name])
+            found += [[_CALLED, name]] if (step.arg or 0) & 1 else []
         elif "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
             chain = [_SELF] if name == self_name else imported.get(name, []).copy()
             found += [chain] if chain else []

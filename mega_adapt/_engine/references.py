@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 from .lookup import loaded_namespaces, package_of
@@ -19,16 +20,33 @@ def rebind(original: Any, replacement: Any, package: str | None) -> None:
             *loaded_namespaces().values(),
             *filter(_is_globals, gc.get_referrers(original)),
         ]
+    repoint(original, replacement, namespaces)
+
+
+def repoint(original: Any, replacement: Any, namespaces: Iterable[dict[str, Any]]) -> None:
     for namespace in namespaces:
         for name in _names_of(original, namespace):
             namespace[name] = replacement
 
 
-def unreachable_holders(original: Any, owner: Any) -> list[str]:
+def attributes_holding(original: Any) -> list[dict[str, Any]]:
+    """Those of each object of the function's own package, such as a config, that was given it."""
+    package, holders = package_of(getattr(original, "__module__", None)), gc.get_referrers(original)
+    holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
+    objects = (each for each in holders if package in _packages_of(type(each)))
+    found = (getattr(each, "__dict__", {}) for each in objects)
+    return [each for each in found if _names_of(original, each)]
+
+
+def _packages_of(cls: type) -> list[str]:
+    return [package_of(str(base.__module__)) for base in cls.__mro__[:-1]]
+
+
+def unreachable_holders(original: Any, owner: Any, repointed: list[dict[str, Any]]) -> list[str]:
     """Describes what would still hold `original` after `rebind` and patching its owner."""
-    on_heap = _heap_holders(original, owner)
+    on_heap = _heap_holders(original, owner, repointed)
     if on_heap and gc.collect():  # slow, so only to rule out garbage
-        on_heap = _heap_holders(original, owner)
+        on_heap = _heap_holders(original, owner, repointed)
     return sorted({*on_heap, *_stack_holders(original)})
 
 
@@ -40,9 +58,9 @@ def _is_globals(holder: Any) -> bool:
     return type(holder) is dict and "__builtins__" in holder and "__name__" in holder
 
 
-def _heap_holders(original: Any, owner: Any) -> list[str]:
+def _heap_holders(original: Any, owner: Any, repointed: list[dict[str, Any]]) -> list[str]:
     # No closure here may mention `original`: its cell would be found as a holder.
-    reachable = {id(namespace) for namespace in loaded_namespaces().values()}
+    reachable = {id(namespace) for namespace in (*loaded_namespaces().values(), *repointed)}
     reachable.update(map(id, gc.get_referents(owner)))  # a class's own dictionary
     described = []
     for holder in gc.get_referrers(original):

@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 
 from ..._engine import owner
 from ..._engine.lookup import imported_packages, package_of
+from ..._engine.process import PROCESS
 from ..._engine.reach import Binding, Reach, layers_of
 from ...kernels.internals import has_backward_hooks, has_forward_hooks, hooks_around
 
@@ -78,7 +79,7 @@ def why_hooked(modules: Iterable[Any]) -> str | None:
     """Whether calling these modules would run any hook but DDP's wait for their weights."""
     for module, hook in hooks_around(modules):
         if not _is_gather_hook(hook):
-            return f"{'every module' if module is None else type(module).__name__} has a hook"
+            return f"{'every module' if module is None else type(module).__name__} has hooks"
     return None
 
 
@@ -129,16 +130,13 @@ class _Answer:
         if self.reason or vars(instance).keys().isdisjoint(self._methods):
             return self.reason
         name = min(self._methods.intersection(vars(instance)))
-        return f"{name} of this {type(instance).__name__} was replaced"
-
-
-_answers: dict[tuple[Any, ...], _Answer] = {}
+        return f"{name} was replaced on this {type(instance).__name__}"
 
 
 def _answer(*question: Any) -> _Answer:
-    answer = _answers.get(question)
+    answer = PROCESS.bypass_answers.get(question)
     if answer is None or not answer.holds():
-        answer = _answers[question] = _Answer(*question)
+        answer = PROCESS.bypass_answers[question] = _Answer(*question)
     return answer
 
 
@@ -166,7 +164,7 @@ def _why_replaced(binding: Binding) -> str | None:
         module = _EXTENSION if extension is binding.value else binding.module
         if package_of(stranger) in imported_packages(module) - {"functools", "megatron"}:
             return None
-    return f"{binding.name} of {binding.holder} was replaced by {stranger}"
+    return f"{binding.name} was replaced in {binding.holder} by {stranger}"
 
 
 def _stranger_in(value: Any) -> str | None:

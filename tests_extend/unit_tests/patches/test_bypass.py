@@ -3,7 +3,7 @@
 import functools
 from unittest import mock
 
-from tests_extend import commons  # noqa: F401
+from tests_extend import commons
 
 # isort: split
 import mega_adapt
@@ -14,6 +14,7 @@ from mega_adapt.patches._megatron import bypass
 from megatron.core.fusions import fused_bias_swiglu
 from megatron.core.transformer import mlp
 
+from tests_extend.models import loss_and_gradients, small_gpt
 from tests_extend.unit_tests.common import DistributedTest
 
 
@@ -54,7 +55,7 @@ def test_a_replacement_counts_from_when_it_is_made_until_it_is_undone(way, place
     holder, name = PLACES[place]
     assert bypass.why_not(mlp.MLP, "forward") is None
     with mock.patch.object(holder, name, WAYS[way](getattr(holder, name))):
-        assert f"{name} of {holder.__name__} was replaced" in bypass.why_not(mlp.MLP, "forward")
+        assert f"{name} was replaced in {holder.__name__}" in bypass.why_not(mlp.MLP, "forward")
     assert bypass.why_not(mlp.MLP, "forward") is None
 
 
@@ -78,9 +79,9 @@ def test_a_module_is_judged_by_its_class_its_own_methods_and_its_hooks():
     own.forward = torch.neg
     hooked.register_full_backward_hook(print)
     assert bypass.why_not_modules([plain, Renamed(4)]) is None
-    assert "forward of Changed" in bypass.why_not_modules([plain, Changed(4)])
-    assert "forward of this RMSNorm" in bypass.why_not_modules([plain, own])
-    assert "RMSNorm has a hook" in bypass.why_not_modules([plain, hooked])
+    assert "forward was replaced in Changed" in bypass.why_not_modules([plain, Changed(4)])
+    assert "forward was replaced on this RMSNorm" in bypass.why_not_modules([plain, own])
+    assert "RMSNorm has hooks" in bypass.why_not_modules([plain, hooked])
     with torch.nn.modules.module.register_module_forward_hook(print):
         assert "every module" in bypass.why_not_modules([plain])
 
@@ -93,3 +94,14 @@ class TestInARankThatIsCleanedUp(DistributedTest):
         target = f"{fused_bias_swiglu.__name__}:bias_swiglu_impl"
         mega_adapt.register_patch(target, by_a_decorator)
         assert "register_patch" in bypass.why_not(mlp.MLP, "forward")
+        assert [row.reason for row in mega_adapt.status() if row.feature == "user"] == [""]
+
+    def test_register_patch_reaches_a_model_that_was_built_before_it(self):
+        commons.initialize_model_parallel()
+        model = small_gpt()
+        before, _ = loss_and_gradients(model)
+        target = "megatron.core.transformer.utils:attention_mask_func"
+        mega_adapt.register_patch(target, lambda _: lambda scores, mask: scores)
+        assert [row.reason for row in mega_adapt.status() if row.feature == "user"] == [""]
+        with mega_adapt.stock():
+            assert not torch.allclose(loss_and_gradients(model)[0], before)
