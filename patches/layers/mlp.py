@@ -13,6 +13,7 @@ from ...kernels.layers import in_torch
 from ...kernels.layers.options import Activation
 from ...ops.layers.activation import activate, why_no_activation
 from ...ops.layers.support import why_unsupported
+from .._megatron import bypass
 from . import verifying
 from .serving import ON_TE, is_traced, megatron, serves
 
@@ -64,7 +65,9 @@ def with_our_activation(original: Callable[..., Any], record: Record) -> Callabl
         self: Any, hidden_states: Tensor, per_token_scale: Any = None, **options: Any
     ) -> Any:
         if is_traced(record) or not serves(
-            record, _why_stock(self, hidden_states, per_token_scale, options)
+            record,
+            _why_stock(self, hidden_states, per_token_scale, options)
+            or bypass.why_not_body(original, self),
         ):
             return original(self, hidden_states, per_token_scale, **options)
         activation: Any = _activation_of(self)

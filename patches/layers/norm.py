@@ -9,6 +9,7 @@ from torch import Tensor
 from ...kernels.layers import in_torch
 from ...kernels.layers.options import Norm
 from ...ops.layers.norm import norm, why_no_norm
+from .._megatron import bypass
 from . import LAYERS, verifying
 from .serving import is_traced
 
@@ -19,7 +20,7 @@ def normalize(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float | None, zero_centered_gamma: bool
 ) -> Tensor:
     """LayerNorm, or RMSNorm where there is no bias."""
-    if eps is not None and not is_traced(_RECORD) and _RECORD.takes(why_no_norm(x, weight, bias)):
+    if eps is not None and not is_traced(_RECORD) and _RECORD.takes(_why_torch(x, weight, bias)):
         options = Norm(float(eps), bias is None, zero_centered_gamma)
         verifying.check(_RECORD, norm, in_torch.norm, (x, weight, bias), options)
         return norm(x, weight, bias, options)
@@ -28,6 +29,10 @@ def normalize(
     wide = torch.promote_types(x.dtype, torch.float32)  # in bf16, adding 1 would lose a small gamma
     bias = None if bias is None else bias.to(wide)
     return _by_torch(x.to(wide), weight.to(wide) + 1, bias, eps).to(x.dtype)
+
+
+def _why_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    return why_no_norm(x, weight, bias) or bypass.why_not(F, "rms_norm", "layer_norm")
 
 
 def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, eps: Any) -> Tensor:

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import owner
 from ...kernels.internals import is_under_torch_fsdp
 from ...kernels.layers.options import HeadNorms, Norm
-from .._megatron.weight_hooks import wait_for_weights, waits_of
+from .._megatron import bypass
 from .serving import megatron
 from .without_te.norms import RMSNorm, TERMSNorm
 
 _TE = "transformer_engine.pytorch"
+_OPERATION = "fuser_forward", "fuser_backward"  # what Transformer Engine's fuser calls of a norm
 
 
 def modules_of(layer: Any) -> list[Any]:
@@ -22,12 +22,12 @@ def modules_of(layer: Any) -> list[Any]:
 
 def are_absent(layer: Any) -> bool:
     identity, modules = megatron("transformer.attention").IdentityOp, modules_of(layer)
-    return all(type(each) is identity and waits_of([each]) is not None for each in modules)
+    return all(type(each) is identity for each in modules) and not bypass.why_not_modules(modules)
 
 
 def can_fuse(layer: Any) -> bool:
     modules = modules_of(layer)
-    if len(modules) != 2 or not all(map(_is_known, modules)) or waits_of(modules) is None:
+    if len(modules) != 2 or not all(map(_is_known, modules)) or bypass.why_not_modules(modules):
         return False
     query, key = modules
     alike = (query.eps, query.zero_centered_gamma) == (key.eps, key.zero_centered_gamma)
@@ -42,20 +42,16 @@ def fused(layer: Any, joined: Tensor) -> HeadNorms | None:
     query, key = modules = modules_of(layer)
     if any((m.weight.dtype, m.weight.device) != (joined.dtype, joined.device) for m in modules):
         return None
-    wait_for_weights(waits_of(modules) or [])
+    bypass.wait_for_weights(modules)
     return HeadNorms(
         query.weight, key.weight, Norm(float(query.eps), True, bool(query.zero_centered_gamma))
     )
 
 
 def _is_known(norm: Any) -> bool:
-    kind = type(norm)
-    home = _TE if kind is getattr(sys.modules.get(_TE), "RMSNorm", None) else __name__
-    if (home != _TE and kind not in (RMSNorm, TERMSNorm)) or "forward" in vars(norm):
+    if type(norm) not in (RMSNorm, TERMSNorm, getattr(sys.modules.get(_TE), "RMSNorm", None)):
         return False
-    # A library may have replaced the class or a method, to train another kind of norm.
-    code = kind, kind.forward, getattr(kind, "op_forward", kind)
-    if not all(owner.is_own(each, home) for each in code):
+    if bypass.why_other_class(norm, ("RMSNorm", "TERMSNorm")) or bypass.why_not(norm, *_OPERATION):
         return False
     sharded = is_under_torch_fsdp(norm) or hasattr(norm.weight, "__fsdp_param__")
     return type(norm.weight) is torch.nn.Parameter and not sharded

@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._engine import Record, owner
+from ..._engine import Record
 from ...kernels.layers import in_torch
 from ...kernels.layers.options import HeadNorms, Rotation
 from ...ops.layers.rotary import split_qkv as split
 from ...ops.layers.rotary import why_no_rotation
 from ...ops.layers.support import why_unsupported
+from .._megatron import bypass
 from . import qk_norm, verifying
 from .serving import ON_TE, is_traced, megatron, serves
 
@@ -25,8 +26,6 @@ _SPLIT = "get_query_key_value_tensors"
 _METHODS = (_SPLIT, "_adjust_key_value_for_inference", "forward_pre_attn_and_core_attn")
 _UNRELATED = ("attention_mask", "attention_bias", "rotary_pos_emb")
 _APART = "not needed: this layer has no rotary positions, or applies them after the split"
-
-_is_megatrons = functools.lru_cache(32)(owner.is_megatrons)
 
 
 def _why_no_split(layer: Any, x: Tensor) -> str | None:
@@ -39,25 +38,20 @@ def _why_no_split(layer: Any, x: Tensor) -> str | None:
 
 
 def _nothing_between(layer: Any) -> bool:
-    """Whether Megatron would rotate the split's results as they are, by its own formula."""
-    config, attention = layer.config, megatron("transformer.attention")
-    rope_utils = megatron("models.common.embeddings.rope_utils")
+    """Whether Megatron would rotate the split's results as they are."""
+    config = layer.config
     if config.no_rope_freq and config.no_rope_freq[layer.layer_number - 1]:
         return False
     if config.fused_single_qkv_rope or config.flash_decode or config.multi_latent_attention:
         return False
     if getattr(config, "attention_cp_layout", None) == "contiguous":
         return False
-    if not (qk_norm.are_absent(layer) or qk_norm.can_fuse(layer)):
-        return False
-    functions = (
-        attention.apply_rotary_pos_emb,
-        rope_utils._apply_rotary_pos_emb_bshd,
-        rope_utils.fused_apply_rotary_pos_emb,
-        *(getattr(attention.SelfAttention, name, None) for name in _METHODS),
-    )
-    stock = all(function is None or _is_megatrons(function) for function in functions)
-    return stock and vars(layer).keys().isdisjoint(_METHODS)
+    return qk_norm.are_absent(layer) or qk_norm.can_fuse(layer)
+
+
+def _why_angles_are_awaited(layer: Any) -> str | None:
+    rotation = bypass.why_not(megatron("transformer.attention"), "apply_rotary_pos_emb")
+    return rotation or bypass.why_not(layer, *_METHODS, deep=False) or bypass.why_not(layer, _SPLIT)
 
 
 def _can_rotate_ahead(layer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -75,7 +69,8 @@ def handing_angles_ahead(original: Callable[..., Any], record: Record) -> Callab
     def forward(self: Any, *args: Any, **options: Any) -> Any:
         if is_traced(record):
             return original(self, *args, **options)
-        if not serves(record, None if _can_rotate_ahead(self, args, options) else _APART):
+        ahead = _can_rotate_ahead(self, args, options)
+        if not serves(record, _why_angles_are_awaited(self) if ahead else _APART):
             return original(self, *args, **options)
         vars(self)[_ANGLES], options["rotary_pos_emb"] = options["rotary_pos_emb"], None
         try:
@@ -100,7 +95,7 @@ def splitting_in_one_pass(original: Callable[..., Any], record: Record) -> Calla
             layer.linear_qkv, megatron("tensor_parallel.layers").ColumnParallelLinear
         ):
             return serves(record, ON_TE)
-        return serves(record, _why_no_split(layer, x))
+        return serves(record, _why_no_split(layer, x) or bypass.why_not_body(original, layer))
 
     def get_query_key_value_tensors(
         self: Any, hidden_states: Tensor, key_value_states: Any = None, *args: Any, **options: Any

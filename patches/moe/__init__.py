@@ -6,6 +6,7 @@ It issues the very collectives that stock does, so any one rank may leave a call
 from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
+    from . import bucket_order as _bucket_order
     from . import layer as _layer
     from . import partial_graphs as _partial_graphs
     from . import router_gating as _router_gating
@@ -31,6 +32,13 @@ MOE = Feature(
             needs=("self", "cuda_graph_output", "padding_mask"),
             knows=("packed_seq_params",),
             optional=True,  # from 0.21
+        ),
+        Patch(
+            "DistributedDataParallel.__init__",
+            ("megatron.core.distributed.distributed_data_parallel",),
+            _bucket_order.marking_overlap,
+            mode="watch",
+            apart=True,
         ),
         Patch(
             "router_gating_linear",

@@ -71,6 +71,7 @@ def _by_all_to_all(
     if sum(sent) < len(rows):  # a hook on the router left slots empty
         rows, row_weights = rows[: sum(sent)], row_weights[: sum(sent)]
 
+    _hold_back(shared)
     rows = _all_to_all(dispatcher, rows, received, sent)
     # Releases differ in where this goes, and that decides the order of backward's collectives.
     if early := shared is not None and _overlaps_first_exchange(dispatcher):
@@ -91,6 +92,7 @@ def _by_all_to_all(
         rows = stock.reduce_scatter_to_sequence_parallel_region(
             rows.to(wire_type), group=dispatcher.tp_group, input_split_sizes=by_shard
         ).to(rows.dtype)
+    _hold_back(shared)
     rows = _all_to_all(dispatcher, rows, sent, received)
     if shared is not None:
         shared.linear_fc2_forward(rows)
@@ -125,6 +127,12 @@ def _by_all_gather(
         output = combine_rows(rows, sorting)
     summed = stock.reduce_scatter_to_sequence_parallel_region(output.to(wire_type), group=group)
     return summed.to(output.dtype)  # type: ignore[no-any-return]
+
+
+def _hold_back(shared: Any) -> None:
+    """From 0.18, the shared experts' next GEMM waits to run beside the all-to-all."""
+    if hasattr(shared, "wait_current_stream"):
+        shared.wait_current_stream()
 
 
 def _overlaps_first_exchange(dispatcher: Any) -> bool:

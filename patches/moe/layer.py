@@ -41,7 +41,7 @@ def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., A
     def _served(layer: Any, hidden_states: Tensor, staged: Any) -> LocalExperts | None:
         if not record.enabled:
             return None
-        if reason := stock_cases.why_stock(layer, staged):
+        if reason := stock_cases.why_stock(original, layer, staged):
             record.takes(reason)
             return None
         experts = LocalExperts(layer.experts, record)

@@ -13,13 +13,12 @@ from ..._engine import Record
 from ...kernels.internals import in_torch_func, is_under_torch_fsdp, own_parameters
 from ...ops._device import FLOAT_TYPES, lacks_kernels
 from ...ops.moe.experts import Activation, run_experts
-from .._megatron.weight_hooks import wait_for_weights, waits_of
+from .._megatron import bypass
 from ..layers.serving import megatron
 from . import verifying
-from .authors import other_class, replaced
 
 _EXPERTS = ("SequentialMLP", "TEGroupedMLP")
-_METHODS = ("forward", "_unfused_forward", "bias_act_func", "_apply_bias")
+_NOT_SERVED = ("_fused_forward",)  # its flag sends the layer to stock
 _PARTS = {
     *("MLP", "ColumnParallelLinear", "RowParallelLinear"),
     *("TEColumnParallelLinear", "TERowParallelLinear"),
@@ -35,8 +34,7 @@ class LocalExperts:
 
     def why_stock(self, hidden_states: Tensor) -> str | None:
         return (
-            other_class(self.module, _EXPERTS)
-            or replaced(self.module, _METHODS)
+            bypass.why_other_class(self.module, _EXPERTS)
             or self._read_modules()
             or self._read_weights(hidden_states)
             or self._read_activation()
@@ -46,7 +44,7 @@ class LocalExperts:
     def __call__(
         self, tokens: Tensor, weights: Tensor, chosen: Tensor, rows: int | None = None
     ) -> Tensor:
-        wait_for_weights(self.waits)
+        bypass.wait_for_weights(self.modules)
         config = self.module.config
         arguments = tokens, weights, chosen, *self.matrices, self.activation
         verifying.check(self.record, config.activation_func, *arguments, self.biases, rows)
@@ -62,11 +60,10 @@ class LocalExperts:
         self.linears = [each for mlp in self.mlps for each in (mlp.linear_fc1, mlp.linear_fc2)]
         if reason := _other_part(self.linears):
             return reason
-        waits = waits_of([experts, *(() if self.is_grouped else self.mlps), *self.linears])
-        if waits is None:
-            return "the experts have hooks, which must see Megatron's tensors"
-        self.waits = waits
-        return "the model is wrapped in FSDP" if is_under_torch_fsdp(experts) else None
+        if is_under_torch_fsdp(experts):
+            return "the model is wrapped in FSDP"
+        self.modules = [experts, *(() if self.is_grouped else self.mlps), *self.linears]
+        return bypass.why_not_modules(self.modules, but=_NOT_SERVED)
 
     def _read_weights(self, hidden_states: Tensor) -> str | None:
         self.matrices = self._parameters("weight")
@@ -93,12 +90,12 @@ class LocalExperts:
         name = _activation_names().get(function) if inspect.isroutine(function) else None
         if name is None or any(mlp.activation_func is not function for mlp in self.mlps):
             return "we do not know the experts' activation"
+        if reason := bypass.why_not_function(function, "the experts' activation"):
+            return reason
         clamp, offset = config.activation_func_clamp_value, config.glu_linear_offset
         if config.bias_activation_fusion:
             if not gated or name not in ("silu", "quick_gelu"):
                 return "Megatron refuses bias_activation_fusion for this activation in experts"
-            if clamp is not None and self.biases and not self.is_grouped:
-                return "Megatron's fused activation clamps before it adds a SequentialMLP's bias"
             if name == "silu":  # Megatron's fused one ignores the offset, and once the clamp too
                 clamp, offset = clamp if _fused_swiglu_clamps() else None, 0.0
         self.activation = Activation(name, gated, *((clamp, offset) if gated else ()))
@@ -106,12 +103,9 @@ class LocalExperts:
 
 
 def _other_part(modules: list[Any]) -> str | None:
-    """Each class is judged once, and a module again only if it has a `forward` of its own."""
-    judged = {id(each) if "forward" in vars(each) else type(each): each for each in modules}
-    for module in judged.values():
-        if reason := other_class(module, _PARTS) or replaced(module, ("forward",)):
-            return reason
-    return None
+    one_of_each_class = {type(each): each for each in modules}.values()
+    reasons = (bypass.why_other_class(each, _PARTS) for each in one_of_each_class)
+    return next(filter(None, reasons), None)
 
 
 def _why_not_now(hidden_states: Tensor) -> str | None:
@@ -130,7 +124,6 @@ def _numbered(kind: str, count: int) -> tuple[str, ...]:
     return tuple(f"{kind}{index}" for index in range(count))
 
 
-@functools.cache
 def _activation_names() -> dict[Any, Any]:
     experts = megatron("transformer.moe.experts")
     names = {F.silu: "silu", F.gelu: "gelu", F.relu: "relu"}

@@ -12,9 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._engine import Record
-from .._megatron.weight_hooks import waits_of
+from .._megatron import bypass
 from ..layers.serving import megatron
-from .authors import other_class, replaced
 
 _RESUME = "_te_cuda_graph_resume"
 # With these, a replay lacks an input of the layer, or a schedule calls the layer's stages itself.
@@ -65,9 +64,10 @@ def why_stock(layer: Any) -> str | None:
     if _is_capturing(layer) or not layer.te_cuda_graph_tensor_store.is_empty():
         return "the graph holds stock's router, as we did not serve the step before its capture"
     # The layer is called in the graph and again after it, so a change to its input would double.
-    if waits_of([layer]) is None:
+    if bypass.why_hooked([layer]):
         return "the layer has hooks, with CUDA graphs of moe_router"
-    return other_class(layer, ("MoELayer",)) or replaced(layer, ("forward", _RESUME))
+    other = bypass.why_other_class(layer, ("MoELayer",))
+    return other or bypass.why_not(layer, "forward", _RESUME, deep=False)
 
 
 def remember(layer: Any, is_served: bool) -> None:

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine.owner import author
-from ...kernels.internals import has_backward_hooks, has_forward_hooks
 from ...kernels.moe.routing_options import MOST_EXPERTS
 from ...ops.layers.support import why_unsupported
-from .authors import is_known
+from .._megatron import bypass
 
 ROUTER, UTILS = (f"megatron.core.transformer.moe.{name}" for name in ("router", "moe_utils"))
 
@@ -37,6 +35,7 @@ _FUNCTIONS = (
     "get_tokens_per_expert_and_token_count",
     "switch_load_balancing_loss_func",
 )
+_LOGGING = "get_moe_metrics_tracker", "save_to_aux_losses_tracker"  # these run as in stock
 # One that uses any other name has a step that we lack: it is from a later release, or a framework
 # has edited its source, as slime does to replay routing.
 _KNOWN_NAMES = """
@@ -78,18 +77,21 @@ _KNOWN_NAMES = """
     type_as unbind unsqueeze update values view z_loss z_loss_func zeros_like"""
 
 
+def why_users_code_decides(router: Any) -> str | None:
+    return (
+        bypass.why_other_class(router, ("TopKRouter",))
+        or bypass.why_output_hooked(router)
+        or bypass.why_not(router, "__call__", "forward", deep=False)
+        or bypass.why_not(router, "routing", but=_LOGGING)
+    )
+
+
 def why_stock(router: Any) -> str | None:
-    if torch.compiler.is_compiling():
-        return "the layer is under torch.compile"
-    kind, megatron, utils = type(router), vars(sys.modules[ROUTER]), vars(sys.modules[UTILS])
-    if kind is not megatron["TopKRouter"] or kind.__module__ != ROUTER:
-        return f"it is a {kind.__name__}"
-    if has_forward_hooks(router) or has_backward_hooks(router):
-        return "a hook reads its results"
-    if not vars(router).keys().isdisjoint(_METHODS):
-        return f"its {min(vars(router).keys() & _METHODS)} was replaced"
+    if reason := why_users_code_decides(router):
+        return reason
+    megatron, utils = vars(sys.modules[ROUTER]), vars(sys.modules[UTILS])
     functions = (megatron.get(name) or utils.get(name) for name in _FUNCTIONS)
-    return _why_unknown(*map(vars(kind).get, _METHODS), *functions)
+    return _why_unknown(*map(vars(type(router)).get, _METHODS), *functions)
 
 
 def why_stock_for_call(router: Any, logits: Tensor, padding_mask: Tensor | None) -> str | None:
@@ -138,13 +140,11 @@ def _why_options(router: Any) -> str | None:
     return f"it has more than {MOST_EXPERTS} experts" if experts > MOST_EXPERTS else None
 
 
-@functools.lru_cache(maxsize=8, typed=True)  # wrapt's proxy equals the function that it wraps
+@functools.lru_cache(maxsize=8)
 def _why_unknown(*functions: Any) -> str | None:
     for name, function in zip(_METHODS + _FUNCTIONS, functions, strict=True):
         if function is None and name in _FUNCTIONS:  # some came with later releases
             continue
-        if not is_known(function):
-            return f"{name} was replaced by {author(function)}"
         if unknown := _names(inspect.unwrap(function).__code__).difference(_KNOWN_NAMES.split()):
             return f"{name} uses {', '.join(sorted(unknown))}, which we do not know"
     return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._engine import Record
 from ...ops.layers.support import why_unsupported
 from ...ops.moe.routing_logits import HAS_OUT_DTYPE, fp32_logits
+from .._megatron import bypass
 from ..layers import verifying
 from ..layers.serving import is_traced, serves
 from .router_cases import is_batch_invariant
@@ -18,7 +19,9 @@ def without_casts(original: Callable[..., Tensor], record: Record) -> Callable[.
     def router_gating_linear(
         inp: Tensor, weight: Tensor, bias: Tensor | None, router_dtype: torch.dtype
     ) -> Tensor:
-        if is_traced(record) or not serves(record, _why_stock(inp, weight, bias, router_dtype)):
+        if is_traced(record) or not serves(
+            record, _why_stock(inp, weight, bias, router_dtype) or bypass.why_not_body(original)
+        ):
             return original(inp, weight, bias, router_dtype)
         verifying.check(record, fp32_logits, _in_torch, (inp, weight, bias))
         return fp32_logits(inp, weight, bias)

@@ -4,21 +4,18 @@ import dataclasses
 import functools
 from typing import Any
 
+from .._megatron import bypass
 from ..layers.serving import megatron
-from . import partial_graphs
-from .authors import other_class, replaced
+from . import bucket_order, partial_graphs, router_cases
 
 _DISPATCHERS = ("MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher")
-_LAYER_STAGES = (
-    *("route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess"),
-)
+# We call the first as stock does, and leave the second's flag to stock.
+_NOT_SKIPPED = "shared_experts_compute", "training_matches_inference_forward"
 _DISPATCHER_STAGES = (
     *("wrap_layer_input", "preprocess", "dispatch_preprocess", "token_dispatch"),
     *("dispatch_postprocess", "combine_preprocess", "token_combine", "combine_postprocess"),
-    "finalize_layer_output",
+    *("finalize_layer_output", "get_expert_zero_copy_buffers"),
 )
-_PERMUTATIONS = ("permute", "unpermute", "sort_chunks_by_idxs")
-_ROUTING = ("forward", "routing")
 _WHOLE_PASS = ["route", "expert_compute", "postprocess"]
 
 # Releases keep adding fields that begin so. Any that is not served must be at its default.
@@ -43,7 +40,7 @@ _SERVED = (
 _OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
 
 
-def why_stock(layer: Any, intermediate_tensors: Any) -> str | None:
+def why_stock(forward: Any, layer: Any, intermediate_tensors: Any) -> str | None:
     config, dispatcher = layer.config, layer.token_dispatcher
     if intermediate_tensors is not None or layer.fwd_execution_map != _WHOLE_PASS:
         return "Megatron's partial CUDA graphs run the layer's stages one by one"
@@ -56,11 +53,11 @@ def why_stock(layer: Any, intermediate_tensors: Any) -> str | None:
     return (
         _unserved_field(config)
         or (None if copy is config else _unserved_field(copy))
-        or other_class(dispatcher, _DISPATCHERS)
-        or replaced(layer, _LAYER_STAGES)
-        or replaced(dispatcher, _DISPATCHER_STAGES)
-        or replaced(megatron("transformer.moe.token_dispatcher"), _PERMUTATIONS)
+        or bypass.why_other_class(dispatcher, _DISPATCHERS)
+        or bypass.why_not_body(forward, layer, but=_NOT_SKIPPED)
+        or bypass.why_not(dispatcher, *_DISPATCHER_STAGES)
         or _may_exceed_top_k(layer)
+        or bucket_order.why_stock(layer)
         or partial_graphs.why_stock(layer)
     )
 
@@ -89,4 +86,4 @@ def _may_exceed_top_k(layer: Any) -> str | None:
     """The other dispatcher holds every router to k experts a token, as we do."""
     if type(layer.token_dispatcher).__name__ != "MoEAllGatherTokenDispatcher":
         return None
-    return other_class(layer.router, ("TopKRouter",)) or replaced(layer.router, _ROUTING)
+    return router_cases.why_users_code_decides(layer.router)

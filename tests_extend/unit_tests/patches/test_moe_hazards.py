@@ -74,9 +74,9 @@ MEDDLING = {
     ),
     "a linear's forward": (lambda layer: wrapping(last_linear(layer), "forward"), "replaced"),
     "the experts' class": (lambda layer: wrapping(type(layer.experts), "forward"), "replaced"),
-    "a stage": (lambda layer: wrapping(type(layer), "combine"), "combine of MoELayer"),
+    "a stage": (lambda layer: wrapping(type(layer), "combine"), "combine was replaced in MoELayer"),
     "the dispatcher": (lambda layer: wrapping(layer.token_dispatcher, "token_combine"), "token_c"),
-    "a permutation": (lambda _: wrapping(token_dispatcher, "unpermute"), "unpermute of"),
+    "a permutation": (lambda _: wrapping(token_dispatcher, "unpermute"), "unpermute was"),
     "a subclass of the experts": (lambda layer: subclassing(layer.experts), "class lib."),
     "an adapter": (lambda layer: subclassing(last_linear(layer)), "class lib."),
     "FSDP": (
@@ -137,7 +137,7 @@ class TestOneRank(DistributedTest):
             config = copy.copy(layer.config)
             setattr(config, field, True)
             with mock.patch.object(layer.experts, "config", config):
-                assert stock_cases.why_stock(layer, None) == f"{field} is set"
+                assert stock_cases.why_stock(type(layer).forward, layer, None) == f"{field} is set"
 
     def test_a_hook_on_the_router_fires_and_a_swapped_weight_is_used(self):
         initialize_model_parallel()

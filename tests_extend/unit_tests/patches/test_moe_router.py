@@ -76,7 +76,7 @@ class TestOnTwoRanks(DistributedTest):
         hooked = dist.get_rank() == 1
         assert_as_stock(
             EVERY_LOSS | {"calculate_per_token_loss": True},
-            "a hook" if hooked else None,
+            "a forward hook" if hooked else None,
             lambda router: hooked and router.register_forward_hook(lambda *_: None),
             padded=True,
         )
@@ -97,7 +97,7 @@ class TestOnOneRank(DistributedTest):
 
     def test_what_the_kernel_does_not_know_goes_to_megatrons_routing(self):
         initialize_model_parallel()
-        assert_as_stock({"kind": Sparser} | EVERY_LOSS, "it is a Sparser")
+        assert_as_stock({"kind": Sparser} | EVERY_LOSS, "test_moe_router.Sparser")
         assert_as_stock({"moe_router_dtype": "fp64"} | EVERY_LOSS, "float64")
         assert_as_stock({"moe_router_load_balancing_type": "sinkhorn"}, "sinkhorn")
         assert_as_stock({"moe_enable_routing_replay": True}, "replays")
@@ -118,8 +118,8 @@ class TestOnOneRank(DistributedTest):
         def replace(router):
             router.routing = reversing(router.routing)
 
-        assert_as_stock({}, "a hook", halve)
-        assert_as_stock({}, "its routing was replaced", replace)
+        assert_as_stock({}, "a forward hook", halve)
+        assert_as_stock({}, "routing was replaced on this", replace)
 
     def test_routing_that_a_framework_patched_in_is_kept(self):
         initialize_model_parallel()
