@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 # Their public twins cost the host several times as much. A CPU-only torch lacks the first two.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -54,6 +56,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def saved_tensors_are_hooked() -> bool:
     """Whether this is inside `saved_tensors_hooks`, as offloading and torch's checkpoints are."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def active_modes() -> list[Any]:
+    """The function and dispatch modes that the caller is inside."""
+    return [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
 
 
 def version_of(tensor: Tensor) -> int:

@@ -11,8 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...kernels.internals import assert_on_device
 from ...ops.attention.masks import CAUSAL, FULL, Documents, Mask, Window, documents_of
 from .reuse import Once
+
+_REFILLED_UNSEEN = (
+    "cu_seqlens changed between two layers through `.data` or a collective, and the layers share "
+    "what they make of it. Pass a new tensor, or use copy_ on the tensor itself."
+)
 
 
 @dataclass(slots=True)
@@ -81,6 +87,9 @@ class Call:
         if longest is None or (isinstance(longest, Tensor) and longest.is_cuda):
             longest = tokens
         offsets = self.packing.cu_seqlens_q, self.packing.cu_seqlens_q_padded
+        for each in offsets:
+            if each is not None:
+                assert_on_device((each == once(torch.clone, each)).all(), _REFILLED_UNSEEN)
         return once(documents_of, *offsets, max(min(int(longest), tokens), 1), tokens)
 
 

@@ -70,7 +70,8 @@ def fused(original: Callable[..., Tensor], record: Record) -> Callable[..., Tens
         if why_unfused:
             record.note(f"the scores are stored: {why_unfused}")
 
-        once = reuse.in_layer(self.layer_number)
+        interleaved = bool(self.config.virtual_pipeline_model_parallel_size)
+        once = reuse.in_layer(self.layer_number, interleaved)
         call.check(once)
         heads = call.query.size(2)
         sharding = None if call.group is None else _trade_tokens_for_heads(self, call, once)
@@ -153,7 +154,9 @@ def _why_stock(original: Any, module: Any, call: Call) -> str | None:
         return "causal attention has unequal numbers of queries and keys"
     if torch.compiler.is_compiling():
         return None
-    return bypass.why_not_body(original, module, but=("get_cuda_rng_tracker",))
+    return bypass.why_not_body(
+        original, module, but=("get_cuda_rng_tracker", "get_global_memory_buffer")
+    )
 
 
 def _random_stream(module: Any) -> contextlib.AbstractContextManager[None]:

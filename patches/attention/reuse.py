@@ -24,7 +24,7 @@ _made: dict[tuple[Any, ...], _Entry] = {}
 _latest = (0, False)
 
 
-def in_layer(layer_number: int) -> Once:
+def in_layer(layer_number: int, interleaved: bool) -> Once:
     """Gives `once(function, *arguments)`, which is `function(*arguments)` or an earlier layer's."""
     global _latest
     # A graph has to hold all of its own work.
@@ -32,7 +32,8 @@ def in_layer(layer_number: int) -> Once:
         return _anew
     inference = torch.is_inference_mode_enabled()
     # Nothing outlives a pass, since a collective can refill a buffer and leave its version.
-    if layer_number <= _latest[0] or inference != _latest[1]:
+    another_chunk = interleaved and layer_number > _latest[0] + 1
+    if layer_number <= _latest[0] or another_chunk or inference != _latest[1]:
         _forget()
     _latest = layer_number, inference
     return _once
@@ -76,7 +77,8 @@ def _once(function: Callable[..., T], *arguments: Any) -> T:
 def _forget_all_of(source: int, *_: Any) -> None:
     """What was made from an object that has died, and what was made from that."""
     for key, entry in list(_made.items()):
-        if source in entry.sources and _made.pop(key, None):
+        if source in entry.sources and key in _made:
+            del _made[key]
             _forget_all_of(id(entry.result))
 
 

@@ -49,7 +49,8 @@ FAR = 200.0
 
 UNEVEN_SHARDS = (
     "mega_adapt cross-entropy: the ranks hold vocabulary shards of different widths. "
-    "Pad them to one width and pass vocab_size."
+    "Pad them to one width and pass vocab_size. Or one rank alone has patched Transformer "
+    "Engine's loss."
 )
 LABEL_OUT_OF_RANGE = (
     "mega_adapt cross-entropy: a label is outside the vocabulary. "

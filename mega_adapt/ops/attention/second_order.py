@@ -79,7 +79,9 @@ class _BeforeBackward:
             self.call = None  # or whoever keeps the loss would keep the inputs and the mask
         if not torch.is_grad_enabled() or call is None or upstream is None:
             return
-        inputs = call.inputs.grad_fn.saved_tensors if type(call.inputs) is Tensor else call.inputs
+        inputs = (
+            call.inputs if isinstance(call.inputs, tuple) else call.inputs.grad_fn.saved_tensors
+        )
         edges = [
             get_gradient_edge(each)[:2] if each is not None and each.requires_grad else None
             for each in inputs
@@ -147,7 +149,9 @@ def _kept_by_dropout(call: _Call, inputs: tuple[Any, ...]) -> Tensor:
     value, generator = inputs[2], _generator_of(inputs[2])
     keys, size = len(value), value.size(3)
     # Which inputs need a gradient can decide which kernel torch picks.
-    blank = [t if t is None else torch.zeros_like(t, requires_grad=t.requires_grad) for t in inputs]
+    blank: list[Any] = [
+        t if t is None else torch.zeros_like(t, requires_grad=t.requires_grad) for t in inputs
+    ]
     column = torch.arange(keys, device=value.device)[:, None, None, None]
     column = column - torch.arange(size, device=value.device)
     now, pieces = generator.get_state(), []

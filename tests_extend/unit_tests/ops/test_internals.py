@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 
@@ -38,6 +39,13 @@ def test_switching_gradients_off():
 def test_noticing_torch_func():
     assert not internals.in_torch_func()
     assert torch.func.grad(lambda x: x * internals.in_torch_func())(torch.tensor(3.0)) == 1
+
+
+def test_seeing_the_active_modes():
+    before = internals.active_modes()
+    with torch.overrides.BaseTorchFunctionMode() as one, BaseTorchDispatchMode() as other:
+        assert set(internals.active_modes()) == {*before, one, other}
+    assert internals.active_modes() == before
 
 
 def test_a_hook_finds_its_node():

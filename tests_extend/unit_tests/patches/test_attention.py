@@ -428,6 +428,21 @@ class TestCosts(OnOneRank):
         hidden = band(N, N, 1, 1), (numbers[:, None] != numbers) | band(N, N, after=0)
         assert_close(found, [formula(*tensors, each) for each in hidden], torch.float32, "refilled")
 
+    def test_a_buffer_refilled_unseen_is_read_by_the_next_chunk_and_refused_within_one(self):
+        initialize_model_parallel()
+        first, second, far = (core(built={"layer_number": n}) for n in (1, 2, 4))
+        tensors, _ = inputs(N, batch=1)
+        mask, params = band(N, N, after=0), packing([5, N - 5], max_seqlen_q=N)
+        far.config.virtual_pipeline_model_parallel_size = 2
+        first(*tensors, mask)
+        mask.data.copy_(band(N, N, 1, 1))
+        assert_close([far(*tensors, mask)], [formula(*tensors, mask)], torch.float32, "chunks")
+        if not ON_GPU:  # there it ends the process
+            packed_call(first, params)(*tensors)
+            params.cu_seqlens_q.data[1] = 9
+            with pytest.raises(RuntimeError, match="cu_seqlens changed between two layers"):
+                packed_call(second, params)(*tensors)
+
     def test_a_mask_and_its_bias_are_freed_after_the_pass(self):
         initialize_model_parallel()
         tensors, upstream = inputs(N)
