@@ -6,7 +6,7 @@ Once it is installed it always runs, as a rank that disabled everything must ans
 from collections.abc import Callable
 from typing import Any
 
-from .._engine import Feature, Patch, PatchError, Record, report, settings
+from .._engine import Feature, Patch, PatchError, Record, fingerprint, lookup, report, settings
 from .._engine.applying import named_features
 from .._engine.process import PROCESS
 from .._engine.release import versions
@@ -18,6 +18,15 @@ def _set_up() -> str:
     names = [f"{each.name} (stepped aside)" if each.aside else each.name for each in features]
     now, usual = vars(settings.current), settings.declared(named_features())
     changed = [f"{name}={now[name]}" for name in usual if now[name] != usual[name].default]
+    # Such a function is never patched, so its ranks cannot be asked when it is called.
+    changed += [
+        f"another version of {record.patch.name}"
+        for feature in features
+        for record in feature.records
+        if record.patch.fingerprints
+        and lookup.find_spec(lookup.package_of(record.patch.homes[0]))
+        and fingerprint.mismatch(record.patch, record.patch.homes[0])
+    ]
     return f"{versions()}, with {', '.join(sorted(names) + changed) or 'every feature disabled'}"
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from ..._engine import owner
+from ..._engine import Record, lookup, owner
 from ..._engine.lookup import imported_packages, package_of
 from ..._engine.process import PROCESS
 from ..._engine.reach import Binding, Reach, layers_of
@@ -73,6 +73,20 @@ def why_not_modules(modules: Sequence[Any], but: tuple[str, ...] = ()) -> str | 
         if reason := answers[type(module)].for_instance(module):
             return reason
     return why_hooked(modules)
+
+
+def why_not_helpers(record: Record) -> str | None:
+    """For a framework's function, whose patch lists what it `calls`."""
+    for call in record.patch.calls:
+        module, name = call.split(":")
+        for holder in module, record.home or module:  # the target's file may have imported it
+            helper = lookup.attribute(sys.modules.get(holder), name)
+            if helper is not None and not owner.is_own(helper, module):
+                return f"the script or another library has replaced {name}"
+        is_megatrons = owner.project(module) == "megatron" and module in sys.modules
+        if is_megatrons and not is_compiling() and (reason := why_not(sys.modules[module], name)):
+            return reason
+    return None
 
 
 def why_hooked(modules: Iterable[Any]) -> str | None:

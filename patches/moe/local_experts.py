@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._engine import Record
 from ...kernels.internals import in_torch_func, is_under_torch_fsdp, own_parameters
 from ...ops._device import FLOAT_TYPES, lacks_kernels
-from ...ops.moe.experts import Activation, run_experts
+from ...ops.moe.experts import Activation, run_experts, why_no_tma
 from .._megatron import bypass
 from ..layers.serving import megatron
 from . import verifying
@@ -45,6 +45,8 @@ class LocalExperts:
         self, tokens: Tensor, weights: Tensor, chosen: Tensor, rows: int | None = None
     ) -> Tensor:
         bypass.wait_for_weights(self.modules)
+        if reason := why_no_tma(tokens):
+            self.record.note(reason)
         config = self.module.config
         arguments = tokens, weights, chosen, *self.matrices, self.activation
         verifying.check(self.record, config.activation_func, *arguments, self.biases, rows)

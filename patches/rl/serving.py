@@ -1,19 +1,21 @@
 """Sends a framework's call to our function or to its own, and has `verify` compare the two.
 
-The ranks of a group choose alike: by types, shapes and options, and by the code that they run.
+Our collectives are not the framework's, so the ranks of a group tell each other what they choose.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._engine import Record, lookup, owner, settings, verification
-from ...ops._collectives import Group
+from ..._engine import Record, settings, verification
+from ..._engine.process import PROCESS
+from ...ops._collectives import Group, shard_of
 from ...ops._device import FLOAT_TYPES
+from ...ops._packed import gather_texts
 from ...ops.head.linear import product_type
+from .._megatron import bypass
 from ..losses.cross_entropy import needs_stock_arithmetic
 from . import verifying
 
@@ -41,12 +43,20 @@ class Call(NamedTuple):
     def _choose(
         self, reason: str | None, inputs: tuple[Tensor, ...], per_token: tuple[Tensor, ...]
     ) -> Any:
-        if not self.record.takes(reason or _replaced_helper(self.record)):
+        if not self.record.takes(self._agreed(reason or bypass.why_not_helpers(self.record))):
             return self.stock(*inputs, *per_token)
         # Each rank of the group makes this call, and so counts it.
         if settings.current.verify and verification.is_due(self.record, self.group or self.record):
             return verifying.compared(self, inputs, per_token)
         return self.ours(*inputs, *per_token)
+
+    def _agreed(self, mine: str | None) -> str | None:
+        alone = shard_of(self.group)[1] == 1 or not self.record.enabled or PROCESS.stock_blocks
+        if alone or torch.compiler.is_compiling():
+            return mine
+        # Every rank arrives, as the function that this stands for is a collective of the group.
+        anyones = next(filter(None, gather_texts(mine or "", self.group)), None)
+        return mine or (anyones and f"on some tensor-parallel rank, {anyones}")
 
 
 def entropy_type(logits: Tensor) -> torch.dtype:
@@ -80,15 +90,4 @@ def _unfit(hidden: Tensor, weight: Tensor, labels: Tensor) -> str | None:
         return "the shapes of the hidden states, the weight and the labels do not match"
     if weight.dtype not in FLOAT_TYPES or product_type(hidden) != product_type(weight):
         return f"the hidden states are {hidden.dtype} and the weight is {weight.dtype}"
-    return None
-
-
-def _replaced_helper(record: Record) -> str | None:
-    """We would bypass a script's or a library's change to what the target calls."""
-    for call in record.patch.calls:
-        module, name = call.split(":")
-        for holder in module, record.home or module:  # the target's file may have imported it
-            helper = lookup.attribute(sys.modules.get(holder), name)
-            if helper is not None and not owner.is_own(helper, module):
-                return f"the script or another library has replaced {name}"
     return None

@@ -6,6 +6,7 @@ Importing verl takes seconds and changes the process, so one test runs every che
 import functools
 import pickle
 import random
+from unittest import mock
 
 import mega_adapt
 import pytest
@@ -55,6 +56,7 @@ class TestFunctions(DistributedTest):
             verify_compares_with_verl(group)
         the_chunked_head_of_fsdp()
         what_we_cannot_serve_goes_to_verl()
+        a_helper_that_one_rank_replaced_is_called_there()
         a_replaced_helper_is_not_bypassed()
 
 
@@ -201,6 +203,22 @@ def what_we_cannot_serve_goes_to_verl():
     with left_to_stock("FusedLinearForPPO.forward", "temperature"):
         found = FusedLinearForPPO()(hidden, weight, labels, torch.tensor(2.0))
     torch.testing.assert_close(found, policy(hidden @ weight.T, labels, 2.0))
+
+
+def a_helper_that_one_rank_replaced_is_called_there():
+    logits, labels, _ = problem(3, 40)
+    original, calls = verl._VocabParallelEntropy.forward, []
+
+    def forward(ctx, shard):
+        calls.append(shard)
+        return original(ctx, shard)
+
+    theirs = staticmethod(forward if dist.get_rank() == 0 else original)
+    replaced = mock.patch.object(verl._VocabParallelEntropy, "forward", theirs)
+    with replaced, left_to_stock(ENTROPY, "has replaced _VocabParallelEntropy.forward"):
+        found = entropy(shard(logits, dist.group.WORLD).clone(), labels)
+    torch.testing.assert_close(found, policy(logits, labels)[1])
+    assert len(calls) == (dist.get_rank() == 0)
 
 
 def a_replaced_helper_is_not_bypassed():

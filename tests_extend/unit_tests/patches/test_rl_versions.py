@@ -2,13 +2,19 @@
 
 import ast
 import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
+import mega_adapt
 import pytest
+import torch.distributed as dist
 from mega_adapt._engine import fingerprint, lookup
 from mega_adapt.patches.rl import RL
 
+from tests_extend.commons import initialize_model_parallel
 from tests_extend.processes import HERE, python, run_code
+from tests_extend.unit_tests.launcher import run_on_ranks
 
 pytestmark = pytest.mark.skipif(not lookup.find_spec("verl"), reason="verl is not installed")
 
@@ -96,6 +102,18 @@ def test_a_changed_or_moved_target_is_left_alone_and_the_rest_apply(verl_copy, t
     assert "differs from the versions that we have checked" in rows[LOG_PROBS]
     assert "this version has none in verl.utils.kernel.linear_cross_entropy" in rows[HEAD]
     assert result.stderr.count("mega_adapt left ") == 1
+
+
+def test_ranks_with_versions_that_we_treat_differently_all_get_an_error(verl_copy, tmp_path):
+    edit(shutil.copytree(verl_copy, tmp_path / "verl"), *EDITS["sign"][:3])
+
+    def start():
+        with mock.patch.object(sys, "path", [str(tmp_path)] * dist.get_rank() + sys.path):
+            fingerprint.fingerprint.cache_clear()
+            with pytest.raises(mega_adapt.PatchError, match=f"rank 1: .*version of {LOG_PROBS}"):
+                initialize_model_parallel(2)
+
+    run_on_ranks(start, 2)
 
 
 def test_a_process_without_a_framework_hears_nothing_of_it(tmp_path):
