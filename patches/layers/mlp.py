@@ -46,7 +46,8 @@ def _activation_of(mlp: Any) -> Activation | None:
 
 
 def _why_stock(mlp: Any, x: Tensor, per_token_scale: Any, options: dict[str, Any]) -> str | None:
-    if not isinstance(mlp.linear_fc2, megatron("tensor_parallel.layers").RowParallelLinear):
+    own = megatron("tensor_parallel.layers").RowParallelLinear
+    if not any(isinstance(each, own) for each in mlp.linear_fc2.modules()):  # or in an adapter
         return ON_TE
     if per_token_scale is not None:
         return "not needed: Megatron fuses an expert's activation with its weights"

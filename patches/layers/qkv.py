@@ -17,14 +17,14 @@ from ...ops.layers.rotary import split_qkv as split
 from ...ops.layers.rotary import why_no_rotation
 from ...ops.layers.support import why_unsupported
 from .._megatron import bypass
-from . import qk_norm, verifying
+from . import qk_norm, rotary, verifying
 from .serving import ON_TE, is_traced, megatron, serves
 
 _ANGLES = "_mega_adapt_angles"
 _SPLIT = "get_query_key_value_tensors"
 # Whoever has replaced one of these expects to see the angles, or queries not yet rotated.
 _METHODS = (_SPLIT, "_adjust_key_value_for_inference", "forward_pre_attn_and_core_attn")
-_UNRELATED = ("attention_mask", "attention_bias", "rotary_pos_emb")
+_UNRELATED = ("attention_mask", "attention_bias", "rotary_pos_emb", "packed_seq_params")
 _APART = "not needed: this layer has no rotary positions, or applies them after the split"
 
 
@@ -59,7 +59,7 @@ def _can_rotate_ahead(layer: Any, args: tuple[Any, ...], options: dict[str, Any]
         return False
     if not isinstance(options.get("rotary_pos_emb"), Tensor):
         return False
-    # Packed rows and inference have positions of their own.
+    # Inference has positions of its own.
     if any(value is not None and name not in _UNRELATED for name, value in options.items()):
         return False
     return _nothing_between(layer) and _why_no_split(layer, args[0]) is None
@@ -69,10 +69,13 @@ def handing_angles_ahead(original: Callable[..., Any], record: Record) -> Callab
     def forward(self: Any, *args: Any, **options: Any) -> Any:
         if is_traced(record):
             return original(self, *args, **options)
-        ahead = _can_rotate_ahead(self, args, options)
-        if not serves(record, _why_angles_are_awaited(self) if ahead else _APART):
+        angles = options["rotary_pos_emb"] if _can_rotate_ahead(self, args, options) else None
+        packing = options.get("packed_seq_params")
+        if angles is not None and packing is not None and record.enabled:
+            angles = rotary.angles_of_a_packed_row(self, args[0], angles, packing)
+        if not serves(record, _APART if angles is None else _why_angles_are_awaited(self)):
             return original(self, *args, **options)
-        vars(self)[_ANGLES], options["rotary_pos_emb"] = options["rotary_pos_emb"], None
+        vars(self)[_ANGLES], options["rotary_pos_emb"] = angles, None
         try:
             output = original(self, *args, **options)
         finally:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...kernels.layers.options import Rotation
-from ...ops.layers.rotary import rotate, rotate_packed, why_no_rotation
+from ...ops.layers.rotary import angles_by_token, rotate, rotate_packed, why_no_rotation
+from ...ops.layers.support import why_unsupported
 from .._megatron.bypass import why_not_body
 from . import verifying
 from .serving import is_traced, serves
@@ -57,6 +58,26 @@ def packed(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     return _apply_rotary_pos_emb_thd
 
 
+def angles_of_a_packed_row(layer: Any, x: Tensor, angles: Tensor, packing: Any) -> Tensor | None:
+    """With these, the row is rotated like one that is not packed. None if it is no simple case."""
+    config = layer.config
+    if packing.qkv_format != "thd" or x.size(1) != 1 or why_unsupported(x, angles):
+        return None
+    if config.context_parallel_size > 1 or packing.cp_group is not None:
+        return None
+    padded = packing.cu_seqlens_q_padded, packing.cu_seqlens_kv_padded
+    offsets = packing.cu_seqlens_q if padded[0] is None else padded[0]
+    of_keys = packing.cu_seqlens_kv if padded[1] is None else padded[1]
+    if offsets is None or offsets is not of_keys or _why_no_offsets(angles, offsets):
+        return None
+    tokens = x.size(0) * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
+    # A table that is longer than any document, or as long as the row, may be meant by token.
+    longest = packing.max_seqlen_q
+    if not (isinstance(longest, int) and angles.size(0) == longest < tokens):
+        return None
+    return angles_by_token(angles, offsets, tokens)
+
+
 def _rotation(options: dict[str, Any]) -> Rotation:
     return Rotation(bool(options.get("rotary_interleaved")), float(options.get("mscale", 1.0)))
 
@@ -80,8 +101,10 @@ def _why_stock(
 
 
 def _why_not_packed(t: Tensor, cu_seqlens: Tensor, group: Any) -> str | None:
-    if group is None:
-        return "the call has no cp_group"
+    return "the call has no cp_group" if group is None else _why_no_offsets(t, cu_seqlens)
+
+
+def _why_no_offsets(t: Tensor, cu_seqlens: Tensor) -> str | None:
     if cu_seqlens.device != t.device or cu_seqlens.dim() != 1 or cu_seqlens.numel() < 2:
         return "cu_seqlens is not a list of offsets on the tensor's device"
     return None

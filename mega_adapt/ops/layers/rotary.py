@@ -87,6 +87,12 @@ def rotate_packed(
     return _rotate(x.unsqueeze(1), angles, positions, options).squeeze(1)
 
 
+def angles_by_token(angles: Tensor, offsets: Tensor, tokens: int) -> Tensor:
+    """A row for each token of a packed row, whose documents all start at the table's first."""
+    find = kernels_for("layers", angles).packed_positions
+    return angles.index_select(0, find(offsets, tokens, angles.size(0), 1, 0, False))
+
+
 def split_qkv(
     joined: Tensor,
     queries: int,
