@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..._engine import PatchError
 from ...kernels.internals import tensor_without_memory
@@ -198,14 +197,13 @@ class _Linear(torch.autograd.Function):
         return LazyLogits.make(product, product.dtype, None, ())
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, _), weight = ctx.saved_tensors, ctx.weight
         of_hidden = gradient @ weight.to(gradient.dtype) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
             return of_hidden, None, None
         inputs, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)
-        if (main_grad := main_grad_of(weight, ctx.fusion)) is None:
+        if torch.is_grad_enabled() or (main_grad := main_grad_of(weight, ctx.fusion)) is None:
             return of_hidden, gradient.t() @ inputs, None
         add_weight_gradient(inputs, gradient, main_grad)
         return of_hidden, stand_in_gradient(weight), None

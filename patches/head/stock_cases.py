@@ -1,7 +1,7 @@
 """When the head is left to stock: something needs whole logits, or computes them its own way."""
 
 import functools
-import inspect
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,19 +10,13 @@ import torch
 from torch import Tensor
 
 from ..._engine import PatchError
-from ..._engine.owner import is_megatrons
-from ...kernels.internals import has_backward_hooks, has_forward_hooks
 from ...ops._collectives import shard_of
 from ...ops._packed import gather_texts
+from .._megatron import bypass
 from ..losses import chose_another_loss
 from ..losses.cross_entropy import needs_stock_arithmetic
 from ..losses.logits import is_observed
 
-_LOSSES = (
-    "vocab_parallel_cross_entropy",
-    "fused_vocab_parallel_cross_entropy",
-    "te_parallel_cross_entropy",
-)
 _TE_OPTIONS = {"cuda_graph_capturable"}  # what a model binds to Transformer Engine's loss
 
 _agreed: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
@@ -65,8 +59,7 @@ def _reasons(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) 
     yield type(layer) is not ColumnParallelLinear and f"the output layer is {type(layer).__name__}"
     gathered = call.get("runtime_gather_output")
     yield (layer.gather_output if gathered is None else gathered) and "the logits are gathered"
-    yield has_forward_hooks(layer) and "the output layer has a forward hook"
-    yield has_backward_hooks(layer) and "the output layer has a backward hook"
+    yield bypass.why_output_hooked(layer)
     yield layer.bias is not None and "the output layer has a bias"
     yield (layer.disable_grad_reduce or layer.explicit_expert_comm) and "gradients are not reduced"
     yield config.defer_embedding_wgrad_compute and "defer_embedding_wgrad_compute is on"
@@ -86,23 +79,12 @@ def _reasons(model: Any, call: Mapping[str, Any], namespace: Mapping[str, Any]) 
     yield distilled and "MTP's distillation reads the logits"
     yield config.config_logger_dir and "the config logger stores the logits"
     yield is_observed() and "a tensor observer reads the logits"
-    for name, function in _steps_skipped(model, namespace):
-        yield function is not None and not is_megatrons(function) and f"{name} was replaced"
-
-
-def _steps_skipped(model: Any, namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each function that the logits would pass through."""
-    from megatron.core import tensor_parallel
-
-    for name in "forward", "_forward_impl":
-        yield f"the output layer's {name}", getattr(model.output_layer, name)
-    yield "_scale_logits", getattr(model, "_scale_logits", None)
-    yield "process_mtp_loss", namespace.get("process_mtp_loss")
-    yield _LOSSES[0], tensor_parallel.vocab_parallel_cross_entropy
-    for name in "compute_language_model_loss", _LOSSES[0]:
-        if caller := getattr(model, name, None):
-            if isinstance(caller, functools.partial) and caller.keywords.keys() == _TE_OPTIONS:
-                caller = caller.func
-            yield name, caller
-            names = inspect.unwrap(caller).__globals__
-            yield from ((loss, names.get(loss)) for loss in _LOSSES)
+    # Each function that the logits would pass through.
+    yield bypass.why_not(layer, "__call__", "forward")
+    yield bypass.why_not(model, "_scale_logits", "compute_language_model_loss")
+    if (home := sys.modules.get(namespace.get("__name__", ""))) is not None:
+        yield bypass.why_not(home, "process_mtp_loss", deep=False)
+    loss = getattr(model, "vocab_parallel_cross_entropy", None)
+    if isinstance(loss, functools.partial) and loss.keywords.keys() == _TE_OPTIONS:
+        loss = loss.func
+    yield bypass.why_not_function(loss, "vocab_parallel_cross_entropy")

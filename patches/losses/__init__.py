@@ -33,6 +33,7 @@ def chose_another_loss(self: Any, **_: Any) -> str | None:
     return None
 
 
+# The losses watch every call, since a rank that has stepped aside may be the only one.
 LOSSES = Feature(
     "losses",
     swaps=True,
@@ -40,7 +41,8 @@ LOSSES = Feature(
         Patch(
             "vocab_parallel_cross_entropy",
             ("megatron.core.ops.loss.cross_entropy", "megatron.core.tensor_parallel.cross_entropy"),
-            _cross_entropy.replacement,
+            _cross_entropy.plain,
+            mode="watch",
             needs=("vocab_parallel_logits", "target"),
             knows=("label_smoothing", "tp_group"),
             stock_when=_needs_stock_arithmetic,
@@ -51,14 +53,16 @@ LOSSES = Feature(
                 "megatron.core.ops.loss.fused_cross_entropy",
                 "megatron.core.fusions.fused_cross_entropy",
             ),
-            _cross_entropy.replacement,
+            _cross_entropy.fused,
+            mode="watch",
             needs=("vocab_parallel_logits", "target", "tp_group"),
             stock_when=_needs_stock_arithmetic,
         ),
         Patch(
             "te_parallel_cross_entropy",
             ("megatron.core.extensions.transformer_engine",),
-            _cross_entropy.te_replacement,
+            _cross_entropy.transformer_engines,
+            mode="watch",
             needs=("logits", "labels", "tp_group"),
             knows=("is_cg_capturable", "overwrite_input", "return_argmax"),
             stock_when=_needs_te,

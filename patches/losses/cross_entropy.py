@@ -10,16 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import Record, settings, verification
+from ..._engine import Record
 from ...kernels.loss.options import Options
 from ...ops._collectives import Group, shard_of
 from ...ops._device import lacks_kernels
+from ...ops.loss import exchanges
 from ...ops.loss.autograd import differentiable_loss
 from ...ops.loss.checks import check_tensors
-from . import verifying
+from .._megatron import bypass
+from . import stepping_aside, verifying
 from .logits import called_by_megatron, plan
 
 _BATCH_INVARIANCE = "megatron.core.transformer.custom_layers.batch_invariant_kernels"
+_CALLED = ("get_tensor_model_parallel_group",)  # by us too
 
 Loss = Callable[..., Tensor]
 
@@ -50,21 +53,50 @@ def needs_stock_arithmetic(logits: Tensor) -> str | None:
     return lacks_kernels(logits)
 
 
-def replacement(stock: Loss, record: Record) -> Loss:
+def plain(stock: Loss, record: Record) -> Loss:
+    return _replacement(stock, record, exchanges.PLAIN)
+
+
+def fused(stock: Loss, record: Record) -> Loss:
+    return _replacement(stock, record, exchanges.FUSED)
+
+
+def transformer_engines(stock: Loss, record: Record) -> Loss:
+    """Its own exchange is private, and changes by release."""
+    ours = _replacement(stock, record, exchanges.GATHER)
+    return lambda logits, labels, **given: ours(logits, labels, **given)
+
+
+def _replacement(stock: Loss, record: Record, exchange: str) -> Loss:
+    @torch.compiler.assume_constant_result
+    def why_stock() -> str | None:
+        """torch.compile asks this once, while it traces, and still runs our loss."""
+        return bypass._answer(None, stock, _CALLED, True).reason
+
     def vocab_parallel_loss(vocab_parallel_logits: Tensor, target: Tensor, **given: Any) -> Tensor:
         logits, (model, from_megatron) = vocab_parallel_logits, getattr(_caller, "model", _NO_MODEL)
+        if not record.takes(why_stock()):
+            if not stepping_aside.is_expected(record):
+                return stock(logits, target, **given)
+            ranks = tensor_parallel_group(given.get("tp_group"))
+            awaited = exchange == exchanges.GATHER and not _is_whole(logits, model)
+            return stepping_aside.stock_loss(stock, record, logits, target, ranks, awaited, given)
         check_tensors(logits, target)
         tp_group = tensor_parallel_group(given.get("tp_group"))
-        # As with parallel_output=False. Shapes and Megatron's config decide, so all ranks agree.
-        whole = model is not None and logits.size(-1) == getattr(model, "vocab_size", None)
-        smoothing = given.get("label_smoothing", 0.0)
+        whole, smoothing = _is_whole(logits, model), given.get("label_smoothing", 0.0)
         options, group = options_of(logits.size(-1), None if whole else tp_group, smoothing)
+        if whole and exchange != exchanges.GATHER and shard_of(tp_group)[1] > 1:
+            group = tp_group  # for the sake of a rank that runs stock's
         # Stock copies the labels too, so a script may refill their buffer before backward.
         target = target.clone(memory_format=torch.contiguous_format)
         # Transformer Engine's loss is told that it may, and then always does.
-        memory = (True,) if given.get("overwrite_input") else plan(logits, model, from_megatron)
-        loss = differentiable_loss(logits, target, None, options, group, *memory)
-        if settings.current.verify and verification.is_due(record, tp_group):
+        overwrite, with_copy = (
+            (True, False) if given.get("overwrite_input") else plan(logits, model, from_megatron)
+        )
+        loss = differentiable_loss(
+            logits, target, None, options, group, overwrite, with_copy, exchange=exchange
+        )
+        if stepping_aside.all_verify(record, tp_group, logits.device):
             call = verifying.Call(record, functools.partial(stock, **given), options, tp_group)
             verifying.compare(call, logits, target, loss)
         return loss
@@ -72,9 +104,9 @@ def replacement(stock: Loss, record: Record) -> Loss:
     return vocab_parallel_loss
 
 
-def te_replacement(stock: Loss, record: Record) -> Loss:
-    ours = replacement(stock, record)
-    return lambda logits, labels, **given: ours(logits, labels, **given)
+def _is_whole(logits: Tensor, model: Any) -> bool:
+    """As with parallel_output=False. Shapes and Megatron's config decide, so all ranks agree."""
+    return model is not None and logits.size(-1) == getattr(model, "vocab_size", None)
 
 
 def tensor_parallel_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from ..._engine.owner import is_megatrons
-from ...kernels.internals import has_forward_hooks
 from ...ops.loss.autograd import Overwrite, nobody_else_reads
+from .._megatron import bypass
 from . import LOSSES
 
 MTP = "megatron.core.transformer.multi_token_prediction"
@@ -37,11 +38,15 @@ def is_observed() -> bool:
 
 
 def _stay_with_megatron(model: Any, layers: list[torch.nn.Module]) -> bool:
-    steps = [
-        getattr(layer, name, None) for layer in layers for name in ("forward", "_forward_impl")
-    ]
-    steps.append(getattr(model, "_scale_logits", None))
-    return all(step is None or is_megatrons(step) for step in steps) and not is_observed()
+    if is_observed() or bypass.why_not(model, "_scale_logits") or _passes_a_mode():
+        return False
+    return not any(bypass.why_not(layer, "__call__", "forward") for layer in layers)
+
+
+def _passes_a_mode() -> bool:
+    """A mode of torch's sees each function's or operator's result."""
+    modes = _get_current_function_mode_stack() + _get_current_dispatch_mode_stack()
+    return any(bypass.why_not_function(type(mode), "a mode") for mode in modes)
 
 
 def _output_layers(model: Any) -> list[torch.nn.Module]:
@@ -56,9 +61,9 @@ def plan(logits: Tensor, model: Any, from_megatron: bool) -> tuple[Overwrite, bo
         overwrite, reason = False, ""
     elif torch.compiler.is_compiling():
         overwrite, reason = False, "the model is under torch.compile"
-    elif any(map(has_forward_hooks, layers := _output_layers(model))):
+    elif any(map(bypass.why_output_hooked, layers := _output_layers(model))):
         # It may have started a copy on another stream, which holds no reference that we can see.
-        overwrite, reason = False, "the output layer has a forward hook"
+        overwrite, reason = False, "the output layer has a hook"
     elif from_megatron and called_by_megatron() and _stay_with_megatron(model, layers):
         return _unless_held, False
     else:

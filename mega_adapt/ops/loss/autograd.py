@@ -12,6 +12,7 @@ from ...kernels.loss.options import Options
 from .._collectives import Group
 from . import rows
 from .checks import refuse_second_derivative
+from .exchanges import GATHER
 
 # Whether backward may write over the saved logits, or a function of them that decides in backward.
 Overwrite = bool | Callable[[Tensor], bool]
@@ -41,8 +42,8 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, temperature: Tensor | None, how: tuple[Any, ...]
     ) -> Tensor | tuple[Tensor, Tensor]:
-        options, group, overwrite, with_copy, with_normalizer = how
-        results = rows.loss(logits, target, temperature, options, group, with_copy)
+        options, group, overwrite, with_copy, with_normalizer, exchange = how
+        results = rows.loss(logits, target, temperature, options, group, with_copy, exchange)
         loss, normalizer, entropy, saved = results
         if saved is None:  # a detached alias can become the gradient, and frees the caller's tensor
             saved = logits.detach() if overwrite else logits
@@ -82,6 +83,7 @@ def differentiable_loss(
     overwrite: Overwrite,
     with_copy: bool = False,  # backward reads a copy, so the caller may edit the logits
     with_normalizer: bool = False,
+    exchange: str = GATHER,
 ) -> Any:
     """The loss, alone or with its entropy or normalizer, for arguments that were checked."""
     apply = _CrossEntropy.apply
@@ -89,5 +91,5 @@ def differentiable_loss(
         overwrite = False
     elif not in_torch_func():
         apply = _apply
-    how = options, group, overwrite, with_copy, with_normalizer
+    how = options, group, overwrite, with_copy, with_normalizer, exchange
     return apply(logits, target, temperature, how)

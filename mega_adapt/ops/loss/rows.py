@@ -9,6 +9,7 @@ from ...kernels.loss.options import Options, Results, is_ignored
 from .._collectives import Group, all_gather
 from .._device import kernels_for
 from .._library import step
+from . import exchanges
 
 
 def statistics(
@@ -42,6 +43,14 @@ def wanted_by_any_rank(target: Tensor, width: int, options: Options, group: Grou
     return everyones[..., layout.PICKED].ne(0).any(0)
 
 
+def has_every_rank_left(target: Tensor, group: Group) -> bool:
+    """For a rank that takes no part. Ranks in `combine` find its shard uneven, and raise."""
+    everyones = _gathered(blank_statistics(target.reshape(-1), width=0), group)
+    if target.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True  # an eager call has come first
+    return not everyones[..., layout.WIDTH].any()
+
+
 def empty_results(target: Tensor, options: Options) -> Results:
     loss = target.new_empty(target.shape, dtype=torch.float32)
     entropy = torch.empty_like(loss) if options.entropy else None
@@ -50,7 +59,7 @@ def empty_results(target: Tensor, options: Options) -> Results:
 
 @step(
     "loss",
-    fake=lambda logits, target, _, options, group, with_copy: (
+    fake=lambda logits, target, _, options, group, with_copy, exchange: (
         *empty_results(target, options),
         logits.new_empty(logits.shape) if with_copy else None,
     ),
@@ -62,13 +71,17 @@ def loss(
     options: Options,
     group: Group,
     with_copy: bool,
+    exchange: str,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The loss, its normalizer, the entropy, and a copy of the logits made from the same read."""
     kernels, target = kernels_for("loss", logits), target.contiguous()
     copy = logits.new_empty(logits.shape) if with_copy else None
     if group is not None:
         mine = kernels.shard_statistics(logits, target, temperature, copy, options)
-        return *combine(mine, target, options, group), copy
+        if exchange == exchanges.GATHER:
+            return *combine(mine, target, options, group), copy
+        whole = exchanges.reduced(mine, target, logits.size(-1), options, group, exchange)
+        return *combine(whole, target, options, None), copy
     if target.is_cpu:
         _refuse(layout.faults(target, temperature, options), target, options)
     results: Results = kernels.whole_loss(logits, target, temperature, copy, options)
@@ -96,7 +109,7 @@ def loss_and_gradient(
 ) -> Tensor:
     """The loss of contiguous [tokens, vocabulary] logits, which their gradient then replaces."""
     if group is not None:
-        losses, normalizer, *_ = loss(logits, target, None, options, group, False)
+        losses, normalizer, *_ = loss(logits, target, None, options, group, False, exchanges.GATHER)
         gradient(logits, target, None, normalizer, upstream, None, options, True)
         return losses
     if target.is_cpu:

@@ -279,7 +279,9 @@ class TestOneRank(DistributedTest):
         with pytest.raises(TypeError, match="bucket_id"):
             _ParamAndGradBucket(**arguments)
 
-    @pytest.mark.parametrize("reason", ["float64", "not a plain number", "check_grads of this"])
+    @pytest.mark.parametrize(
+        "reason", ["float64", "not a plain number", "check_grads was replaced"]
+    )
     def test_what_we_cannot_take_goes_to_stock_with_a_reason(self, reason):
         gradient = torch.ones(8, device=DEVICE, dtype=torch.float64 if "64" in reason else None)
         scale = torch.tensor(0.5) if "number" in reason else 0.5

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import io
 import pickle
 import sys
@@ -13,6 +14,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
+from mega_adapt.patches.losses import cross_entropy
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 
@@ -30,6 +32,7 @@ from tests_extend.reference import (
 from tests_extend.unit_tests.common import DistributedTest
 
 MODEL_LOSS = "compute_language_model_loss"
+LINEAR = "linear_with_grad_accumulation_and_async_allreduce"
 
 
 def assert_same_training(actual, wanted):
@@ -38,18 +41,16 @@ def assert_same_training(actual, wanted):
 
 def watch_logits(model):
     """Learns whether the gradient took the logits' memory, without holding on to them."""
-    reused, linear = [], tensor_parallel.layers.linear_with_grad_accumulation_and_async_allreduce
+    reused, loss = [], inspect.unwrap(cross_entropy.differentiable_loss)
 
-    @functools.wraps(linear)
-    def watched(input, weight, *args, **kwargs):
-        logits = linear(input, weight, *args, **kwargs)
-        if weight is model.output_layer.weight:
-            address = logits.data_ptr()
-            logits.register_hook(lambda gradient: reused.append(gradient.data_ptr() == address))
-        return logits
+    @functools.wraps(loss)
+    def watched(logits, *args, **kwargs):
+        address = logits.data_ptr()
+        logits.register_hook(lambda gradient: reused.append(gradient.data_ptr() == address))
+        return loss(logits, *args, **kwargs)
 
-    # Anything on the layer itself would count as code that may edit them.
-    tensor_parallel.layers.linear_with_grad_accumulation_and_async_allreduce = watched
+    # Anything in Megatron would count as code that may edit them.
+    cross_entropy.differentiable_loss = watched
     return reused
 
 
@@ -112,7 +113,7 @@ class TestOneRank(DistributedTest):
         )
         loss_and_gradients(model)
         assert torch.equal(*seen)
-        assert "forward hook" in status_of(MODEL_LOSS).reason
+        assert "has a hook" in status_of(MODEL_LOSS).reason
 
     @pytest.mark.parametrize("holder", ["variable", "view", "autograd"])
     def test_logits_that_a_subclass_holds_are_not_overwritten(self, holder):
@@ -176,6 +177,29 @@ class TestOneRank(DistributedTest):
             observing = observation.capture_tensor_observations(lambda *a: keep(a[3]), kinds)
             model.forward = observing(model.forward)
 
+        def watch_the_functions(model):
+            class Keeping(torch.overrides.TorchFunctionMode):
+                def __torch_function__(self, function, types, args=(), kwargs=None):
+                    result = function(*args, **kwargs or {})
+                    is_logits = function is torch.matmul and result.size(-1) == VOCAB_SIZE
+                    return keep(result) if is_logits else result
+
+            def forward(*args, inner=model.forward, **kwargs):
+                with Keeping():
+                    return inner(*args, **kwargs)
+
+            model.forward = forward
+
+        def patch_the_linear(model):
+            inner = getattr(layers := tensor_parallel.layers, LINEAR)
+
+            @functools.wraps(inner)
+            def linear(x, weight, *args, **kwargs):
+                result = inner(x, weight, *args, **kwargs)
+                return keep(result) if weight is model.output_layer.weight else result
+
+            setattr(layers, LINEAR, linear)
+
         def gradient(model):
             inputs, labels = batch()
             loss = model.bfloat16()(**inputs, labels=labels)
@@ -193,7 +217,7 @@ class TestOneRank(DistributedTest):
         changes += [wrap_the_loss] * hasattr(plain, "vocab_parallel_cross_entropy")
         changes += [replace_the_scale] * hasattr(plain, "_scale_logits")
         changes += [observe] * ("megatron.core.tensor_observation" in sys.modules)
-        for change in *changes, wrap_the_product:
+        for change in *changes, wrap_the_product, watch_the_functions, patch_the_linear:
             change(model := small_gpt())
             assert all(map(torch.equal, gradient(model), wanted))
         assert "code that is not Megatron's" in status_of(MODEL_LOSS).reason

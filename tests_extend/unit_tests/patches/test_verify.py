@@ -85,7 +85,7 @@ class TestLosses(DistributedTest):
             for _ in range(4):
                 with Observed() as seen:
                     on_shard(plain, *problem(3, 2, 64))
-                sent.append((len(seen.collectives) > 1, warning.call_count))
+                sent.append((len(seen.collectives) > 3, warning.call_count))
         assert sent == [(True, 0), (True, 0), (False, 1), (False, 1)]
 
     @pytest.mark.slow_when_interpreted
