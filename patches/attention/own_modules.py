@@ -5,7 +5,6 @@ come here alone.
 """
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.compiler import is_compiling
 
 from ...ops.attention import unfused
 from ...ops.attention.context_parallel import Sharding
-from ...ops.attention.masks import Mask
+from ...ops.attention.masks import CAUSAL, Mask
 from .._megatron import bypass
 from .._megatron.overrides import overriding
 from .call import Call, megatrons_softmax
@@ -64,16 +63,31 @@ def attention(
     bias = call.bias if call.bias is None else call.bias / (getattr(inner, "scale", None) or 1)
     softcap = getattr(module, "softcap", None) or 0
     scores = unfused.scores_of(call.query, call.key, module.softmax_scale, bias, softcap)
-    scores, hidden = scores.to(call.query.dtype), mask.as_tensor()
+    scores = scores.to(call.query.dtype)
+    hidden, told = (mask.as_tensor(), {}) if inner is None else _as_megatron_takes(mask)
     if sharding is not None:  # a hook may hold something for each head, as ALiBi's does
-        among_all = functools.partial(sharding.among_all_heads, heads=heads)
-        scores, hidden = among_all(scores), hidden if hidden.size(1) == 1 else among_all(hidden)
-    # Our mask says everything. Apex's causal softmax and an older release's window would drop it.
-    by_the_mask = {"window_size": None, "scaled_masked_softmax_fusion": False}
-    with contextlib.nullcontext() if inner is None else overriding(inner, **by_the_mask):
+        scores = sharding.among_all_heads(scores, heads)
+        if hidden is not None and hidden.size(1) > 1:
+            hidden = sharding.among_all_heads(hidden, heads)
+    with overriding({} if inner is None else inner, **told):
         weights = module.scale_mask_softmax(scores.contiguous(), hidden, module.softmax_offset)
     with random_stream:
         weights = module.attention_dropout(weights)
     if sharding is not None:
         weights = sharding.my_heads(weights, 1)
     return unfused.weighted_sum(weights.to(call.value.dtype), call.value)
+
+
+def _as_megatron_takes(mask: Mask) -> tuple[Tensor | None, dict[str, Any]]:
+    """The tensor to call its softmax with, and the attributes that it must have meanwhile."""
+    from megatron.core.transformer.enums import AttnMaskType
+
+    # Apex's causal softmax drops a tensor, and so does an older release's window.
+    told = {"scaled_masked_softmax_fusion": False, "window_size": None}
+    if mask.hidden is not None or mask.documents is not None or mask.queries != mask.keys:
+        return mask.as_tensor(), told
+    if mask.is_implicit():
+        kind = AttnMaskType.causal if mask.window == CAUSAL else AttnMaskType.no_mask
+        return None, {**told, "attn_mask_type": kind}
+    window = tuple(mask.keys if side is None else side for side in mask.window)
+    return None, {**told, "window_size": window}

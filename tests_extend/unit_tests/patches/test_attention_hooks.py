@@ -107,11 +107,13 @@ class TestOneRank(DistributedTest):
         numbers, causal = document_numbers([5, N - 5], None, N), band(N, N, after=0)
         apart = numbers[:, None] != numbers
         scaling = {"apply_query_key_layer_scaling": True, "attention_softmax_in_fp32": True}
+        like_te, window = {"kind": LikeTE}, {"window_size": (3, 0)}
         calls = {  # how it is called, what that hides, our layer's options, and both layers'
             "plain": (plain, causal, {}, {}),
             "packed": (packed, causal | apart, {}, scaling),
-            "packed in a window": (packed, band(N, N, 3, 0) | apart, {"window_size": (3, 0)}, {}),
-            "like TE": (plain, causal, {"kind": LikeTE}, {"softmax_type": "off-by-one"}),
+            "packed in a window": (packed, band(N, N, 3, 0) | apart, window, {}),
+            "like TE in a window": (plain, band(N, N, 3, 0), like_te | window, {}),
+            "like TE": (plain, causal, like_te, {"softmax_type": "off-by-one"}),
         }
         tensors, upstream = inputs(N, batch=1)
         tensors = [tensor.contiguous() for tensor in tensors]
