@@ -84,6 +84,8 @@ def draw(seed):
         model["rotary_interleaved"] = pick("interleaved", False, True)
     elif positions == "mrope":
         model["mrope_section"] = [2, 3, 3] if rotary_percent == 1 else [2, 1, 1]
+    if positions == "learned_absolute" and pp > 1:
+        model["mtp_num_layers"] = None  # we refuse it, as Megatron's command line does
     if pick("experts", True, False, False):
         model |= _experts(pick, tp, dp * cp, model["add_bias_linear"])
     if model.get("recompute_granularity") == "selective":

@@ -206,7 +206,7 @@ class ValueHead(Plain):
             return []
         self.head.finish_grad_sync()
         if self.job.config.calculate_per_token_loss:
-            self.head.scale_gradients(1 / self.job.counted_tokens())
+            self.linear.weight.main_grad /= self.job.counted_tokens()
         return [("value_head.weight", self.linear.weight, self.linear.weight.main_grad)]
 
 

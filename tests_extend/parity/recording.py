@@ -49,6 +49,12 @@ def unsplit_name(model, name):
     return re.sub(r"^mtp\.(mtp_model|transformer)_layer", "mtp.layer", name)
 
 
+def _is_idle(model, name):
+    """A stage that has a tied embedding for MTP's sake also gets a head, which nothing reads."""
+    tied = model.share_embeddings_and_output_weights
+    return name == "output_layer.weight" and tied and model.mtp_process
+
+
 def place_of(config, name, weight):
     """Which of how many tensor-parallel parts this rank has."""
     if ".experts." in name:
@@ -78,6 +84,7 @@ class Recorder:
             weight: unsplit_name(chunk, name)
             for chunk in chunks
             for name, weight in chunk.named_parameters()
+            if not _is_idle(chunk, name)
         }
         self.steps, self.routing = [], Routing()
 
@@ -139,7 +146,8 @@ class Recorder:
                     )
                     dist.all_gather(list(parts), parts[group.rank()].clone(), group=group)
             for weight, (start, end, _) in buffer.param_index_map.items():
-                yield self.names[weight], whole[start:end].view(weight.shape)
+                if weight in self.names:
+                    yield self.names[weight], whole[start:end].view(weight.shape)
 
 
 def unsplit(notes, gated):
