@@ -11,6 +11,7 @@ with deferred_imports(__name__):  # they import torch
     from . import frozen_checkpoints as _frozen_checkpoints
     from . import frozen_linear as _frozen_linear
     from . import latent_attention as _latent_attention
+    from . import mtp_positions as _mtp_positions
     from . import packed_rotary as _packed_rotary
     from . import quick_geglu as _quick_geglu
     from . import storage_sharing as _storage_sharing
@@ -40,6 +41,7 @@ _FIXES = (
     ("checkpoint", _CHECKPOINTS, _frozen_checkpoints.of_megatron),
     ("te_checkpoint", _EXTENSION, _frozen_checkpoints.of_te),
     ("CheckpointWithoutOutput.checkpoint", _CHECKPOINTS, _frozen_checkpoints.without_output),
+    ("GPTModel.__init__", _GPT, _mtp_positions.refusing_two_tables),
     ("YarnRotaryEmbedding.__init__", _YARN, _yarn.with_rotary_percent),
     ("apply_rotary_pos_emb", _ROPE, _packed_rotary.with_the_right_angles),
     ("GPTModel._preprocess", _GPT, _packed_rotary.keeping_every_angle),

@@ -23,29 +23,32 @@ _EMBEDDINGS = "megatron.core.models.common.embeddings.rotary_pos_embedding"
 
 
 def with_the_right_angles(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
-    signature = inspect.signature(original)
+    later_parameters = list(inspect.signature(original).parameters)[4:]
     # These are all the keywords of its call of the kernel.
     drops_interleaving = ("cp_size", "cp_rank") in inspect.unwrap(original).__code__.co_consts
 
     def apply_rotary_pos_emb(
         t: Tensor, freqs: Tensor, config: Any, cu_seqlens: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if cu_seqlens is not None and record.enabled:
-            if getattr(config, "mrope_section", None) is not None:
-                options = signature.bind(t, freqs, config, cu_seqlens, *args, **kwargs).arguments
-                ranks = dist.get_world_size(options.get("cp_group") or _context_parallel_group())
-                if freqs.size(0) == t.size(0) * ranks and record.takes():
-                    config = _unfused(config)
-                    if "max_seqlen" in signature.parameters:  # a longer table is read by token
-                        kwargs["max_seqlen"] = 0
-                elif freqs.size(0) == t.size(0) and record.takes():  # this rank's tokens alone
-                    return original(t.unsqueeze(1), freqs, config, None, *args, **kwargs).squeeze(1)
-            if config.apply_rope_fusion:
-                scale = args[0] if args else kwargs.get("mscale", 1.0)
-                is_dropped = scale != 1 or (drops_interleaving and config.rotary_interleaved)
-                if is_dropped and record.takes():
-                    config = _unfused(config)
+        if cu_seqlens is not None and getattr(config, "mrope_section", None) is not None:
+            by_position = dict(zip(later_parameters, args, strict=False))
+            return by_token(t, freqs, config, cu_seqlens, **by_position, **kwargs)
+        if cu_seqlens is not None and config.apply_rope_fusion:
+            scale = args[0] if args else kwargs.get("mscale", 1.0)
+            is_dropped = scale != 1 or (drops_interleaving and config.rotary_interleaved)
+            if is_dropped and record.takes():
+                config = _unfused(config)
         return original(t, freqs, config, cu_seqlens, *args, **kwargs)
+
+    def by_token(t: Tensor, freqs: Tensor, config: Any, cu_seqlens: Tensor, **options: Any) -> Any:
+        ranks = dist.get_world_size(options.get("cp_group") or _context_parallel_group())
+        if len(freqs) == len(t) * ranks and record.takes():
+            config = _unfused(config)
+            if "max_seqlen" in later_parameters:
+                options["max_seqlen"] = 0  # a table longer than this is read by token
+        elif len(freqs) == len(t) and record.takes():  # they are this rank's tokens alone
+            return original(t.unsqueeze(1), freqs, config, None, **options).squeeze(1)
+        return original(t, freqs, config, cu_seqlens, **options)
 
     return apply_rotary_pos_emb
 

@@ -1,7 +1,9 @@
 """Gradients that stock gets wrong, against an unsplit float64 model."""
 
 import contextlib
+import inspect
 import itertools
+import textwrap
 from unittest import mock
 
 from tests_extend.commons import initialize_model_parallel, status_of
@@ -11,16 +13,19 @@ import mega_adapt
 import pytest
 import torch
 import torch.nn.functional as F
+from mega_adapt.patches.upstream_fixes import UPSTREAM_FIXES
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.fusions.fused_bias_geglu import weighted_bias_quick_geglu_impl
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch.utils import cpp_extension
 
 from tests_extend import upstream_models as models
 from tests_extend.machine import DEVICE, HAS_TE
+from tests_extend.models import batch, small_gpt
 from tests_extend.unit_tests.common import DistributedTest
 
 VARIANTS = "megatron.core.transformer.experimental_attention_variant"
@@ -72,6 +77,17 @@ class TestLatentAttention(DistributedTest):
         recomputed = {"recompute_granularity": "selective", "recompute_modules": ["mla_up_proj"]}
         config = models.config_of(**LATENT, q_lora_rank=16, **recomputed)
         assert_right(config, inside=mega_adapt.stock)
+
+    def test_a_version_that_sums_the_rotary_key_itself_is_not_summed_twice(self):
+        initialize_model_parallel(2)
+        stock = inspect.unwrap(MLASelfAttention.get_query_key_value_tensors)
+        summed = "tensor_parallel.copy_to_tensor_model_parallel_region(k_pos_emb), -2"
+        source = textwrap.dedent(inspect.getsource(stock)).replace("k_pos_emb, -2", summed)
+        exec(source, mended := dict(stock.__globals__))
+        record = UPSTREAM_FIXES.record(f"MLASelfAttention.{stock.__name__}")
+        patched = record.patch.wrapper(mended[stock.__name__], record)
+        with mock.patch.object(MLASelfAttention, stock.__name__, patched):
+            assert_right(models.config_of(**LATENT, q_lora_rank=16))
 
     def test_absorbed_attention_sums_it_too(self):
         absorbed = pytest.importorskip(f"{VARIANTS}.absorbed_mla")
@@ -144,6 +160,18 @@ class TestFrozenWeights(DistributedTest):
         assert_right(config, te_spec, trains=lambda name: name.endswith("bias"))
 
 
+class TestPipeline(DistributedTest):
+    def test_every_stage_refuses_mtp_with_learned_positions(self):
+        initialize_model_parallel(1, 2)
+        stages = {"pipeline_model_parallel_size": 2, "pipeline_dtype": torch.float32}
+        config = models.config_of(num_layers=2, mtp_num_layers=1, **stages)
+        is_first = parallel_state.is_pipeline_first_stage()
+        ends = {"pre_process": is_first, "post_process": not is_first}
+        with pytest.raises(ValueError, match="two separate tables"):
+            models.build(config, position_embedding_type="learned_absolute", **ends)
+        models.build(config, position_embedding_type="rope", **ends)
+
+
 def forwards_of_each_layer(ddp):
     calls = []
     for layer in ddp.module.decoder.layers:
@@ -175,6 +203,17 @@ class TestFrozenInputs(DistributedTest):
         config = models.config_of(num_layers=3, **FULL)
         ddp, _ = assert_right(config, trains=lambda name: trained in name)
         assert forwards_of_each_layer(ddp) == forwards
+
+    def test_mtp_layers_train_behind_a_frozen_decoder_as_without_recomputation(self):
+        initialize_model_parallel()
+        (inputs, labels), gradients = batch(), []
+        for options in {}, FULL:
+            model = small_gpt(mtp_num_layers=1, **options).requires_grad_(False)
+            model.mtp.requires_grad_()
+            model(**inputs, labels=labels).mean().backward()
+            gradients.append([weight.grad for weight in model.mtp.parameters()])
+        torch.testing.assert_close(*gradients)
+        assert all(gradient.any() for gradient in gradients[1][:2])
 
     @pytest.mark.parametrize("by_te", [False, True][: 1 + HAS_TE])
     def test_a_parameter_that_no_module_shows_trains_too(self, by_te):
