@@ -41,6 +41,18 @@ def _redirecting_too(original: Callable[..., Any], record: Record) -> Callable[.
     return run_backward
 
 
+def _with_two_memories(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    """The offloaded optimizer goes by `is_cuda` as it shares out the weights."""
+
+    def share_out(*args: Any, **kwargs: Any) -> Any:
+        from .devices import AsIfOnCuda
+
+        with AsIfOnCuda():
+            return original(*args, **kwargs)
+
+    return share_out
+
+
 # Megatron checks its flags against the GPU's generation, so a rehearsal has to name one.
 _HOPPER = SimpleNamespace(name="CPU", major=9, minor=0, total_memory=0, multi_processor_count=1)
 _NO_PROFILER = SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0)
@@ -91,6 +103,12 @@ CPU = Feature(
             "initialize_megatron",
             ("megatron.training.initialize",),
             lambda original, record: functools.partial(original, allow_no_cuda=True),
+            optional=True,
+        ),
+        Patch(
+            "HybridDeviceOptimizer._get_sub_optimizer_param_groups",
+            ("megatron.core.optimizer.cpu_offloading.hybrid_optimizer",),
+            _with_two_memories,
             optional=True,
         ),
         # Compiling Megatron's small fusions for the CPU takes longer than a rehearsal.

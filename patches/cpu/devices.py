@@ -46,3 +46,26 @@ class CudaOnCpu(TorchFunctionMode):
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         return func(*args, **kwargs)
+
+
+class AsIfOnCuda(TorchFunctionMode):
+    """Every tensor says `is_cuda`, except those that are made from a result of `cpu()`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on_host: dict[int, Any] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        on_host = bool(args) and id(args[0]) in self._on_host
+        if getattr(func, "__self__", None) is torch.Tensor.is_cuda:
+            return not on_host
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and (on_host or func is torch.Tensor.cpu):
+            self._on_host[id(result)] = result
+        return result

@@ -1,10 +1,17 @@
 """The flags that assume Transformer Engine: those that we serve otherwise, and those we refuse."""
 
 import importlib.util
+import inspect
+import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import torch.nn.functional as F
+
 from ...._engine import Record
+from ..._megatron.overrides import overriding
+from .module import refuse
 from .presence import stands_in
 
 # Each only chooses a kernel. It is turned off, and this does its work.
@@ -32,7 +39,7 @@ _REFUSED = (
     *("quant_recipe", "use_precision_aware_optimizer", "qk_clip", "log_max_attention_logit"),
     *("cpu_offloading", "delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad"),
     *("moe_single_grouped_weight", "moe_single_grouped_bias", "moe_paged_stash"),
-    "external_cuda_graph",
+    *("external_cuda_graph", "use_grouped_gemm_for_shared_expert", "cache_mla_latents"),
 )
 _REFUSED_VALUES = {
     "cuda_graph_impl": "transformer_engine",
@@ -47,6 +54,8 @@ _FLAGS = {
     "quant_recipe": "--te-precision-config-file",
     "cpu_offloading": "--cpu-offloading-num-layers",
 }
+_WATCHED = {*_SERVED_BY, *_BECOMES, "masked_softmax_fusion", *_REFUSED, *_REFUSED_VALUES}
+_in_use = weakref.WeakValueDictionary[int, Any]()  # the configs of stand-ins, by id
 
 
 def refusing(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -57,31 +66,93 @@ def refusing(original: Callable[..., Any], record: Record) -> Callable[..., Any]
     return validate
 
 
+def validating_arguments(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def validate_args(args: Any, *more: Any, **kwargs: Any) -> Any:
+        _refuse(args, record)
+        if getattr(args, "cross_entropy_fusion_impl", None) != "te" or not stands_in(record):
+            return original(args, *more, **kwargs)
+        with overriding(args, cross_entropy_fusion_impl="native"):  # it asks for a recent release
+            return original(args, *more, **kwargs)
+
+    return validate_args
+
+
 def serving(original: Callable[..., None], record: Record) -> Callable[..., None]:
+    namespace = inspect.unwrap(original).__globals__
+    _watch(namespace["TransformerConfig"], record)
+
     def __post_init__(self: Any) -> None:
         _refuse(self, record)
-        servers = _servers(self)
-        if servers and stands_in(record):
-            for field, server in servers.items():
-                record.note(f"{field} is served by {server}", warn=False)
-                setattr(self, field, _BECOMES.get(field, False))
-        original(self)
+        _serve(self, record)
+        packs = any(
+            getattr(self, field, None)
+            for field in ("sequence_packing_scheduler", "dynamic_context_parallel")
+        )
+        if not (packs and stands_in(record)):
+            return original(self)
+        record.note("sequence_packing_scheduler is served by our attention", warn=False)
+        with overriding(namespace, is_te_min_version=lambda *_, **__: True):
+            original(self)
 
     return __post_init__
 
 
+def admit(config: Any) -> None:
+    """A stand-in is being built. Until then, a script may set a flag and take it back."""
+    refuse(**_unserved(config))
+    _in_use[id(config)] = config
+
+
+def refuse_another_gelu(config: Any, flag: str) -> None:
+    """The fused operations have only the tanh formula, and Megatron's plain GELU is the erf one."""
+    is_tanh = config.bias_activation_fusion or config.use_te_activation_func
+    if config.activation_func is F.gelu and not is_tanh:
+        raise ValueError(
+            f"With {flag}, Transformer Engine would compute GELU by the tanh formula, and it is "
+            "not installed. Set bias_activation_fusion for that formula, or leave the flag out."
+        )
+
+
+def _watch(config_class: Any, record: Record) -> None:
+    """Trainers set flags after the config is built. It inherits this method, so no patch can."""
+    assign = config_class.__setattr__
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        is_late = name in _WATCHED and value and name in vars(self)
+        if is_late and _in_use.get(id(self)) is self:
+            refuse(**_unserved(SimpleNamespace(**{name: value})))
+        assign(self, name, value)
+        if is_late:
+            _serve(self, record)
+
+    config_class.__setattr__ = __setattr__
+
+
 def _refuse(settings: Any, record: Record) -> None:
+    if (asked := _unserved(settings)) and stands_in(record):
+        refuse(**asked)
+
+
+def _unserved(settings: Any) -> dict[str, Any]:
     values = {field: getattr(settings, field, None) for field in (*_REFUSED, *_REFUSED_VALUES)}
-    asked = [
-        f"{_FLAGS.get(field, '--' + field.replace('_', '-'))} ({field}={value!r})"
+    if getattr(settings, "optimizer_cpu_offload", False):  # it needs the flag, and has its own Adam
+        del values["use_precision_aware_optimizer"]
+    return {
+        f"{_FLAGS.get(field, '--' + field.replace('_', '-'))} ({field}={value!r})": True
         for field, value in values.items()
         if value and value == _REFUSED_VALUES.get(field, value)
-    ]
-    if asked and stands_in(record):
-        raise ValueError(
-            f"Transformer Engine is not installed, and mega_adapt cannot stand in for it with "
-            f"{', '.join(asked)}. Leave that out, or install Transformer Engine."
-        )
+    }
+
+
+def _serve(config: Any, record: Record) -> None:
+    servers = _servers(config)
+    if not (servers and stands_in(record)):
+        return
+    if "use_transformer_engine_op_fuser" in servers:
+        refuse_another_gelu(config, "use_transformer_engine_op_fuser")
+    for field, server in servers.items():
+        record.note(f"{field} is served by {server}", warn=False)
+        vars(config)[field] = _BECOMES.get(field, False)
 
 
 def _servers(config: Any) -> dict[str, str]:
@@ -93,4 +164,8 @@ def _servers(config: Any) -> dict[str, str]:
         servers["cross_entropy_fusion_impl"] = "our loss, or Megatron's native one"
     if config.num_moe_experts:
         servers["moe_grouped_gemm"] = _SERVED_BY["moe_use_grouped_tensor"]
+    varies = config.activation_func_clamp_value is not None or config.glu_linear_offset
+    if config.activation_func is F.gelu or varies:
+        # Megatron's own activation would differ, so the flag stays on and selects our stand-in.
+        del servers["use_te_activation_func"]
     return {field: server for field, server in servers.items() if getattr(config, field, None)}

@@ -1,6 +1,5 @@
-"""Transformer Engine's linear layers for all of a rank's experts, here one product an expert."""
+"""Transformer Engine's linear layers for all of a rank's experts, here one GEMM an expert."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +11,14 @@ from megatron.core.transformer.utils import (
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import Tensor
 
-from .linears import TEColumnParallelLinear, TERowParallelLinear, product
-from .module import StandIn
+from .linear_base import LinearBase
+from .module import refuse
 
 
-class TEGroupedLinear(StandIn):
-    """Holds `weight0`, `bias0`, `weight1` and so on."""
+class TEGroupedLinear(LinearBase):
+    """Holds `weight0`, `bias0`, `weight1` and so on. The token dispatcher communicates for it."""
 
-    _build_expert: Any
-    save_original_input = True  # Megatron asks for this before it offloads an input
+    num_virtual_experts = 0
 
     def __init__(
         self,
@@ -28,58 +26,51 @@ class TEGroupedLinear(StandIn):
         input_size: int,
         output_size: int,
         *,
-        config: Any,
-        bias: bool,
-        skip_bias_add: bool,
         pg_collection: Any = None,
         num_virtual_experts: int = 0,
-        name: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__()
-        if num_virtual_experts:
-            raise ValueError("Virtual experts need Transformer Engine, which is not installed.")
-        self.config, self.num_gemms = config, num_gemms
-        self.use_bias, self.skip_bias_add = bias, skip_bias_add
-        self._pg_collection = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
-        self._split_axes: dict[str, int] = {}
-        for index in range(num_gemms):
-            # A layer of its own initialises each weight, and marks how it is split.
-            expert = self._build_expert(
-                input_size,
-                output_size,
-                config=config,
-                bias=bias,
-                skip_bias_add=skip_bias_add,
-                tp_group=self._pg_collection.expt_tp,
-                **options,
-            )
-            for kind, parameter in expert.named_parameters():
-                self.register_parameter(f"{kind}{index}", parameter)
-                if getattr(parameter, "tensor_model_parallel", False):
-                    self._split_axes[kind] = parameter.partition_dim
+        refuse(num_virtual_experts=num_virtual_experts)
+        refuse(**{"grouped linears and is_expert=False": not options.get("is_expert")})
+        groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
+        super().__init__(input_size, output_size, tp_group=groups.expt_tp, **options)
+        self.num_gemms, self._pg_collection = num_gemms, groups
+        self._add_weights(*map(str, range(num_gemms)))
 
-    def forward(self, x: Tensor, m_splits: list[int]) -> tuple[Tensor, list[Tensor] | None]:
+    def _get_bias_tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.bias_names] if self.use_bias else []
+
+    def forward(
+        self, x: Tensor, m_splits: list[int] | Tensor
+    ) -> tuple[Tensor, list[Tensor] | None]:
         """`m_splits` is the number of rows that each expert takes."""
-        accumulates, tp_group = (
-            self.config.gradient_accumulation_fusion,
-            self._pg_collection.expt_tp,
-        )
-        outputs, returned = [], list[Tensor]()
-        for index, rows in enumerate(x.reshape(-1, x.size(-1)).split(m_splits)):
-            bias = getattr(self, f"bias{index}") if self.use_bias else None
-            if bias is not None and self.skip_bias_add:
-                returned.append(bias)
-                bias = None
-            weight = getattr(self, f"weight{index}")
-            outputs.append(product(rows, weight, bias, accumulates, tp_group))
-        return torch.cat(outputs).unflatten(0, x.shape[:-1]), returned or None
-
-    def backward_dw(self) -> None:
-        """Weight gradients are never delayed."""
+        counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
+        if len(counts) != self.num_gemms:
+            raise ValueError(f"m_splits has {len(counts)} entries for {self.num_gemms} experts.")
+        parts = x.reshape(-1, x.size(-1)).split(counts)
+        weights, biases = self._get_weight_tensors(), self._get_bias_tensors()
+        added = biases if self.apply_bias else [None] * self.num_gemms
+        outputs = [self._gemm(*each) for each in zip(parts, weights, added, strict=True)]
+        return torch.cat(outputs).unflatten(
+            0, x.shape[:-1]
+        ), biases if self.te_return_bias else None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        axes = {
+            f"{index}.{kind}": axis
+            for index in range(self.num_gemms)
+            for kind, axis in self._split_axes.items()
+        }
+        return self._sharded_state_dict_grouped(axes, prefix, sharded_offsets, metadata)
+
+    def _sharded_state_dict_grouped(
+        self,
+        tp_axis_map: dict[str, int] | None,  # by "0.weight", "0.bias", "1.weight" and so on
+        prefix: str = "",
+        sharded_offsets: tuple[Any, ...] = (),
+        metadata: Any = None,
     ) -> dict[str, Any]:
         """In a checkpoint, the experts of all ranks are one tensor, or each has a key."""
         metadata, groups = ensure_metadata_has_dp_cp_group(metadata), self._pg_collection
@@ -87,7 +78,7 @@ class TEGroupedLinear(StandIn):
             get_pg_rank(groups.ep) * self.num_gemms,
             get_pg_size(groups.ep) * self.num_gemms,
         )
-        kinds = ("weight", "bias") if self.use_bias else ("weight",)
+        kinds, axes = ("weight", "bias") if self.use_bias else ("weight",), tp_axis_map or {}
         sharded: dict[str, Any] = {}
         for index in range(self.num_gemms):
             if metadata.get("singleton_local_shards"):
@@ -101,7 +92,7 @@ class TEGroupedLinear(StandIn):
             shards = make_sharded_tensors_for_checkpoint(
                 {**state, "_extra_state": self.get_extra_state()},
                 key,
-                self._split_axes,
+                {kind: axes[f"{index}.{kind}"] for kind in kinds if f"{index}.{kind}" in axes},
                 offsets,
                 tp_group=groups.expt_tp,
                 dp_cp_group=metadata["dp_cp_group"],
@@ -119,8 +110,15 @@ class TEGroupedLinear(StandIn):
 
 
 class TEColumnParallelGroupedLinear(TEGroupedLinear):
-    _build_expert = staticmethod(partial(TEColumnParallelLinear, gather_output=False))
+    # Its own, as in Megatron: ms-swift replaces the base's with one for weights that are whole.
+    sharded_state_dict = TEGroupedLinear.sharded_state_dict
+
+    def __init__(self, num_gemms: int, input_size: int, output_size: int, **options: Any) -> None:
+        super().__init__(num_gemms, input_size, output_size, parallel_mode="column", **options)
 
 
 class TERowParallelGroupedLinear(TEGroupedLinear):
-    _build_expert = staticmethod(partial(TERowParallelLinear, input_is_parallel=True))
+    sharded_state_dict = TEGroupedLinear.sharded_state_dict
+
+    def __init__(self, num_gemms: int, input_size: int, output_size: int, **options: Any) -> None:
+        super().__init__(num_gemms, input_size, output_size, parallel_mode="row", **options)

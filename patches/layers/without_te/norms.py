@@ -8,8 +8,14 @@ import torch
 from torch import Tensor
 
 from ...._engine import Record
+from ..._megatron import bypass
+from ..._megatron.overrides import overriding
+from .. import LAYERS
 from ..norm import normalize
-from .module import StandIn
+from ..serving import is_traced
+from .module import WithWeights, device_for
+
+_RECORD = LAYERS.record("WrappedTorchNorm.__new__")
 
 
 class _Norm(torch.nn.Module):
@@ -25,6 +31,18 @@ class _Norm(torch.nn.Module):
             torch.nn.init.zeros_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
+        kind = torch.nn.LayerNorm if isinstance(self, torch.nn.LayerNorm) else torch.nn.RMSNorm
+        if is_traced(_RECORD):
+            return self._normalize(x) if self.zero_centered_gamma else super().forward(x)
+        if (reason := bypass.why_not(kind, "forward")) is None:
+            return self._normalize(x)
+        _RECORD.takes(reason)
+        if not self.zero_centered_gamma:
+            return super().forward(x)
+        with overriding(self, weight=self.weight + 1):
+            return super().forward(x)
+
+    def _normalize(self, x: Tensor) -> Tensor:
         bias = self.bias if isinstance(self, torch.nn.LayerNorm) else None
         return normalize(x, self.weight, bias, self.eps, self.zero_centered_gamma)
 
@@ -37,9 +55,18 @@ class LayerNorm(_Norm, torch.nn.LayerNorm):
     pass
 
 
-class _TENorm(StandIn, _Norm):
+class _TENorm(WithWeights, _Norm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # torch's constructor resets the parameters, which would take them off the meta device.
+        vars(self)["reset_parameters"] = lambda: None
+        super().__init__(*args, **kwargs)
+        del self.reset_parameters
+
+    def _initialize(self, name: str, values: Tensor) -> None:
+        values.fill_(name == "weight" and not self.zero_centered_gamma)
+
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype))  # the residual may be in fp32
+        return self._normalize(x.to(self.weight.dtype))  # the residual may be in fp32
 
 
 class TERMSNorm(_TENorm, RMSNorm):
@@ -50,15 +77,19 @@ class TELayerNorm(_TENorm, LayerNorm):
     pass
 
 
+def check_normalization(config: Any) -> str:
+    if config.normalization not in ("RMSNorm", "LayerNorm"):
+        raise ValueError(f"normalization is RMSNorm or LayerNorm, not {config.normalization!r}.")
+    return str(config.normalization)
+
+
 def te_norm(config: Any, hidden_size: int, eps: float) -> _Norm:
     """What Megatron's `TENorm` builds."""
-    kinds: dict[str, Any] = {"RMSNorm": TERMSNorm, "LayerNorm": TELayerNorm}
-    if config.normalization not in kinds:
-        raise ValueError(f"normalization is RMSNorm or LayerNorm, not {config.normalization!r}.")
-    device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
-    norm = kinds[config.normalization](hidden_size, eps, device=device, dtype=config.params_dtype)
+    kind: Any = TERMSNorm if check_normalization(config) == "RMSNorm" else TELayerNorm
+    norm = kind(hidden_size, eps, device=device_for(config), dtype=config.params_dtype)
     norm.zero_centered_gamma = config.layernorm_zero_centered_gamma
-    norm.reset_parameters()
+    norm.sequence_parallel = config.sequence_parallel
+    norm.reset_parameters(defer_init=norm.weight.is_meta)
     for parameter in norm.parameters():
         parameter.sequence_parallel = config.sequence_parallel
     if config.normalization == "RMSNorm":

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 from packaging.version import Version
+from torch import Tensor
 
 from ...._engine import Record
+from ....ops.grads.products import weight_gradient
+from .module import refuse
 from .presence import stands_in
 
 
@@ -32,6 +36,25 @@ def without_fp8(original: Callable[..., None], record: Record) -> Callable[..., 
         self.fp8 = self.fp8 and not stands_in(record)
 
     return __init__
+
+
+def with_fp32_outputs(original: Callable[..., Tensor], record: Record) -> Callable[..., Tensor]:
+    """`--output-logit-dtype` asks Transformer Engine for a GEMM that does not round its sums."""
+
+    def _linear_forward(
+        input: Tensor, weight: Tensor, bias: Tensor | None, output_dtype: torch.dtype | None
+    ) -> Tensor:
+        if output_dtype is None or output_dtype == input.dtype or not stands_in(record):
+            return original(input, weight, bias, output_dtype)
+        refuse(**{f"logit_dtype={output_dtype} on {input.dtype}": output_dtype != torch.float32})
+        # A weight gradient is such a GEMM, of transposed matrices.
+        rows = input.reshape(-1, input.size(-1))
+        output = weight_gradient(weight.to(input.dtype).t(), rows.t())
+        # Not a view: a loss may write over the logits, which autograd would then forbid.
+        output = output.view(*input.shape[:-1], len(weight)).detach()
+        return output if bias is None else output.add_(bias)
+
+    return _linear_forward
 
 
 def comparable_version(original: Callable[[], Any], record: Record) -> Callable[[], Any]:

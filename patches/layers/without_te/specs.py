@@ -7,6 +7,7 @@ from typing import Any
 
 from ...._engine import Record
 from ..._megatron.overrides import overriding
+from .module import refuse
 from .norms import te_norm
 from .presence import has_te, stands_in
 
@@ -17,6 +18,30 @@ def our_module(extension: ModuleType, record: Record) -> Any:
     module_class = (vars(attention) | vars(grouped_linears) | vars(linears))[record.patch.name]
     module_class.record = record
     return module_class
+
+
+def our_activation(module: ModuleType, record: Record) -> type:
+    from .activation import TEActivationOp
+
+    return TEActivationOp
+
+
+def our_fused_mlp(module: ModuleType, record: Record) -> type:
+    from .fused_mlp import TEFusedMLP
+
+    return TEFusedMLP
+
+
+def choosing_our_fused_mlp(original: Callable[..., type], record: Record) -> Callable[..., type]:
+    def mlp_module(self: Any, grouped: bool = False) -> type:
+        if not (self._use_te_op_fuser and stands_in(record)):
+            return original(self, grouped)
+        from .fused_mlp import TEFusedMLP
+
+        refuse(use_grouped_gemm_for_dense_mlp=grouped)
+        return TEFusedMLP
+
+    return mlp_module
 
 
 def from_extension(module: ModuleType, record: Record) -> Any:
