@@ -11,14 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...kernels.internals import assert_on_device
 from ...ops.attention.masks import CAUSAL, FULL, Documents, Mask, Window, documents_of
-from .reuse import Once
-
-_REFILLED_UNSEEN = (
-    "cu_seqlens changed between two layers through `.data` or a collective, and the layers share "
-    "what they make of it. Pass a new tensor, or use copy_ on the tensor itself."
-)
+from .reuse import Once, refuse_an_unseen_change
 
 
 @dataclass(slots=True)
@@ -54,6 +48,7 @@ class Call:
         if self.hidden is not None:
             ranks = 1 if self.group is None else dist.get_world_size(self.group)
             self.hidden = once(_in_four_dimensions, self.hidden, batch, heads, queries, keys, ranks)
+            refuse_an_unseen_change(once, self.hidden, "attention_mask")
 
     def mask(self, module: Any, once: Once) -> Mask:
         documents = None if self.packing is None else self._documents(module, once)
@@ -89,7 +84,7 @@ class Call:
         offsets = self.packing.cu_seqlens_q, self.packing.cu_seqlens_q_padded
         for each in offsets:
             if each is not None:
-                assert_on_device((each == once(torch.clone, each)).all(), _REFILLED_UNSEEN)
+                refuse_an_unseen_change(once, each, "cu_seqlens")
         return once(documents_of, *offsets, max(min(int(longest), tokens), 1), tokens)
 
 

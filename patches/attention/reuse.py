@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ...kernels.internals import version_of
+from ...kernels.internals import assert_on_device, version_of
 
 T = TypeVar("T")
 Once = Callable[..., Any]
@@ -42,6 +42,18 @@ def in_layer(layer_number: int, interleaved: bool) -> Once:
 def is_made(once: Once, function: Callable[..., Any], *arguments: Any) -> bool:
     """Whether `once` would give an earlier layer's result."""
     return once is _once and (function, *map(_identity, arguments)) in _made
+
+
+def refuse_an_unseen_change(once: Once, tensor: Tensor, name: str) -> None:
+    """Compares it with an earlier layer's copy, since some edits leave its version as it was."""
+    if is_made(once, torch.clone, tensor):
+        assert_on_device(
+            (tensor == once(torch.clone, tensor)).all(),
+            f"{name} changed between two layers through `.data` or a collective, and the layers "
+            "share what they make of it. Pass a new tensor, or use copy_ on the tensor itself.",
+        )
+    elif once is _once and not tensor.is_inference():
+        once(torch.clone, tensor)
 
 
 def until_the_pass_ends(output: Tensor, is_last_layer: bool) -> None:

@@ -442,6 +442,10 @@ class TestCosts(OnOneRank):
             params.cu_seqlens_q.data[1] = 9
             with pytest.raises(RuntimeError, match="cu_seqlens changed between two layers"):
                 packed_call(second, params)(*tensors)
+            first(*tensors, mask)
+            mask.data.copy_(band(N, N, 2, 0))
+            with pytest.raises(RuntimeError, match="attention_mask changed between two layers"):
+                second(*tensors, mask)
 
     def test_a_mask_and_its_bias_are_freed_after_the_pass(self):
         initialize_model_parallel()

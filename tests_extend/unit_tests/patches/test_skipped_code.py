@@ -114,6 +114,19 @@ class TestOneRank(DistributedTest):
         initialize_model_parallel()
         assert_nothing_is_skipped(name, changed_ranks={0})
 
+    @pytest.mark.parametrize("name", ["dense", "dense-with-biases", "dense-te-spec"])
+    def test_dense_gradients_arrive_in_stocks_order_so_buckets_pair_up(self, name):
+        initialize_model_parallel()
+        step, orders = STEPS[name][0](), [[], []]
+        for weight, parameter in step.model.named_parameters():
+            accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
+            accumulator.register_hook(lambda *_, weight=weight: orders[0].append(weight))
+        with tracing.as_plain_python():
+            for in_stock in True, False:
+                step(in_stock)
+                orders.reverse()
+        assert orders[0] == orders[1] != [], orders
+
 
 class TestOnOneOfTwoRanks(DistributedTest):
     timeout = 200
