@@ -87,7 +87,6 @@ class LinearBase(WithWeights):
             return_bias=bias and skip_bias_add,
             te_return_bias=bias and skip_bias_add,
             skip_bias_add=skip_bias_add,
-            explicit_expert_comm=dispatched,
         )
         self.rng_tracker_name = None
         if is_expert:
