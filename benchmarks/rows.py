@@ -1,5 +1,6 @@
 """A row of the step's table: a stack, and what is added to it, as in `te+us+head=2048`."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 STACKS = ("te", "pip")
@@ -12,7 +13,7 @@ HELP = (
     f"a stack ({' or '.join(STACKS)}), then any of: +us; +FEATURE, for that feature of ours "
     f"alone ({', '.join(FEATURES)}); +head=MIB, with +us; +no-check, without the NaN check; "
     "+graphs, with Megatron's CUDA graphs, or TE's on an MoE model; +fused-qkv, with Megatron's "
-    "fused_single_qkv_rope"
+    "fused_single_qkv_rope; and last @FOLDER, to take mega_adapt from another checkout"
 )
 
 
@@ -24,11 +25,12 @@ class Row(NamedTuple):
     nan_check: bool
     graphs: bool
     fused_qkv: bool
+    checkout: str  # empty for this one
 
     @property
-    def rival(self) -> tuple[str, bool, bool, bool]:
+    def rival(self) -> tuple[str, bool, bool, bool, str]:
         """Rows that agree in this differ only in settings, and share a process."""
-        return self.stack, bool(self.features), self.graphs, self.has_te_flags
+        return self.stack, bool(self.features), self.graphs, self.has_te_flags, self.checkout
 
     @property
     def has_te_flags(self) -> bool:
@@ -42,19 +44,23 @@ class Row(NamedTuple):
 
 
 def read_row(text: str) -> Row:
-    stack, *words = (word.strip() for word in text.lower().strip(" ,").split("+"))
+    set_up, at, checkout = text.strip(" ,").partition("@")
+    stack, *words = (word.strip() for word in set_up.lower().split("+"))
     budgets = [word for word in words if word.startswith("head=")]
     features = FEATURES if "us" in words else tuple(word for word in words if word in FEATURES)
     known = {"us", "no-check", "graphs", "fused-qkv", *FEATURES}
     known.update(budgets[:1] if "head" in features else ())
     if stack not in STACKS or not known.issuperset(words):
         raise ValueError(f"There is no row {text!r}. A row is {HELP}.")
+    if at and not (features and Path(checkout, "mega_adapt", "patches").is_dir()):
+        raise ValueError(f"{text!r} needs +us, and a folder that holds mega_adapt/patches/.")
     return Row(
-        name="+".join([stack, *words]),
+        name="+".join([stack, *words]) + at + checkout,
         stack=stack,
         features=features,
         head_memory_mib=float(budgets[0].removeprefix("head=")) if budgets else None,
         nan_check="no-check" not in words,
         graphs="graphs" in words,
         fused_qkv="fused-qkv" in words,
+        checkout=checkout,
     )

@@ -35,6 +35,8 @@ def is_installed(row: Row) -> bool:
 def can_run(model: Model, row: Row) -> bool:
     if refused := row.graphs and not (row.stack == "te" if model.experts else row.has_te_flags):
         print(f"  {row.name} is left out: graphs need TE's layer spec, and with experts TE itself")
+    elif refused := model.recipe == "lora" and (row.graphs or not row.has_te_flags):
+        print(f"  {row.name} is left out: the LoRA recipe needs TE's layer spec, and no graphs")
     return not refused
 
 
@@ -89,7 +91,8 @@ class Comparison:
                 self._call(turns.take, row, 1.5 * options.seconds)
         for index, row in schedule(self.field, options.rounds, options.other_rounds):
             turn = self.taken[row][index] = self._call(turns.take, row, options.seconds)
-            print(f"  {row.name}: {', '.join(f'{ms:.0f}' for ms in turn.ms)} ms", flush=True)
+            times, (loss, norm) = ", ".join(f"{ms:.0f}" for ms in turn.ms), turn.first_steps[-1]
+            print(f"  {row.name}: {times} ms; loss {loss:.5f}, norm {norm:.5g}", flush=True)
             require_same_training(row.name, turn, self.taken[self.field[0]][0])
             require_ran(self.model, row, turn)
 
@@ -114,16 +117,17 @@ class Comparison:
 
 def compare(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Figures]]]:
     with Processes() as processes:
-        first = WITH_ROUTINGS[options.models[0]]
+        models = {n: WITH_ROUTINGS[n]._replace(recipe=options.recipe) for n in options.models}
+        first = models[options.models[0]]
         lasting = (r for r in options.rows if not r.graphs or (first.experts and r.stack == "te"))
-        rivals = {row.rival: row for row in lasting}
+        rivals = {row.rival: row for row in lasting if first.recipe == "plain" or row.has_te_flags}
         for rehearsal in [processes.call(turns.rehearse, first, row) for row in rivals.values()]:
             rehearsal.result()
         comparisons = {}
-        for name in options.models:
+        for name, model in models.items():
             print(f"{name} model", flush=True)
-            if field := [row for row in options.rows if can_run(WITH_ROUTINGS[name], row)]:
-                comparisons[name] = Comparison(WITH_ROUTINGS[name], field, processes)
+            if field := [row for row in options.rows if can_run(model, row)]:
+                comparisons[name] = Comparison(model, field, processes)
                 comparisons[name].time(options)
         # The profiler slows later launches, so it waits until every model has been timed.
         for name, comparison in reversed(comparisons.items()):
@@ -136,6 +140,9 @@ def parse_options() -> argparse.Namespace:
     routings = "an MoE model's name may end in -even or -skewed, for that routing"
     add("--models", nargs="+", type=_model_name, default=list(MODELS), help=f"{routings} {usual}")
     add("--rows", nargs="+", default=ROWS, help=f"each is {rows.HELP} {usual}")
+    recipes = "lora has packed rows, full recomputation, frozen weights and adapters"
+    add("--recipe", choices=("plain", "lora"), default="plain", help=f"{recipes} {usual}")
+    add("--kernels", type=int, default=0, help="prints so many of each row's longest, up to 20")
     add("--rounds", type=int, default=5, help=f"turns of the first three rows {usual}")
     add("--other-rounds", type=int, default=2, help=f"turns of each other row {usual}")
     add("--seconds", type=float, default=2.5, help=f"timed in a turn, at the least {usual}")
@@ -143,6 +150,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if not min(options.rounds, options.other_rounds, options.seconds) > 0:
         parser.error("--rounds, --other-rounds and --seconds must be above 0")
+    if options.recipe == "lora" and any(WITH_ROUTINGS[name].experts for name in options.models):
+        parser.error("--recipe lora needs --models without experts")
     try:
         options.rows = list(dict.fromkeys(map(rows.read_row, options.rows)))
     except ValueError as error:
@@ -161,11 +170,14 @@ def main() -> None:
     options = parse_options()
     measure.require_gpu()
     options.peak_tflops = options.peak_tflops or PEAK_TFLOPS.get(torch.cuda.get_device_name())
-    method = {name: vars(options)[name] for name in ("rounds", "other_rounds", "seconds")}
+    suffix = "" if options.recipe == "plain" else f"-{options.recipe}"
+    if suffix:  # a model's FLOPs are those of its plain step
+        options.peak_tflops = None
+    method = {name: vars(options)[name] for name in ("recipe", "rounds", "other_rounds", "seconds")}
     options.rows = list(filter(is_installed, options.rows))
     for name, figures in compare(options):
-        print(f"{name} model\n{step_report.table(figures)}", flush=True)
-        measure.save(options.out / f"step-{name}.json", model=name, **method, rows=figures)
+        print(f"{name} model\n{step_report.table(figures, options.kernels)}", flush=True)
+        measure.save(options.out / f"step-{name}{suffix}.json", model=name, **method, rows=figures)
 
 
 if __name__ == "__main__":

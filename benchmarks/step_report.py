@@ -72,7 +72,7 @@ def figures(
     return results
 
 
-def table(rows: Mapping[str, Figures]) -> str:
+def table(rows: Mapping[str, Figures], kernels: int = 0) -> str:
     lines = [f"{'':22}" + "".join(f"{title:>12}" for title, _ in _COLUMNS.values())]
     for name, row in rows.items():
         cells = ("" if row[k] is None else form.format(row[k]) for k, (_, form) in _COLUMNS.items())
@@ -80,6 +80,7 @@ def table(rows: Mapping[str, Figures]) -> str:
     for name, row in rows.items():
         kinds = ", ".join(f"{kind} {ms:.0f}" for kind, ms in row["profile"]["kinds"].items())
         lines.append(f"{name}, GPU ms: {kinds}")
+        lines += [f"{ms:10.2f}  {kernel}" for kernel, ms in row["profile"]["kernels"][:kernels]]
     if loads := next(iter(rows.values()))["profile"].get("busiest_experts"):
         lines.append(f"The busiest expert's tokens over the mean, by layer: {loads}")
     return "\n".join(lines)

@@ -23,7 +23,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from benchmarks import te_graphs
+from benchmarks import lora, te_graphs
 from benchmarks.models import Model
 from benchmarks.rows import Row
 
@@ -50,6 +50,8 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
         options.update(moe_router_force_load_balancing=True)
     if model.routing == "skewed":  # and adds a fixed draw for each expert, of the same spread
         options.update(moe_router_force_biased=-1.0)
+    if model.recipe == "lora":
+        options.update(lora.RECOMPUTATION)
     if row.graphs:
         options.update(cuda_graph_impl="local", cuda_graph_warmup_steps=1)
     if row.graphs and model.experts:  # all that stock can capture: its experts wait for the GPU
@@ -95,13 +97,14 @@ def fill_weights(gpt: torch.nn.Module) -> None:
             weight.data.normal_(std=0.02)
 
 
-def _forward(batches: Iterator[Tensor], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+def _forward(batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
     def mean_loss(per_token: Tensor) -> tuple[Tensor, Tensor]:
         loss = per_token.mean()
         return loss, loss.detach().clone()
 
-    batch = next(batches)
-    return model(batch[:, :-1], None, None, labels=batch[:, 1:]), mean_loss
+    batch, packing = next(batches)
+    losses = model(batch[:, :-1], None, None, labels=batch[:, 1:], packed_seq_params=packing)
+    return losses, mean_loss
 
 
 class Trainer:
@@ -118,6 +121,8 @@ class Trainer:
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="rope",
         ).cuda()
+        if model.recipe == "lora":
+            lora.adapt(gpt)
         fill_weights(gpt)
         buckets = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -133,9 +138,12 @@ class Trainer:
             lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
         )
         self.optimizer = get_megatron_optimizer(adam, [self.ddp])
-        shape = model.tokens // microbatch, microbatch // model.sequence, model.sequence + 1
+        is_packed, count = model.recipe == "lora", model.tokens // microbatch
+        length = microbatch if is_packed else model.sequence
+        shape = count, microbatch // length, length + 1
         draw = torch.Generator().manual_seed(0)
         self.batches = torch.randint(model.vocabulary, shape, generator=draw).cuda().unbind()
+        self.packings = [lora.packing(length, seed) if is_packed else None for seed in range(count)]
         self.has_stepped, self.graphs = False, None
 
     def step(self, microbatches: int | None = None) -> tuple[float, float]:
@@ -149,7 +157,7 @@ class Trainer:
         self.optimizer.zero_grad()
         losses = get_forward_backward_func()(
             forward_step_func=_forward,
-            data_iterator=iter(batches),
+            data_iterator=zip(batches, self.packings, strict=False),
             model=self.ddp,
             num_microbatches=len(batches),
             seq_length=sequence,

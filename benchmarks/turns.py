@@ -44,8 +44,10 @@ def start(row: Row) -> None:
         sys.modules.update(dict.fromkeys(_NOT_IN_PIP))  # importing one is now an ImportError
     else:
         apex_product.provide()
+    if row.checkout:
+        sys.path.insert(0, os.path.abspath(row.checkout))
     if row.features:
-        importlib.import_module("mega_adapt")
+        print(f"{row.name} runs {importlib.import_module('mega_adapt').__path__[0]}", flush=True)
     from megatron.core import parallel_state
 
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -66,7 +68,9 @@ def take(model: Model, row: Row, microbatch: int, seconds: float) -> Turn:
     """Builds the model, times steps for that long, and leaves the GPU to the next rival."""
     with _trainer(model, row, microbatch) as trainer:
         # The optimizer makes its state in the first, and the allocator settles in the second.
-        first_steps = [trainer.step(model.microbatch // microbatch) for _ in range(2)]
+        # Each packed row has a shape of its own, which attention must have met before it is timed.
+        count = None if model.recipe == "lora" else model.microbatch // microbatch
+        first_steps = [trainer.step(count) for _ in range(2)]
         torch.cuda.reset_peak_memory_stats()
         resting, ms = torch.cuda.memory_allocated(), list[float]()
         while sum(ms) < seconds * 1000:

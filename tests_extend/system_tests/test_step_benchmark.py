@@ -11,13 +11,14 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import kernel_kinds, step, step_report, turns
+from benchmarks import kernel_kinds, lora, step, step_report, turns
 from benchmarks.models import Model
 from benchmarks.processes import Processes
 from benchmarks.rows import read_row
 from benchmarks.trainer import Trainer
 from benchmarks.turns import Turn
 from tests_extend.commons import initialize_model_parallel
+from tests_extend.machine import ROOT
 from tests_extend.unit_tests.common import DistributedTest
 
 TINY = Model(2, 32, 48, 4, 2, 16, 128, 16, microbatch=32, microbatches=2)
@@ -46,6 +47,27 @@ class TestTrainer(DistributedTest):
         assert with_te_flags.config.transformer_impl == "transformer_engine"
         assert with_te_flags.step() == pytest.approx(whole, rel=2e-3)
 
+    def test_the_lora_recipe_trains_only_the_adapters_as_merged_weights_would(self):
+        initialize_model_parallel()
+        model, row = TINY._replace(head_size=64, microbatches=1), read_row("pip+us")
+        trainer = Trainer(model._replace(recipe="lora"), row, 32)
+        (batch,), (packing,), gpt = trainer.batches, trainer.packings, trainer.ddp.module.module
+        assert batch.shape == (1, 33)
+        assert packing.cu_seqlens_q.tolist() == [0, 8, 16, 24, 32]
+        adapters = {n: m for n, m in gpt.named_modules() if isinstance(m, lora.Adapted)}
+        assert len(adapters) == 4 * model.layers
+        assert sum(weight.requires_grad for weight in gpt.parameters()) == 2 * len(adapters)
+
+        merged = Trainer(model, row, 32)
+        merged.batches, merged.packings = trainer.batches, trainer.packings
+        linears = {name: merged.ddp.module.module.get_submodule(name) for name in adapters}
+        for name, each in adapters.items():
+            linears[name].weight.data.copy_(each.linear.weight + each.up.weight @ each.down.weight)
+        assert trainer.step()[0] == pytest.approx(merged.step()[0], rel=2e-3)
+        for name, each in adapters.items():
+            true = linears[name].weight.main_grad @ each.down.weight.float().T
+            assert torch.cosine_similarity(each.up.weight.main_grad.ravel(), true.ravel(), 0) > 0.99
+
     @pytest.mark.skipif(
         not hasattr(TransformerConfig, "moe_router_force_biased"), reason="needs megatron-core 0.17"
     )
@@ -62,6 +84,9 @@ def test_rows_are_read_as_typed_and_refused_by_name():
     assert read_row(" TE + us + Head=512,") == read_row("te+us+head=512")
     assert read_row("te+us+head=512").head_memory_mib == 512
     assert read_row("te+no-check").rival == read_row("te").rival != read_row("te+losses").rival
+    assert read_row(f"te+us@{ROOT}").rival != read_row("te+us").rival
+    with pytest.raises(ValueError, match="a folder that holds"):
+        read_row(f"te+us@{ROOT}/docs")
     for text in "", "us", "te+fast", "te+head=512", "te+us+head=1+head=2":
         with pytest.raises(ValueError, match="There is no row"):
             read_row(text)
@@ -100,6 +125,7 @@ def test_speeds_are_paired_by_round_and_idle_time_is_what_no_kernel_covers():
     assert found["pip+us"]["share_of_peak"] == pytest.approx(TINY.flops / 0.2 / 1e8, abs=1e-4)
     assert (found["pip+us"]["gpu_ms"], found["pip+us"]["gpu_share"]) == (50, 0.8)
     assert "2.000x" in step_report.table(found)
+    assert "30.00  nvjet_tst" in step_report.table(found, kernels=1)
 
 
 def test_every_model_is_timed_before_any_is_profiled_and_a_full_gpu_halves_the_microbatch(tmp_path):
