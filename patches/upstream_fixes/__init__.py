@@ -4,6 +4,9 @@ A file says which releases need it, and goes when we support none of them. The f
 nothing, so it stays on inside `stock()` and beside other libraries' patches.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
@@ -32,7 +35,7 @@ _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
 _YARN = ("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",)
 _QKV = "get_query_key_value_tensors"
 
-_FIXES = (
+_FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     (f"MLASelfAttention.{_QKV}", _MLA, _latent_attention.summing_the_rotary_key),
     (f"AbsorbedMLASelfAttention.{_QKV}", _ABSORBED, _latent_attention.summing_the_rotary_key),
     ("MLASelfAttention.__init__", _MLA, _latent_attention.averaging_the_query_norm),

@@ -98,8 +98,8 @@ def _modules_run_by(function: Any) -> list[Module]:
     held = _closure_of(function)
     if not isinstance(owner := held.get("self"), Module):
         return [each for each in held.values() if isinstance(each, Module)]
-    if {"start", "end"} <= held.keys() and hasattr(owner, "layers"):  # a part of a block
-        return list(owner.layers)[held["start"] : held["end"]]
+    if {"start", "end"} <= held.keys() and (layers := getattr(owner, "layers", None)) is not None:
+        return list(layers)[held["start"] : held["end"]]  # a part of a block
     return [getattr(owner, "core_attention", owner)]  # which is all that attention recomputes
 
 
