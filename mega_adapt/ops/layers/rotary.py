@@ -33,8 +33,9 @@ class SplitQKVFunction(torch.autograd.Function):
         queries: int,
         angles: Tensor | None,
         options: Rotation,
-        query_weight: Any = None,
+        # In this order DDP's hooks fire as in stock, so a rank that falls back keeps in step.
         key_weight: Any = None,
+        query_weight: Any = None,
         norm: Norm | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(angles, query_weight, key_weight, joined if norm else None)
@@ -48,7 +49,7 @@ class SplitQKVFunction(torch.autograd.Function):
         norms = ctx.norm and HeadNorms(query_weight, key_weight, ctx.norm)
         join = kernels_of(query).join_qkv
         joined, *of_weights = join(query, key, value, angles, ctx.options, norms, kept)
-        return joined, None, None, None, *of_weights, None
+        return joined, None, None, None, *reversed(of_weights), None
 
 
 _rotate, _split_qkv = bare_apply(RotateFunction), bare_apply(SplitQKVFunction)
@@ -105,4 +106,5 @@ def split_qkv(
     `joined` is [sequence, batch, groups, (queries + 2) * width]. The norms' weights are [width],
     and of one type.
     """
-    return _split_qkv(joined, queries, angles, options, *norms or ())
+    of_norms = (norms.key_weight, norms.query_weight, norms.options) if norms else ()
+    return _split_qkv(joined, queries, angles, options, *of_norms)
