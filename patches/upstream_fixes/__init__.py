@@ -16,6 +16,7 @@ with deferred_imports(__name__):  # they import torch
     from . import latent_attention as _latent_attention
     from . import mtp_positions as _mtp_positions
     from . import packed_rotary as _packed_rotary
+    from . import per_token_aux_losses as _aux_losses
     from . import quick_geglu as _quick_geglu
     from . import storage_sharing as _storage_sharing
     from . import yarn as _yarn
@@ -32,6 +33,7 @@ _LINEAR = ("megatron.core.tensor_parallel.layers",)
 _MLA = ("megatron.core.transformer.multi_latent_attention",)
 _MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
 _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
+_ROUTER = ("megatron.core.transformer.moe.router",)
 _YARN = ("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",)
 _QKV = "get_query_key_value_tensors"
 
@@ -41,6 +43,8 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("MLASelfAttention.__init__", _MLA, _latent_attention.averaging_the_query_norm),
     ("FusedMLASelfAttention.__init__", _MLA, _latent_attention.averaging_the_query_norm),
     ("MoELayer.__init__", _MOE_LAYER, _expert_gradients.marking_the_experts),
+    ("TopKRouter.attach_and_log_load_balancing_loss", _ROUTER, _aux_losses.counting_every_rank),
+    ("TopKRouter.apply_z_loss", _ROUTER, _aux_losses.counting_every_rank),
     ("checkpoint", _CHECKPOINTS, _frozen_checkpoints.of_megatron),
     ("te_checkpoint", _EXTENSION, _frozen_checkpoints.of_te),
     ("CheckpointWithoutOutput.checkpoint", _CHECKPOINTS, _frozen_checkpoints.without_output),

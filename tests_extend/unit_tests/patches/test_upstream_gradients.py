@@ -137,6 +137,26 @@ class TestExperts(DistributedTest):
             assert float(norm) == pytest.approx(true.item(), rel=models.TOLERANCE)
         assert ran("MoELayer.__init__") or (tp, expert_tp) == (2, 2)
 
+    @pytest.mark.parametrize("inside", [contextlib.nullcontext, mega_adapt.stock])
+    def test_per_token_router_losses_count_every_ranks_tokens(self, inside):
+        initialize_model_parallel(2)
+        losses = {"moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1}
+        options = MOE | losses | {"moe_router_load_balancing_type": "aux_loss"}
+        config = models.config_of(**options, sequence_parallel=True, calculate_per_token_loss=True)
+        ddp, whole = models.build(config)
+        layer, x = ddp.module.decoder.layers[0].mlp, torch.randn(16, 1, models.HIDDEN)
+        with inside():
+            output, _ = layer(x.chunk(2)[torch.distributed.get_rank()].to(DEVICE))
+            output.backward(torch.zeros_like(output))
+        torch.distributed.all_reduce(found := layer.router.weight.main_grad)
+
+        weight = whole["decoder.layers.0.mlp.router.weight"]
+        logits = x[:, 0].double() @ weight.T
+        loads = logits.topk(2).indices.flatten().bincount(minlength=4) / 32
+        balance = 4 * logits.softmax(-1).mean(0) @ loads.double()
+        (16 * (0.5 * balance + 0.1 * logits.logsumexp(-1).square().mean())).backward()
+        assert (found.cpu() - weight.grad).norm() < models.TOLERANCE * weight.grad.norm()
+
     def test_with_stocks_moe_layer(self):
         initialize_model_parallel(2, expert_tensor_parallel_size=1)
         options = {"sequence_parallel": True, "add_bias_linear": True}
