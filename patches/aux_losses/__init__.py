@@ -18,7 +18,7 @@ _WRITERS = ("iteration", "writer", "wandb_writer", "total_loss_dict", "per_layer
 _OPTIONS = ("loss_scale", "force_initialize", "percentiles", "num_moe_layers", "num_hash_layers")
 
 # The tracker is a class or a dict, by release, so its patches are optional. The router's is not,
-# and refuses a release that has neither.
+# and refuses a release that has neither. Those that reduce watch every call: all ranks must meet.
 AUX_LOSSES = Feature(
     "aux_losses",
     swaps=True,
@@ -35,6 +35,7 @@ AUX_LOSSES = Feature(
             "MoEMetricsTracker._sync_metrics",
             _LOGGING,
             _reporting.reducing_class,
+            mode="watch",
             needs=("self", "metric_names", "pg_collection"),
             optional=True,
         ),
@@ -42,6 +43,7 @@ AUX_LOSSES = Feature(
             "MoEMetricsTracker.report",
             _LOGGING,
             _reporting.of_class,
+            mode="watch",
             needs=("self", *_COUNTS),
             knows=_WRITERS + _OPTIONS,
             reads=("_sync_metrics",),
@@ -52,6 +54,7 @@ AUX_LOSSES = Feature(
             "reduce_aux_losses_tracker_across_ranks",
             _UTILS,
             _reporting.reducing_dict,
+            mode="watch",
             needs=("track_names", "pg_collection"),
             optional=True,
         ),
@@ -59,6 +62,7 @@ AUX_LOSSES = Feature(
             "track_moe_metrics",
             _UTILS,
             _reporting.of_dict,
+            mode="watch",
             needs=_COUNTS,
             knows=_WRITERS + _OPTIONS,
             optional=True,

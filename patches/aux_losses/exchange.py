@@ -29,16 +29,21 @@ class Agreement:
     by_hand: bool
 
 
-def agree(entries: tracker.Entries, names: Iterable[str] | None, grid: Grid) -> Agreement | None:
-    """`names` are those that this rank asks for; None is all. Returns None if stock must reduce."""
+def agree(
+    entries: tracker.Entries, names: Iterable[str] | None, grid: Grid, why_stock: str | None
+) -> Agreement | str:
+    """`names` are those that this rank asks for; None is all. A text says why stock must reduce."""
     news = architecture.take_news()
     if not grid.reaching_all:
+        if why_stock:
+            return why_stock
         return Agreement({}, [news] if isinstance(news, Architecture) else [], news is BY_HAND)
     mine = {
         "stage": grid.stage,
         "asks": None if names is None else list(names),
         "has": {name: _describe(entry) for name, entry in entries.items() if "values" in entry},
         "model": news,
+        "why_stock": why_stock,
     }
     texts = [json.dumps(mine, default=int)]  # a config may hold numpy's integers
     # All ranks arrive, whatever they recorded: stock needs each rank of the model to report too.
@@ -55,11 +60,13 @@ def _describe(entry: tracker.Entry) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1)  # one step is like the last
-def _read(texts: tuple[str, ...]) -> Agreement | None:
+def _read(texts: tuple[str, ...]) -> Agreement | str:
     """Every rank reads the same texts, so every rank raises or none does."""
     ranks = [json.loads(text) for text in texts]
     if any(list(UNKNOWN) in entry for rank in ranks for entry in rank["has"].values()):
-        return None
+        return process_groups.CANNOT_TELL
+    for reason in filter(None, (rank["why_stock"] for rank in ranks)):
+        return f"on some rank, {reason}"
     names = dict.fromkeys(name for rank in ranks for name in rank["has"])
     if all(rank["asks"] is not None for rank in ranks):
         asked = {name for rank in ranks for name in rank["asks"]}

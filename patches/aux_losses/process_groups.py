@@ -10,6 +10,7 @@ from ...kernels.internals import process_groups_of_this_rank
 GroupId = tuple[int, str, int]
 # A destroyed group, or a framework's wrapper whose ranks torch.distributed cannot tell.
 UNKNOWN: GroupId = (0, "", 0)
+CANNOT_TELL = "torch.distributed cannot tell the ranks of a process group"
 
 
 class Grid(NamedTuple):

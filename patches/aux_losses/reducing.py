@@ -22,6 +22,7 @@ def make_room(entries: tracker.Entries, losses: Mapping[str, Loss]) -> None:
             entries[name] = tracker.new_entry(slots.zeros(loss.shape, device))
         elif entries[name]["values"].shape != loss.shape:
             slots.lengthen(entries[name], name, loss.shape[0])
+        slots.collect_outgrown(entries[name]["values"])
 
 
 def reduce(entries: tracker.Entries, losses: Mapping[str, Loss], grid: Grid) -> None:

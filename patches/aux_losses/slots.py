@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.moe.accumulate import adder
-from . import AUX_LOSSES, tracker
+from . import tracker
 from .architecture import SEEN
 
 # `values` is the start of a buffer this long, so it can grow at the address a CUDA graph holds.
@@ -28,6 +28,7 @@ def zeros(shape: tuple[int, ...], device: Any, dtype: torch.dtype | None = None)
 
 def lengthen(entry: tracker.Entry, name: str, layers: int) -> None:
     old = entry["values"]
+    _refuse_in_a_capture(name, old)
     length, size = len(old), old.element_size()
     has_room = old.dim() == 1 and old._base is None and layers <= _ROOM
     recorded_into = name in ADDERS and ADDERS.pop(name)[0] is old
@@ -36,8 +37,14 @@ def lengthen(entry: tracker.Entry, name: str, layers: int) -> None:
         return
     entry["values"] = zeros((layers, *old.shape[1:]), old.device, old.dtype)
     entry["values"][:length] = old
-    if recorded_into and old.is_cuda:
-        _warn(f"{name!r} moved as it grew to {layers} layers; capture its CUDA graphs again")
+    if recorded_into:  # perhaps by a CUDA graph, which will go on doing so
+        entry["values"].outgrown = [*getattr(old, "outgrown", ()), old.zero_()]
+
+
+def collect_outgrown(values: Tensor) -> None:
+    for old in getattr(values, "outgrown", ()):
+        values[: len(old)] += old
+        old.zero_()
 
 
 def adder_for(
@@ -50,11 +57,7 @@ def adder_for(
     if not entries:
         SEEN.agreed = None  # an emptied tracker may serve another model
     if name not in entries:
-        if value.is_cuda and torch.cuda.is_current_stream_capturing():
-            _warn(
-                f"{name!r} was first recorded during a CUDA graph's capture, so each replay "
-                "resets it. Run one step before the capture"
-            )
+        _refuse_in_a_capture(name, value)
         entries[name] = tracker.new_entry(zeros((layers,), value.device))
     entry = entries[name]
     if len(entry["values"]) < layers:
@@ -71,6 +74,13 @@ def adder_for(
     return add
 
 
-def _warn(reason: str) -> None:
-    recorder = "save_to_aux_losses_tracker" if tracker.is_dict() else "MoEMetricsTracker.record"
-    AUX_LOSSES.record(recorder).note(reason)
+def _refuse_in_a_capture(name: str, tensor: Tensor) -> None:
+    if _is_captured(tensor):
+        raise RuntimeError(
+            f"The aux loss {name!r} needs a new or longer entry during a CUDA graph's capture, so "
+            "each replay would reset it. Run one step before the capture."
+        )
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

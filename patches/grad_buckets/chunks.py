@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from ..._engine import Record
 from ..._engine.agreement import job_store
-from ..._engine.process import PROCESS
 from .._megatron.overrides import overriding
+from .._megatron.taking_part import is_expected
 from . import FINALIZE, deadlock, second_finish, verdict, verifying
 from .collectives import process_groups_of
 from .reduction import Method, Reduction, reduction_of, reductions_of, review
@@ -22,7 +22,7 @@ from .reduction import Method, Reduction, reduction_of, reductions_of, review
 
 def on_finalize(original: Method, record: Record) -> Method:
     def finalize_model_grads(model: Sequence[Any], **arguments: Any) -> None:
-        if not (record.takes() or _is_expected(record)):
+        if not (record.takes() or is_expected(record)):
             return original(model, **arguments)
         chunks = [chunk for chunk in model if hasattr(chunk, "bucket_groups")]
         unjudged = list(chunks)
@@ -53,7 +53,7 @@ def on_group_finish(original: Method, record: Record) -> Method:
         reduction = reduction_of(self)
         if (ddp := reduction.ddp) is not None and not reduction.finishing:
             replaced = getattr(ddp.finish_grad_sync, "__func__", None) is not of_ddp.installed
-            if replaced and _is_expected(of_ddp):
+            if replaced and is_expected(of_ddp):
                 ending = contextlib.ExitStack()
                 ending.enter_context(_finishing(ddp, of_ddp, force_all_reduce))
                 ddp._being_finished = ending, set(reductions_of(ddp))
@@ -72,7 +72,7 @@ def on_group_finish(original: Method, record: Record) -> Method:
 def _finishing(ddp: Any, record: Record, force_all_reduce: bool | None) -> Iterator[None]:
     review(ddp, record)
     ours, chunks = record.takes(), vars(ddp).get("_finishes_with") or _finalized_with(ddp)
-    takes_part, reductions = ours or _is_expected(record), reductions_of(*chunks)
+    takes_part, reductions = ours or is_expected(record), reductions_of(*chunks)
     ready = record.feature.record("_ParamAndGradBucketGroup.register_grad_ready")
     own = reductions_of(ddp)
     repeats = takes_part and second_finish.is_one(own)
@@ -107,11 +107,6 @@ def _finalized_with(ddp: Any) -> list[Any]:
             if type(model) in (list, tuple) and any(chunk is ddp for chunk in model):
                 return [chunk for chunk in model if hasattr(chunk, "bucket_groups")]
     return [ddp]
-
-
-def _is_expected(record: Record) -> bool:
-    """A rank that stepped aside after start-up may be the only one, so it still takes part."""
-    return record.feature.on and record.feature.was_agreed and not PROCESS.stock_blocks
 
 
 def _sharing_ranks(chunks: list[Any]) -> dict[Any, dict[Reduction, Any]]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..._engine import Record, settings, verification
-from ..._engine.process import PROCESS
 from ...ops._difference import PIECE, difference, sum_difference, tolerance
 from ...ops.grads import buckets as _buckets
 from .._megatron.overrides import overriding
+from .._megatron.taking_part import is_expected
 from .collectives import is_sharded, reduce_scatter_for, shard_of
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ def keep_in_step(
     group: Any, stock: Callable[..., None], record: Record, whole: bool | None
 ) -> None:
     """For a rank that leaves the group to stock, and may be the only one."""
-    expected = record.feature.on and not PROCESS.stock_blocks
-    if expected and (twin := twin_if_due(group, record)) is not None:
+    if is_expected(record) and (twin := twin_if_due(group, record)) is not None:
         _reduce(twin, stock, whole)
 
 

@@ -8,8 +8,12 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops.grads.products import add_weight_gradient
-from ...ops.layers.recompute import can_recompute
+from ...ops.layers.recompute import can_recompute, withdraw
+from .._megatron import bypass
+from .exposure import why_exposed
 from .serving import is_traced, megatron, serves
+
+_COPY = "copy_to_tensor_model_parallel_region"
 
 
 class _WithInput:
@@ -26,6 +30,8 @@ def _origin_of(x: Tensor) -> Any | None:
     node: Any = x.grad_fn
     # This one returns its input untouched. Megatron's other mappings may edit it unseen.
     if type(node).__name__ == "_CopyToModelParallelRegionBackward":
+        if bypass.why_not(megatron("tensor_parallel.layers"), _COPY):
+            return None
         node = node.next_functions[0][0]
     return node if can_recompute(node, x) else None
 
@@ -45,7 +51,10 @@ def dropping_its_input(original: Callable[..., Any], record: Record) -> Callable
     def forward(ctx: Any, x: Tensor, *rest: Any) -> Any:
         output = original(ctx, x, *rest)
         origin = None if is_traced(record) else _origin_of(x)
-        if origin is not None and serves(record, _why_keep(ctx, x, ctx.to_save)):
+        if origin is not None and (reason := why_exposed(origin.callers)):
+            withdraw(origin)  # another layer may read it next
+            record.note(f"a layer keeps its input, as {reason}", warn=False)
+        elif origin is not None and serves(record, _why_keep(ctx, x, ctx.to_save)):
             ctx.save_for_backward(ctx.to_save[1])
             ctx.origin, ctx.has_input_type = origin, output.dtype == x.dtype
         return output
@@ -55,11 +64,16 @@ def dropping_its_input(original: Callable[..., Any], record: Record) -> Callable
 
 def recomputing_its_input(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        if is_traced(record) or (origin := getattr(ctx, "origin", None)) is None:
+        if is_traced(record):
+            return original(ctx, gradient)
+        if (builds_graph := torch.is_grad_enabled()) and record.takes():
+            _refuse_a_wrong_second_derivative(ctx)
+        if (origin := getattr(ctx, "origin", None)) is None:
             return original(ctx, gradient)
         record.note()
         (weight,) = ctx.saved_tensors
-        if not (hasattr(origin, "recompute_in_backward") and _is_two_products(ctx)):
+        fits = hasattr(origin, "recompute_in_backward") and _is_two_products(ctx)
+        if builds_graph or not (fits and record.takes(bypass.why_not_body(original))):
             return original(_WithInput(ctx, (origin.recompute(origin), weight)), gradient)
         # The activation's backward kernel goes between the two, and writes the second's input.
         input_gradient = gradient.matmul(weight)
@@ -68,6 +82,19 @@ def recomputing_its_input(original: Callable[..., Any], record: Record) -> Calla
         return input_gradient, _weight_gradient(ctx, x, gradient, weight), *rest
 
     return backward
+
+
+def _refuse_a_wrong_second_derivative(ctx: Any) -> None:
+    if ctx.gradient_accumulation_fusion:
+        raise RuntimeError(
+            "With gradient_accumulation_fusion, Megatron's DDP drops the weights' gradients that a "
+            "second derivative gives. Turn the fusion off to use create_graph=True."
+        )
+    if ctx.allreduce_dgrad or ctx.sequence_parallel:
+        raise RuntimeError(
+            "A second derivative through Megatron's tensor-parallel linear layers would lack the "
+            "other ranks' part. Use create_graph=True only at a tensor-parallel size of 1."
+        )
 
 
 def _is_two_products(ctx: Any) -> bool:

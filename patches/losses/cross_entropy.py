@@ -18,6 +18,7 @@ from ...ops.loss import exchanges
 from ...ops.loss.autograd import differentiable_loss
 from ...ops.loss.checks import check_tensors
 from .._megatron import bypass
+from .._megatron.taking_part import is_expected
 from . import stepping_aside, verifying
 from .logits import called_by_megatron, plan
 
@@ -76,7 +77,7 @@ def _replacement(stock: Loss, record: Record, exchange: str) -> Loss:
     def vocab_parallel_loss(vocab_parallel_logits: Tensor, target: Tensor, **given: Any) -> Tensor:
         logits, (model, from_megatron) = vocab_parallel_logits, getattr(_caller, "model", _NO_MODEL)
         if not record.takes(why_stock()):
-            if not stepping_aside.is_expected(record):
+            if not is_expected(record):
                 return stock(logits, target, **given)
             ranks = tensor_parallel_group(given.get("tp_group"))
             awaited = exchange == exchanges.GATHER and not _is_whole(logits, model)

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from ...kernels.internals import active_modes
 from ...ops.loss.autograd import Overwrite, nobody_else_reads
 from .._megatron import bypass
 from . import LOSSES
@@ -45,8 +44,7 @@ def _stay_with_megatron(model: Any, layers: list[torch.nn.Module]) -> bool:
 
 def _passes_a_mode() -> bool:
     """A mode of torch's sees each function's or operator's result."""
-    modes = _get_current_function_mode_stack() + _get_current_dispatch_mode_stack()
-    return any(bypass.why_not_function(type(mode), "a mode") for mode in modes)
+    return any(bypass.why_not_function(type(mode), "a mode") for mode in active_modes())
 
 
 def _output_layers(model: Any) -> list[torch.nn.Module]:

@@ -11,14 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._engine import PatchError, Record, settings, verification
-from ..._engine.process import PROCESS
 from ...ops.loss import exchanges, rows
-
-
-def is_expected(record: Record) -> bool:
-    """Whether other ranks may be running our loss."""
-    feature = record.feature
-    return feature.on and (record.enabled or feature.was_agreed) and not PROCESS.stock_blocks
 
 
 def stock_loss(

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._engine import Record
-from ..._engine.process import PROCESS
 from .._megatron.overrides import overriding
+from .._megatron.taking_part import is_expected
 from . import adams, resuming
 
 StateDict = dict[str, Any]
@@ -102,7 +102,7 @@ def set_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
 
 def _begins_a_load(optimizer: Any, record: Record) -> bool:
     """Whether we translate the state. A rank that alone has stepped aside still joins the check."""
-    if record.feature.on and not PROCESS.stock_blocks and optimizer.optimizer is not None:
+    if is_expected(record) and optimizer.optimizer is not None:
         resuming.begin(optimizer)
     return record.takes() and resuming.is_served(optimizer.optimizer)
 

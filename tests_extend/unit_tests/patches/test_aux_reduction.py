@@ -1,16 +1,28 @@
 """Values recorded by hand on many ranks, against sums in float64."""
 
+import inspect
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
+from mega_adapt.patches import AUX_LOSSES
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.router import TopKRouter
 
-from tests_extend.aux_losses import BALANCE, assert_ours_ran, collectives, report, save, tracker
+from tests_extend.aux_losses import (
+    BALANCE,
+    HAS_CLASS,
+    assert_ours_ran,
+    collectives,
+    report,
+    save,
+    tracker,
+)
 from tests_extend.commons import initialize_model_parallel
 from tests_extend.unit_tests.common import DistributedTest
 
@@ -188,3 +200,31 @@ class TestEightRanks(DistributedTest):
         ranks_that_cannot_be_reconciled_all_raise()
         a_model_on_part_of_the_job_reports_without_the_rest()
         assert_ours_ran()
+
+
+class TestTwoRanks(DistributedTest):
+    timeout = 120
+
+    def test_a_function_replaced_on_one_rank_leaves_no_rank_waiting(self):
+        initialize_model_parallel()
+        targets = [(TopKRouter, "routing"), (moe_utils, "track_moe_metrics")]
+        if HAS_CLASS:
+            holder = type(moe_utils.get_moe_metrics_tracker())
+            targets += [(holder, "record"), (holder, "report"), (holder, "_sync_metrics")]
+        else:
+            targets += [(moe_utils, "reduce_aux_losses_tracker_across_ranks")]
+        for owner, name in targets:
+            calls, stock = [], inspect.unwrap(getattr(owner, name))
+
+            def theirs(*args, calls=calls, stock=stock, **kwargs):
+                calls.append(None)
+                return stock(*args, **kwargs)
+
+            with mock.patch.object(
+                owner, name, theirs if dist.get_rank() else getattr(owner, name)
+            ):
+                AUX_LOSSES.review()
+                assert bool(AUX_LOSSES.aside) == bool(dist.get_rank())
+                save("loss", 1.0 + dist.get_rank(), 1, 1, avg_group=dist.group.WORLD)
+                assert report(num_layers=1)["loss"] == 1.5, name
+            assert bool(calls) == (dist.get_rank() == 1 and name != "routing")

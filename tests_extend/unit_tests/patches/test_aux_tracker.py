@@ -9,7 +9,7 @@ import mega_adapt
 import pytest
 import torch
 from mega_adapt.patches import AUX_LOSSES
-from mega_adapt.patches.aux_losses import graphs, recording, routers, slots
+from mega_adapt.patches.aux_losses import exchange, graphs, recording, reducing, routers, slots
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils, router
 
@@ -109,6 +109,29 @@ def test_recording_follows_an_entry_that_was_deleted_replaced_or_outgrown():
     save("loss", 5.0, 3, 3)
     save("loss", 1.0, 2, 3)
     assert values().tolist() == [1, 5, 5]
+
+
+def test_a_graph_may_go_on_adding_to_an_entry_that_has_moved():
+    save("loss", 1.0, 2, 2)
+    captured = tracker()["loss"]["values"] = torch.zeros(2, device=DEVICE)  # with no room to grow
+    save("loss", 3.0, 2, 2)
+    save("loss", 5.0, 3, 3)
+    captured[1] += 4  # as a replay does
+    losses = {"loss": exchange.Loss((3,))}
+    for _ in range(2):
+        reducing.make_room(tracker(), losses)
+        assert values().tolist() == [0, 7, 5]
+
+
+def test_an_entry_is_neither_made_nor_lengthened_in_a_capture(monkeypatch):
+    save("loss", 1.0, 1, 2)
+    monkeypatch.setattr(slots, "_is_captured", lambda tensor: True)
+    save("loss", 2.0, 2, 2)
+    for name, layers in ("new", 2), ("loss", 3):
+        with pytest.raises(RuntimeError, match="Run one step before the capture"):
+            save(name, 1.0, layers, layers)
+    assert list(tracker()) == ["loss"]
+    assert values().tolist() == [1, 2]
 
 
 def test_recording_compiles_whole():
