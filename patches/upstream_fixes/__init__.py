@@ -18,6 +18,7 @@ with deferred_imports(__name__):  # they import torch
     from . import packed_rotary as _packed_rotary
     from . import per_token_aux_losses as _aux_losses
     from . import quick_geglu as _quick_geglu
+    from . import router_second_derivative as _router
     from . import storage_sharing as _storage_sharing
     from . import yarn as _yarn
 
@@ -32,6 +33,7 @@ _GPT = ("megatron.core.models.gpt.gpt_model",)
 _LINEAR = ("megatron.core.tensor_parallel.layers",)
 _MLA = ("megatron.core.transformer.multi_latent_attention",)
 _MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
+_MOE_UTILS = ("megatron.core.transformer.moe.moe_utils",)
 _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
 _ROUTER = ("megatron.core.transformer.moe.router",)
 _YARN = ("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",)
@@ -45,6 +47,7 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("MoELayer.__init__", _MOE_LAYER, _expert_gradients.marking_the_experts),
     ("TopKRouter.attach_and_log_load_balancing_loss", _ROUTER, _aux_losses.counting_every_rank),
     ("TopKRouter.apply_z_loss", _ROUTER, _aux_losses.counting_every_rank),
+    ("RouterGatingLinearFunction.backward", _MOE_UTILS, _router.in_torch_when_recorded),
     ("checkpoint", _CHECKPOINTS, _frozen_checkpoints.of_megatron),
     ("te_checkpoint", _EXTENSION, _frozen_checkpoints.of_te),
     ("CheckpointWithoutOutput.checkpoint", _CHECKPOINTS, _frozen_checkpoints.without_output),

@@ -20,6 +20,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.moe.moe_utils import router_gating_linear
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch.utils import cpp_extension
 
@@ -144,7 +145,8 @@ class TestExperts(DistributedTest):
         options = MOE | losses | {"moe_router_load_balancing_type": "aux_loss"}
         config = models.config_of(**options, sequence_parallel=True, calculate_per_token_loss=True)
         ddp, whole = models.build(config)
-        layer, x = ddp.module.decoder.layers[0].mlp, torch.randn(16, 1, models.HIDDEN)
+        layer = ddp.module.decoder.layers[0].mlp
+        x = torch.randn(16, 1, models.HIDDEN, generator=torch.Generator().manual_seed(0))
         with inside():
             output, _ = layer(x.chunk(2)[torch.distributed.get_rank()].to(DEVICE))
             output.backward(torch.zeros_like(output))
@@ -279,3 +281,16 @@ def test_fused_quick_geglu_clamps_after_the_bias():
         found = found, *torch.autograd.grad(found.sum(), leaves)
     true = true, *torch.autograd.grad(true.sum(), doubles)
     torch.testing.assert_close(found, tuple(each.float() for each in true))
+
+
+def test_a_gradient_penalty_reaches_the_router():
+    def gradient_of_penalty(linear, x, weight):
+        x, weight = x.requires_grad_(), weight.requires_grad_()
+        (of_x,) = torch.autograd.grad(linear(x, weight).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(of_x.square().sum(), weight)[0]
+
+    x, weight = 0.3 * torch.randn(2, 16, 16, device=DEVICE)
+    true = gradient_of_penalty(F.linear, x.double(), weight.double())
+    found = gradient_of_penalty(lambda *both: router_gating_linear(*both, None, x.dtype), x, weight)
+    assert (found - true).norm() < models.TOLERANCE * true.norm()
+    assert ran("RouterGatingLinearFunction.backward")
