@@ -17,6 +17,8 @@ from .module import StandIn, refuse
 
 class TEDotProductAttention(StandIn, DotProductAttention):
     follows_mask_type = True  # the `attention` feature then reads masks as Transformer Engine does
+    config: Any
+    scale_mask_softmax: Any
     num_attention_heads_per_partition: int
     qkv_format = "sbhd"
     cp_stream = None
@@ -52,7 +54,7 @@ class TEDotProductAttention(StandIn, DotProductAttention):
         if isinstance(self.softmax_offset, torch.nn.Parameter):
             torch.nn.init.zeros_(self.softmax_offset)
         self.num_splits, self.cp_comm_type = num_splits, cp_comm_type
-        vars(self)["softmax_type"] = config.softmax_type
+        self.__dict__.update(softmax_type=config.softmax_type)
         self.cp_group = None
         if config.context_parallel_size > 1:
             self.cp_group = getattr(pg_collection, "cp", None) or get_context_parallel_group()
@@ -60,7 +62,7 @@ class TEDotProductAttention(StandIn, DotProductAttention):
 
     @property
     def window_size(self) -> Any:
-        unbounded = (-1, 0) if "causal" in self.attn_mask_type.name else (-1, -1)
+        unbounded = (-1, 0) if "causal" in str(self.attn_mask_type) else (-1, -1)
         return self.scale_mask_softmax.window_size or unbounded
 
     @window_size.setter

@@ -36,7 +36,7 @@ class TEGroupedLinear(LinearBase):
         super().__init__(input_size, output_size, tp_group=groups.expt_tp, **options)
         self.num_gemms, self._pg_collection = num_gemms, groups
         is_split = get_pg_size(groups.expt_tp) > 1 or self.config.expert_model_parallel_size > 1
-        vars(self)["explicit_expert_comm"] = is_split
+        vars(self).update(explicit_expert_comm=is_split)
         self._add_weights(*map(str, range(num_gemms)))
 
     def _get_bias_tensors(self) -> list[Tensor]:

@@ -133,7 +133,7 @@ class TELayerNormColumnParallelLinear(_Single, _Column):
         options["gtp_remat_group"] = _weight_shards(pg_collection, options)
         super().__init__(input_size, output_size, parallel_mode="column", **options)
         config = self.config
-        vars(self)["normalization"] = check_normalization(config)
+        self.__dict__.update(normalization=check_normalization(config))
         self.eps = config.layernorm_epsilon
         self.zero_centered_gamma = config.layernorm_zero_centered_gamma
         # The norm comes first: the distributed optimizer saves its state in this order.
