@@ -4,6 +4,7 @@ DDP's hook on a parameter needs a gradient to fire on, and adds that to `main_gr
 `grad_added_to_main_grad` is set. With hundreds of parameters in a layer, neither may cost a launch.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -85,10 +86,11 @@ class _OnlyZerosArrived:
     __slots__ = "parameter", "zeros"
 
     def __init__(self, parameter: Tensor, zeros: Tensor) -> None:
-        self.parameter, self.zeros = parameter, zeros
+        # A cycle would keep the gradient buffer for a second collection.
+        self.parameter, self.zeros = weakref.ref(parameter), zeros
 
     def __bool__(self) -> bool:
-        gradient = self.parameter.grad
+        gradient = getattr(self.parameter(), "grad", None)
         return gradient is not None and gradient.data_ptr() == self.zeros.data_ptr()
 
     def __reduce__(self) -> tuple[Any, ...]:
