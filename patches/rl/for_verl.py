@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._engine import Record
-from ...ops._collectives import Group
+from ...ops._collectives import Group, shard_of
 from ...ops.head.linear import product_type
 from ...ops.rl import policy
 from ..losses.cross_entropy import tensor_parallel_group
@@ -18,6 +19,8 @@ from .serving import Call, entropy_type
 Function = Callable[..., Any]
 
 _PADDING_TEMPERATURE = 1e-8  # what verl's engine puts in place of 0
+_FUSED_FORWARD = "verl.models.mcore.model_forward_fused"
+_SUMS = "_GatherFromSequenceParallelRegionBackward", "_CopyToModelParallelRegionBackward"
 _TF32_EPSILON = 2**-10  # its kernel multiplies fp32 in that type
 
 
@@ -101,6 +104,8 @@ def fused_head(original: Function, record: Record) -> Function:
             rows = hidden.flatten(0, -2), weight, labels.flatten()
             return policy.from_hidden(*rows, dist_process_group, temperature, rounded=False)
 
+        if record.enabled and sys._getframe(1).f_globals.get("__name__") == _FUSED_FORWARD:
+            hidden = _with_its_gradient_summed(hidden, dist_process_group)
         reason = _odd_temperature(temperature)
         if str(reduction).lower() != "none":
             reason = f"the reduction is {reduction}"
@@ -109,6 +114,15 @@ def fused_head(original: Function, record: Record) -> Function:
         return call.on_hidden(hidden, weight, labels)
 
     return linear_cross_entropy
+
+
+def _with_its_gradient_summed(hidden: Tensor, group: Group) -> Tensor:
+    """Each shard gives a part of it. verl's model adds them up only under sequence parallelism."""
+    from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
+
+    if shard_of(group)[1] == 1 or type(hidden.grad_fn).__name__ in _SUMS:
+        return hidden
+    return copy_to_tensor_model_parallel_region(hidden, group=group)
 
 
 def chunked_head(original: Function, record: Record) -> Function:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._engine import Record, settings, verification
-from ..._engine.process import PROCESS
 from ...ops._collectives import Group, shard_of
 from ...ops._device import FLOAT_TYPES
 from ...ops._packed import gather_texts
 from ...ops.head.linear import product_type
 from .._megatron import bypass
+from .._megatron.taking_part import is_expected
 from ..losses.cross_entropy import needs_stock_arithmetic
 from . import verifying
 
@@ -51,8 +51,11 @@ class Call(NamedTuple):
         return self.ours(*inputs, *per_token)
 
     def _agreed(self, mine: str | None) -> str | None:
-        alone = shard_of(self.group)[1] == 1 or not self.record.enabled or PROCESS.stock_blocks
-        if alone or torch.compiler.is_compiling():
+        if (
+            shard_of(self.group)[1] == 1
+            or not is_expected(self.record)
+            or torch.compiler.is_compiling()
+        ):
             return mine
         # Every rank arrives, as the function that this stands for is a collective of the group.
         anyones = next(filter(None, gather_texts(mine or "", self.group)), None)

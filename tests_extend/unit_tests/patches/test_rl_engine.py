@@ -34,7 +34,8 @@ class TestEngine(DistributedTest):
         from benchmarks import verl_actor as actor
 
         for group in frameworks.tensor_parallel_groups():
-            both_paths_give_the_gradients_of_verls_plain_one(group)
+            for sequence_parallel in {False, group.size() > 1}:
+                both_paths_give_the_gradients_of_verls_plain_one(sequence_parallel)
             the_processor_keeps_its_conventions(group)
 
 
@@ -62,10 +63,9 @@ def step(engine, temperature=0.7):
     return [scores["log_probs"].values(), scores["entropy"].values(), *gradients]
 
 
-def both_paths_give_the_gradients_of_verls_plain_one(group):
-    # verl's fused head needs sequence parallelism, whose gather sums its hidden gradient.
+def both_paths_give_the_gradients_of_verls_plain_one(sequence_parallel):
     rotary = functools.partial(GPTModel, position_embedding_type="rope")
-    model = functools.partial(small_gpt, rotary, tied=True, sequence_parallel=group.size() > 1)
+    model = functools.partial(small_gpt, rotary, tied=True, sequence_parallel=sequence_parallel)
     plain, fused = actor.engine_for(model()), actor.engine_for(model(), use_fused_kernels=True)
     mega_adapt.configure(disable="rl,losses")
     with frameworks.kernel_calls(frameworks.KERNELS) as calls:
