@@ -57,7 +57,8 @@ class Case:
             self.needs_our_attention
             or "layernorm" in model.get("recompute_modules", ())  # it would compile C++
             or (self.positions == "yarn" and self.rotary_percent < 1)
-            or ("num_moe_experts" in model and model["add_bias_linear"] and self.tp > 1)
+            or ("num_moe_experts" in model and model["add_bias_linear"])
+            or (model.get("recompute_modules") == ["mlp"] and model["add_bias_linear"])
             or (self.frozen == "the embedding" and "recompute_method" in model)
             or (self.frozen == "the layers' matrices" and model["add_qkv_bias"])
         )

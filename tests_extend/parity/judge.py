@@ -78,8 +78,8 @@ class Judge:
             if of_the_plain_model:
                 found = self._compute(step, self.dtype)
             errors.add(LOSS, "of each token", found[0] - losses, losses)
-            for name in step.logged:
-                errors.add(LOGGED, name, found[1][name] - logged[name], logged[name])
+            for name, true in logged.items():
+                errors.add(LOGGED, name, found[1][name] - true, true)
             for name, true in gradients.items():
                 errors.add(GRADIENT, name, found[2][name] - true, true)
         return errors
@@ -101,8 +101,9 @@ class Judge:
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient += part.double() / self.loss_scale
             losses.append(each.detach().double())
-            for name in step.logged:  # a sum over microbatches, and a mean over the rest
-                logged[name] += torch.stack(model.router_losses[name]).mean().item() / step.replicas
+            # Megatron logs a sum over the microbatches, and a mean over layers and replicas.
+            for name, layers in model.router_losses.items():
+                logged[name] += torch.stack(layers).mean().item() / step.replicas
             for layer, logits in model.router_logits.items():
                 misrouting = max(misrouting, self._misrouting(logits.detach(), experts[layer]))
         logged = {name: torch.tensor([it], dtype=torch.float64) for name, it in logged.items()}
@@ -188,11 +189,12 @@ def _unit(dtype):
 
 
 def _share(error, bound):
+    assert math.isfinite(bound), "the yardstick overflowed"
     return error / bound if bound else math.inf if error else 0.0
 
 
 def _fp32_bound(step):
-    """A chain of n roundings errs by less than 10 sqrt(n) units, all but surely (Higham and Mary).
+    """A chain of n roundings errs by less than 10 sqrt(n) units, all but surely.
 
     A product rounds once for each of its terms. A gradient's chain goes forward and back through
     each matrix, of which only one expert's count, and then sums over the tokens.

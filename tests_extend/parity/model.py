@@ -4,6 +4,7 @@ It computes in the type of its weights: float64 as the judge, and 16 bits as a y
 microbatch is one flat run of tokens, in which a row is just another document.
 """
 
+import collections
 import dataclasses
 import math
 from typing import NamedTuple
@@ -69,7 +70,7 @@ class Model:
 
     def __init__(self, architecture, weights, batch, experts):
         self.arch, self.weights, self.batch, self.experts = architecture, weights, batch, experts
-        self.router_logits, self.router_losses = {}, {"load_balancing_loss": [], "z_loss": []}
+        self.router_logits, self.router_losses = {}, collections.defaultdict(list)
 
     def losses(self):
         """Each token's loss, their mean with that of multi-token prediction, and the routers'."""
@@ -82,9 +83,9 @@ class Model:
         mean = _mean(each, self.batch.mask)
         if "mtp.eh_proj.weight" in self.weights:
             mean = mean + MTP_WEIGHT * self.loss_of_the_token_after(x, self.batch)
-        balance, z = map(sum, self.router_losses.values())
-        routers = self.arch.moe_aux_loss_coeff * balance + (self.arch.moe_z_loss_coeff or 0) * z
-        return each, mean, routers
+        factors = {"load_balancing_loss": self.arch.moe_aux_loss_coeff}
+        factors["z_loss"] = self.arch.moe_z_loss_coeff
+        return each, mean, sum(factors[name] * sum(it) for name, it in self.router_losses.items())
 
     def token_losses(self, x):
         return F.cross_entropy(self.logits(x), self.batch.labels, reduction="none")
@@ -201,7 +202,8 @@ class Model:
             F.normalize(chosen.to(scores).sum(0), 1, 0),
         )
         self.router_losses["load_balancing_loss"].append(len(loads) * shares @ loads)
-        self.router_losses["z_loss"].append(logits.logsumexp(-1).square().mean())
+        if self.arch.moe_z_loss_coeff:
+            self.router_losses["z_loss"].append(logits.logsumexp(-1).square().mean())
 
         y = torch.zeros_like(x)
         for index, share in enumerate(F.normalize(scores * chosen, p=1).T):

@@ -60,6 +60,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", list(cases), ids=name)
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """The judge's tensors are tiny, and its threads would wait for cores that other ranks hold."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def test_every_feature_takes_part():
     features = {row.feature for row in mega_adapt.status()} - {"cpu", "user"}
     assert features == {name.split()[0] for name in DUE}
@@ -101,9 +110,7 @@ def judge_of(case):
 def test_three_steps_give_the_losses_gradients_and_weights_of_float64(case):
     print(f"To repeat this case, pass --seeds {case.seed}.\n{pprint.pformat(case, width=100)}")
     steps, ranks = train_on_ranks(case, ours=True)
-    assert set(steps[0].gradients) >= {
-        name for name in steps[0].weights if not FROZEN[case.frozen](name)
-    }
+    assert all(map(FROZEN[case.frozen], steps[0].weights.keys() - steps[0].gradients.keys()))
     wrong = report(*judge_of(case).shares_of_the_bounds(steps, stocks_steps(case)))
     assert not wrong, "\n".join(["These errors are so many times their bounds:", *wrong[:20]])
 
