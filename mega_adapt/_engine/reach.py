@@ -80,6 +80,7 @@ class Reach:
             return
         if first == _SELF:
             return self.add_method(cls, rest[0]) if cls and rest else None
+        value: Any
         if first == _IMPORT:
             value = sys.modules.get(rest.pop(0))
         elif first in self._stop_at or first not in namespace:  # or it is one of Python's own

@@ -2,7 +2,8 @@
 
 We may if all that stock would run is the code that we know: the function, and whatever it goes on
 to call, as found in the installed release's bytecode. Each `why_` function gives a reason, or None.
-The answer can differ by rank, so it must never choose a collective.
+The answer can differ by rank, so it must never choose a collective. Code that stays fused under
+torch.compile asks from an `assume_constant_result` function, which the compiler calls once.
 """
 
 import inspect
@@ -12,7 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ..._engine import Record, lookup, owner
 from ..._engine.lookup import imported_packages, package_of
@@ -39,7 +40,7 @@ def why_not(holder: Any, *names: str, but: tuple[str, ...] = (), deep: bool = Tr
     A release may lack some of them. `but` names what we call ourselves, as stock does. Without
     `deep`, what they go on to call is not judged.
     """
-    if is_compiling():
+    if is_dynamo_compiling():
         return _TRACED
     if isinstance(holder, type | ModuleType):
         return _answer(holder, names, but, deep).reason
@@ -48,7 +49,7 @@ def why_not(holder: Any, *names: str, but: tuple[str, ...] = (), deep: bool = Tr
 
 def why_not_body(original: Any, instance: Any = None, but: tuple[str, ...] = ()) -> str | None:
     """For a patch of ours that does not call its original. Whoever wraps the patch still runs."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return _TRACED
     if instance is None:
         return _answer(None, original, but, True).reason
@@ -57,7 +58,7 @@ def why_not_body(original: Any, instance: Any = None, but: tuple[str, ...] = ())
 
 def why_not_function(function: Any, name: str) -> str | None:
     """For a function that an object was given, such as a softmax's `mask_func`."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return _TRACED
     if stranger := _stranger_in(function):
         return f"{name} was replaced by {stranger}"
@@ -66,7 +67,7 @@ def why_not_function(function: Any, name: str) -> str | None:
 
 def why_not_modules(modules: Sequence[Any], but: tuple[str, ...] = ()) -> str | None:
     """For torch modules that we never call. If they have weights, call `wait_for_weights`."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return _TRACED
     answers = {kind: _answer(kind, _CALL, but, True) for kind in set(map(type, modules))}
     for module in modules:
@@ -84,7 +85,11 @@ def why_not_helpers(record: Record) -> str | None:
             if helper is not None and not owner.is_own(helper, module):
                 return f"the script or another library has replaced {name}"
         is_megatrons = owner.project(module) == "megatron" and module in sys.modules
-        if is_megatrons and not is_compiling() and (reason := why_not(sys.modules[module], name)):
+        if (
+            is_megatrons
+            and not is_dynamo_compiling()
+            and (reason := why_not(sys.modules[module], name))
+        ):
             return reason
     return None
 

@@ -40,8 +40,6 @@ def why_called(module: Any) -> str | None:
 @torch.compiler.assume_constant_result
 def _why_traced(kind: type, mask_function: Any) -> str | None:
     """The compiler calls this once, and does not trace it."""
-    if is_compiling():  # under torch.export
-        return None
     return (
         bypass.why_not(kind, "forward")
         or bypass.why_not(torch.nn.Dropout, "forward")

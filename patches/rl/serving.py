@@ -51,14 +51,13 @@ class Call(NamedTuple):
         return self.ours(*inputs, *per_token)
 
     def _agreed(self, mine: str | None) -> str | None:
-        if (
-            shard_of(self.group)[1] == 1
-            or not is_expected(self.record)
-            or torch.compiler.is_compiling()
-        ):
+        group = self.group
+        if group is None or shard_of(group)[1] == 1:
+            return mine
+        if not is_expected(self.record) or torch.compiler.is_compiling():
             return mine
         # Every rank arrives, as the function that this stands for is a collective of the group.
-        anyones = next(filter(None, gather_texts(mine or "", self.group)), None)
+        anyones = next(filter(None, gather_texts(mine or "", group)), None)
         return mine or (anyones and f"on some tensor-parallel rank, {anyones}")
 
 
