@@ -5,6 +5,7 @@ from ..._engine.settings import mebibytes
 
 with deferred_imports(__name__):  # they import torch
     from . import model as _model
+    from . import replaced as _replaced
     from . import subclasses as _subclasses
 
 _READS = ("output_layer", "compute_language_model_loss")
@@ -23,6 +24,14 @@ HEAD = Feature(
             mode="watch",
             apart=True,
             optional=True,  # Megatron has deprecated it
+        ),
+        Patch(
+            "GPTModel.forward",
+            ("megatron.core.models.gpt.gpt_model",),
+            _replaced.answering_for_it,
+            mode="watch",
+            apart=True,
+            optional=True,
         ),
         Patch(
             "HybridModel.forward",

@@ -23,7 +23,7 @@ from . import verifying
 from .logits import Deferred
 from .stock_cases import stock_reason
 
-IN_A_SUBCLASS = "_mega_adapt_serves_a_caller"  # on the model, during a method that is served
+IS_SETTLED = "_mega_adapt_head_is_settled"  # on the model, while a caller has decided for it
 
 
 def fusing_the_head(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -52,7 +52,7 @@ def is_wanted(record: Record, model: Any, labels: Any) -> bool:
     """The same answer on each tensor-parallel rank."""
     if not (record.enabled and isinstance(labels, Tensor) and model.post_process):
         return False
-    if hasattr(model, IN_A_SUBCLASS):
+    if hasattr(model, IS_SETTLED):
         return False
     if not (large := _is_large(model, labels)):
         record.note("not needed: the logits fit head_memory_mib", warn=False)

@@ -36,14 +36,22 @@ def stock_reason(
     if shard_of(group)[1] == 1:
         return mine
     if not is_capturing():
-        # Every rank arrives: only the settings, the labels' shape and the config lead here. What
-        # can differ, such as a hook or an observer, is what the ranks tell each other.
-        _agreed[model] = next(filter(None, gather_texts(mine or "", group)), None)
+        reasons_of_all_ranks(model, mine)
     # The host cannot wait inside a CUDA graph, so there the last answer holds.
     agreed = _agreed.get(model, "a CUDA graph was captured before any ordinary call")
     if mine and not agreed:
         raise PatchError(f"The head cannot be captured, as {mine}. Run one ordinary step first.")
     return mine or (agreed and f"on some tensor-parallel rank, {agreed}")
+
+
+def reasons_of_all_ranks(model: Any, mine: str | None) -> list[str]:
+    """Every rank arrives: only the settings, the labels' shape and the config lead here.
+
+    What can differ, such as a hook or an observer, is what the ranks tell each other.
+    """
+    reasons = gather_texts(mine or "", model.pg_collection.tp)
+    _agreed[model] = next(filter(None, reasons), None)
+    return reasons
 
 
 def is_capturing() -> bool:

@@ -22,7 +22,7 @@ from ...ops.head.linear import product_type
 from .._megatron.overrides import overriding
 from . import HEAD
 from .lazy_logits import LazyLogits, Product
-from .model import IN_A_SUBCLASS, fused_loss, is_wanted
+from .model import IS_SETTLED, fused_loss, is_wanted
 from .stock_cases import is_capturing, stock_reason
 
 _RECORD = HEAD.record("LanguageModule.setup_embeddings_and_output_layer")
@@ -80,7 +80,7 @@ def _run(method: Any, model: Any, call: dict[str, Any], args: Any, kwargs: Any) 
     steps = _Steps(model)
     with (
         overriding(model.output_layer, _forward_impl=steps.project),
-        overriding(model, **{_LOSS: steps.loss, IN_A_SUBCLASS: True}),
+        overriding(model, **{_LOSS: steps.loss, IS_SETTLED: True}),
     ):
         result = method(model, *args, **kwargs)
     for product in steps.products:

@@ -35,7 +35,7 @@ def save_distributed(original: Callable[..., Any], record: Record) -> Callable[.
 
 def load_distributed(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def load_state_dict(self: Any, state_dict: StateDict) -> None:
-        if "param_state" not in state_dict:
+        if "param_state_sharding_type" not in state_dict:  # which a rank without shards has too
             return load_translated(self, state_dict)
         with resuming.checking_the_order(self):
             return load_translated(self, state_dict)

@@ -26,7 +26,8 @@ def _taking_older_calls(original: Callable[..., Any], record: Record) -> Callabl
         if call.split_rank is None:
             result = original(**call.keywords)
         else:
-            result = split_rank.initialize(original, call.keywords, call.split_rank, call.minutes)
+            split = call.split_rank, call.minutes, call.is_left_out
+            result = split_rank.initialize(original, call.keywords, *split)
         if call.mpi:
             backends.make_mpi_group()
         return result
@@ -46,6 +47,14 @@ def _clearing_the_split(original: Callable[..., Any], record: Record) -> Callabl
     return destroy_model_parallel
 
 
+def _checking_the_stage(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        split_rank.refuse_a_lone_embedding(kwargs.get("config"))
+        original(self, *args, **kwargs)
+
+    return __init__
+
+
 def _adding(function: Callable[..., Any]) -> Patch:
     return Patch(function.__name__, (HOME,), lambda module, record: function, mode="add")
 
@@ -55,6 +64,13 @@ PARALLEL_STATE = Feature(
     patches=(
         Patch("initialize_model_parallel", (HOME,), _taking_older_calls),
         Patch("destroy_model_parallel", (HOME,), _clearing_the_split, mode="watch"),
+        Patch(
+            "VocabParallelEmbedding.__init__",
+            ("megatron.core.tensor_parallel.layers",),
+            _checking_the_stage,
+            mode="watch",
+            optional=True,
+        ),
         _adding(split_rank.get_pipeline_model_parallel_split_rank),
         _adding(split_rank.set_pipeline_model_parallel_split_rank),
         _adding(split_rank.is_rank_in_encoder_relative_position_embedding_group),

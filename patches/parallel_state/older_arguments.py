@@ -26,6 +26,7 @@ class Call(NamedTuple):
     split_rank: int | None
     minutes: float | None  # the groups' timeout
     mpi: bool
+    is_left_out: bool  # whether the split's stage is missing from the embedding groups
     caveats: list[str]  # where the script may get something else than it used to
 
 
@@ -63,13 +64,13 @@ def translate(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[
 
     stages = keywords.get(_PIPELINE, 1)
     split_rank = _split_rank(keywords.pop(_SPLIT, None), stages)
-    if split_rank and stages > 1 and not all(map(keywords.get, _EMBEDDINGS)):
+    if is_left_out := bool(split_rank and stages > 1 and not all(map(keywords.get, _EMBEDDINGS))):
         caveats.append(
             "the stage at the split rank no longer joins the embedding and position embedding "
             f"groups. If the decoder shares those weights, pass {' and '.join(_EMBEDDINGS)}"
         )
     usual = signature.parameters[_MINUTES].default if _MINUTES in signature.parameters else None
-    return Call(keywords, split_rank, keywords.get(_MINUTES, usual), mpi, caveats)
+    return Call(keywords, split_rank, keywords.get(_MINUTES, usual), mpi, is_left_out, caveats)
 
 
 def _is_integer(value: Any) -> bool:

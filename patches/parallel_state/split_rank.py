@@ -22,6 +22,7 @@ _UNSET: Any = object()
 class _State:
     stored: Any = None  # what the getter returns
     fixed: int | None = None  # the split at initialisation, which alone decides the groups
+    is_left_out: bool = False  # of the embedding groups, which the split's stage used to join
     made: dict[tuple[int, ...], Any] = field(default_factory=dict)  # by their global ranks
 
 
@@ -34,7 +35,11 @@ def clear() -> None:
 
 
 def initialize(
-    original: Callable[..., Any], keywords: dict[str, Any], split_rank: int, minutes: float | None
+    original: Callable[..., Any],
+    keywords: dict[str, Any],
+    split_rank: int,
+    minutes: float | None,
+    is_left_out: bool,
 ) -> Any:
     """Calls Megatron, then makes each group whose ranks no group of Megatron's can serve."""
     import torch.distributed as dist
@@ -53,7 +58,7 @@ def initialize(
         return chosen
 
     result = original(**{**keywords, "get_position_embedding_ranks": recording})
-    state = _State(stored=split_rank, fixed=split_rank)
+    state = _State(stored=split_rank, fixed=split_rank, is_left_out=is_left_out)
     # Every rank makes every group, in one order: all pass the same split, as they do the sizes.
     for pipeline, with_position_embedding in pipelines.items():
         for side in ("encoder", "decoder"):
@@ -68,6 +73,19 @@ def initialize(
                     state.made[ranks] = group
     _state = state
     return result
+
+
+def refuse_a_lone_embedding(config: Any) -> None:
+    """A decoder's copy of the encoder's embeddings would train on its own."""
+    if not _state.is_left_out or getattr(config, "mtp_num_layers", None):  # MTP has its own ways
+        return
+    if sys.modules[HOME].get_pipeline_model_parallel_rank() == _state.fixed:
+        raise ValueError(
+            "The stage at the split rank builds an embedding, but Megatron no longer adds that "
+            "stage to the embedding groups, so shared weights would drift apart. Pass "
+            "get_embedding_ranks and get_position_embedding_ranks to initialize_model_parallel, "
+            "with that stage if it shares those weights and without it otherwise."
+        )
 
 
 def get_pipeline_model_parallel_split_rank() -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 from unittest import mock
 
 import mega_adapt
@@ -265,7 +266,7 @@ class TestOneRank(DistributedTest):
         model, (inputs, labels) = small_gpt(), batch()
         logits = model(**inputs)
         assert logits.shape == (3, 8, VOCAB_SIZE)
-        if "output_processor" in GPTModel.forward.__code__.co_varnames:
+        if "output_processor" in inspect.signature(GPTModel.forward).parameters:
 
             def processor(hidden_states, output_layer, **_):
                 return output_layer(hidden_states)[0].transpose(0, 1)

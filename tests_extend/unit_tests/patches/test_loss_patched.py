@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from mega_adapt.patches.losses import LOSSES, cross_entropy
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
 
 from tests_extend.commons import forget_what_ran, initialize_model_parallel, status_of
 from tests_extend.heads import budget
@@ -99,6 +100,18 @@ class TestTwoShards(DistributedTest):
             for ranks in (0, 1), (1,):
                 assert_stocks(model, patch, ranks)
         assert patch.attribute in status_of("GPTModel._postprocess").reason
+
+    def test_the_heads_method_may_be_replaced_or_wrapped_on_one_rank(self):
+        initialize_model_parallel(2)
+        model = small_gpt()
+        wrapped = mock.patch.object(model, "_postprocess", wraps=model._postprocess)
+        cases = [(wrapped, (0, 1), True), (wrapped, (0,), False)]
+        cases += [(replaced(GPTModel, "_postprocess"), ranks, False) for ranks in ((0, 1), (1,))]
+        with budget(0):
+            for patch, ranks, is_fused in cases:
+                forget_what_ran()
+                assert_stocks(model, patch, ranks)
+                assert status_of("GPTModel._postprocess").ran == is_fused
 
     def test_a_loss_replaced_on_one_rank_meets_ours_on_the_other(self):
         initialize_model_parallel(2)

@@ -127,6 +127,14 @@ class TestTwoRanks(DistributedTest):
             else:
                 assert_step_is_refused(run, "another layer spec")
 
+    def test_experts_that_lost_their_count_get_the_dense_optimizers(self, tmp_path):
+        initialize_model_parallel(expert_model_parallel_size=2)
+        Run(distributed=False, model=MOE).train(2).save(tmp_path, "torch")
+        saved = torch.load(file := tmp_path / f"{dist.get_rank()}.pt", weights_only=False)
+        drop_the_count(saved["optimizer"][1]["optimizer"])
+        torch.save(saved, file)
+        Run(distributed=False, model=MOE).load(tmp_path, "torch").train(2)
+
     def test_a_group_that_is_empty_on_one_data_parallel_rank_resumes(self, tmp_path):
         initialize_model_parallel()
         model = {"num_layers": 1}  # rank 1's half is all embedding, so it has no undecayed weight
@@ -157,6 +165,23 @@ class TestFourRanks(DistributedTest):
         Run(model=MOE).train(2).save(tmp_path, "fully_reshardable")
         initialize_model_parallel(expert_model_parallel_size=4)
         Run(model=MOE).load(tmp_path, "fully_reshardable").train(3)
+
+
+@pytest.mark.slow
+def test_a_stage_without_parameters_saves_and_resumes(tmp_path):
+    def save_and_resume():
+        initialize_model_parallel(1, 3)
+        model = {"pipeline_num_transformer_layers": "[1,0,1]"}
+        for sharding in SHARDINGS:
+            trained, run = Run(model=model).train(2), Run(model=model)
+            trained.save(tmp_path / sharding, sharding)
+            saved = dist_checkpointing.load(run._checkpoint(sharding, True), tmp_path / sharding)
+            run.model.load_state_dict(saved.get("model", {}), strict=False)
+            run.optimizer.load_state_dict(saved["optimizer"])
+            run.reference = trained.reference
+            run.train(1)
+
+    run_on_ranks(save_and_resume, 3)
 
 
 class TestOneRank(DistributedTest):

@@ -1,5 +1,6 @@
 """The groups. Expected ranks are worked out here: tensor-parallel ranks are adjacent."""
 
+import contextlib
 import datetime
 import inspect
 from unittest import mock
@@ -8,7 +9,9 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core import ModelParallelConfig
 from megatron.core import parallel_state as ps
+from megatron.core.tensor_parallel import VocabParallelEmbedding
 
 from tests_extend.commons import status_of
 from tests_extend.machine import DEVICE, ON_GPU
@@ -132,6 +135,20 @@ class TestEveryLayout(DistributedTest):
 
 class TestGroups(DistributedTest):
     world_size = 4
+
+    def test_an_embedding_at_the_split_needs_its_groups_named(self):
+        config = ModelParallelConfig(use_cpu_initialization=True, perform_initialization=False)
+
+        def build():
+            return VocabParallelEmbedding(8, 4, init_method=None, config=config)
+
+        start(1, 4, None, 2)
+        refused = pytest.raises(ValueError, match="get_embedding_ranks")
+        with refused if dist.get_rank() == 2 else contextlib.nullcontext():
+            build()
+        groups = {f"get_{it}_ranks": lambda r: r[::2] for it in ("embedding", "position_embedding")}
+        start(1, 4, None, 2, **groups)
+        assert build().weight.shape == (8, 4)
 
     def test_megatrons_own_groups_stay_as_in_stock(self):
         def megatrons():
