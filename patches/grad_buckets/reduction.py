@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._engine import Record
 from ...ops.grads import buckets as _buckets
 from .._megatron.overrides import overriding
+from .._megatron.taking_part import is_expected
 from . import collectives, second_finish, verdict, verifying
 
 Method = Callable[..., None]
@@ -31,6 +32,7 @@ class Reduction:
         self.starts_last = False  # only once backward is over
         self.methods: list[Any] = []  # Megatron's, as they were at the last review
         self.counting = self.finishing = False  # inside register_grad_ready, finish_grad_sync
+        self.was_ever_finished = False
         self.works: list[Any] = []
         self.squares: list[Tensor] = []  # a tensor per bucket, until the verdict reads them
         self.unverified: list[tuple[Tensor, Tensor]] = []  # our results, and stock's
@@ -80,10 +82,14 @@ class Reduction:
         self.started_at = perf_counter_ns()
         if not group.ddp_config.overlap_grad_reduce:
             verifying.compare_reduced(self, record)
+            # Without overlap a script need not finish, and its optimizer would come next.
+            may_be_last = self.ddp is not None and not (self.finishing or self.was_ever_finished)
+            if may_be_last and self.squares:
+                verdict.judge_at_once(self)
 
     def _send(self, stock: Method, record: Record, force_all_reduce: bool | None) -> None:
         group, config = self.group, self.group.ddp_config
-        if self.squares:  # a script that never finishes learns of a NaN late, rather than never
+        if self.squares:  # a script that stops finishing learns of a NaN late, rather than never
             record.note("gradients were checked late: finish_grad_sync did not follow the start")
             verdict.judge([self], peers=None)
         collectives.collect_gradients(group)
@@ -147,12 +153,12 @@ class Reduction:
                 stock(group, force_all_reduce=force_all_reduce)
         if ours:  # with several optimizer instances, 0.16 makes the default stream wait instead
             self.wait()
-        self.in_flight = False
+        self.in_flight, self.was_ever_finished = False, True
         verifying.compare_reduced(self, record)
         if not caller_judges:
             # The ranks that reduced this group all measured it, and all must finish it.
             peers = collectives.process_groups_of(group)
-            stops = self.squares and group.ddp_config.check_for_nan_in_grad
+            stops = group.ddp_config.check_for_nan_in_grad and (self.squares or is_expected(record))
             verdict.judge([self], peers if stops else None)
             if repeats:
                 second_finish.refuse_if_wrong([self], peers)

@@ -45,7 +45,7 @@ def judge(reductions: Sequence["Reduction"], peers: Sequence[dist.ProcessGroup] 
     values = _buckets.norms(squares) if squares else torch.zeros(0, device="cuda")
     # A capture cannot read. From 0.21, the machine validates captured values after each replay,
     # so only then do we know whether it will stop the other ranks.
-    capturing = values.is_cuda and torch.cuda.is_current_stream_capturing()
+    capturing = _is_captured(values)
     we_stop = peers is not None and (capturing or not _stops_every_rank(machine, alone=not peers))
     if we_stop:
         values = torch.cat([values.double(), _worst_finding(values, peers or ())])
@@ -65,6 +65,27 @@ def judge(reductions: Sequence["Reduction"], peers: Sequence[dist.ProcessGroup] 
         )
     elif we_stop:
         _raise_finding(values[-1])
+
+
+def judge_at_once(reduction: "Reduction") -> None:
+    """After the reduction, which has brought the other ranks' faults here."""
+    from megatron.core.rerun_state_machine import get_rerun_state_machine
+
+    group = reduction.group
+    judge([reduction], peers=None)
+    if not group.ddp_config.check_for_nan_in_grad or _is_captured(group.buckets[0].grad_data):
+        return
+    sums = [_buckets.scale_and_square(bucket.grad_data, 1.0) for bucket in group.buckets]
+    are_finite = _buckets.norms(sums).isfinite().all()
+    if not (are_finite or _stops_every_rank(get_rerun_state_machine(), alone=False)):
+        raise RuntimeError(
+            f"The reduced gradients have a NaN or inf, so rank {dist.get_rank()} stops before the "
+            "optimizer step."
+        )
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _stops_every_rank(machine: Any, alone: bool) -> bool:

@@ -285,7 +285,18 @@ class TestTwoRanks(DistributedTest):
             ddp.finish_grad_sync()
             assert_mean(ddp, lambda rank: [gradients_for(ddp, rank=rank)])
 
-    def test_a_script_that_never_finishes_is_told_at_its_next_start(self):
+    def test_a_script_that_never_finishes_is_stopped_by_its_start(self):
+        initialize_model_parallel()
+        ddp = wrap(Known())
+        backward(ddp, gradients_for(ddp))
+        ddp.start_grad_sync()
+        assert_mean(ddp, lambda rank: [gradients_for(ddp, rank=rank)])
+        backward(ddp, planted(ddp, "third", 0))
+        told = pytest.raises(RuntimeError, match="reduced gradients have a NaN")
+        with told if dist.get_rank() else stopped_by(0):
+            ddp.start_grad_sync()
+
+    def test_a_bare_group_that_is_never_finished_is_told_at_its_next_start(self):
         group = bare_group(torch.full([8], math.nan, device=DEVICE), check_for_nan_in_grad=True)
         group.start_grad_sync()
         group.reset()
