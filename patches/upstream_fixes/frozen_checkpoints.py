@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._engine import Record
+from .returned_parameters import returning_copies
 
 _OPTIONS_OF_TE = ("use_reentrant", "context_fn", "determinism_check", "debug")
 
@@ -29,7 +30,7 @@ def of_megatron(original: Callable[..., Any], record: Record) -> Callable[..., A
             if not _trains(function, args):
                 return function(*args)
             args = args[0].detach().requires_grad_(), *args[1:]
-        return original(function, distribute_saved_activations, *args)
+        return original(returning_copies(function, record), distribute_saved_activations, *args)
 
     return checkpoint
 
@@ -49,7 +50,7 @@ def of_te(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
                 return forward_func(*args, **own)
             args = args[0].detach().requires_grad_(), *args[1:]
         settings = distribute_saved_activations, get_rng_state_tracker, tp_group
-        return original(forward_func, *settings, *args, **kwargs)
+        return original(returning_copies(forward_func, record), *settings, *args, **kwargs)
 
     return te_checkpoint
 

@@ -12,7 +12,7 @@ from tests_extend.commons import initialize_model_parallel
 from tests_extend.machine import DEVICE
 from tests_extend.unit_tests.common import DistributedTest
 
-pytestmark = pytest.mark.skipif(te.HAVE_TE, reason="it is installed")
+only_stand_ins = pytest.mark.skipif(te.HAVE_TE, reason="it is installed")
 
 TOKENS, WIDTH, OUT, RANK = 6, 16, 12, 4
 
@@ -44,7 +44,9 @@ def mine(whole, axis=0):
 
 
 def assert_close(found, expected):
-    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-4)
+    # Transformer Engine multiplies fp32 in TF32, whose error follows the largest terms.
+    margin = 5e-3 * expected.abs().max().item() if te.HAVE_TE else 1e-4
+    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=margin)
 
 
 def unpack(result):
@@ -106,6 +108,7 @@ class TestAdapters(DistributedTest):
             assert_close(parameter.grad, mine(whole.grad))
 
 
+@only_stand_ins
 class TestSplit(DistributedTest):
     world_size = 2
 
@@ -184,6 +187,7 @@ class TestSplit(DistributedTest):
         assert_close(torch.stack([layer.weight0, layer.weight1]).cpu(), mine(saved).cpu())
 
 
+@only_stand_ins
 class TestOneRank(DistributedTest):
     world_size = 1
 

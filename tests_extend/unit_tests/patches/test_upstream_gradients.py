@@ -182,6 +182,19 @@ class TestFrozenWeights(DistributedTest):
         assert_right(config, te_spec, trains=lambda name: name.endswith("bias"))
 
 
+class TestRecomputedBias(DistributedTest):
+    world_size, timeout = 1, 120
+
+    @pytest.mark.parametrize("frozen", ["nothing", "fc2.bias"])
+    def test_an_mlp_that_returns_it_trains(self, frozen):
+        initialize_model_parallel()
+        options = {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
+        config = models.config_of(add_bias_linear=True, **options)
+        for te_spec in False, True:
+            ddp, _ = assert_right(config, te_spec, trains=lambda name: frozen not in name)
+            assert all(weight.is_leaf for weight in ddp.parameters())
+
+
 class TestPipeline(DistributedTest):
     def test_every_stage_refuses_mtp_with_learned_positions(self):
         initialize_model_parallel(1, 2)
