@@ -13,7 +13,6 @@ with deferred_imports(__name__):  # they import torch
     from . import expert_gradients as _expert_gradients
     from . import frozen_checkpoints as _frozen_checkpoints
     from . import frozen_linear as _frozen_linear
-    from . import gathered_norm_output as _norm_output
     from . import latent_attention as _latent_attention
     from . import mtp_positions as _mtp_positions
     from . import packed_rotary as _packed_rotary
@@ -21,6 +20,7 @@ with deferred_imports(__name__):  # they import torch
     from . import quick_geglu as _quick_geglu
     from . import router_second_derivative as _router
     from . import storage_sharing as _storage_sharing
+    from . import te_linears as _te_linears
     from . import yarn as _yarn
 
 _ABSORBED = ("megatron.core.transformer.experimental_attention_variant.absorbed_mla",)
@@ -49,7 +49,13 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("TopKRouter.attach_and_log_load_balancing_loss", _ROUTER, _aux_losses.counting_every_rank),
     ("TopKRouter.apply_z_loss", _ROUTER, _aux_losses.counting_every_rank),
     ("RouterGatingLinearFunction.backward", _MOE_UTILS, _router.in_torch_when_recorded),
-    ("TELayerNormColumnParallelLinear.forward", _EXTENSION, _norm_output.keeping_its_gradient),
+    (
+        "TELayerNormColumnParallelLinear.forward",
+        _EXTENSION,
+        _te_linears.with_the_norms_gradient_too,
+    ),
+    ("TELinear.forward", _EXTENSION, _te_linears.with_the_bias_gradient),
+    ("TEGroupedLinear.forward", _EXTENSION, _te_linears.with_the_bias_gradient),
     ("checkpoint", _CHECKPOINTS, _frozen_checkpoints.of_megatron),
     ("te_checkpoint", _EXTENSION, _frozen_checkpoints.of_te),
     ("CheckpointWithoutOutput.checkpoint", _CHECKPOINTS, _frozen_checkpoints.without_output),

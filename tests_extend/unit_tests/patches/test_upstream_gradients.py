@@ -181,6 +181,13 @@ class TestFrozenWeights(DistributedTest):
         config = models.config_of(add_bias_linear=True, sequence_parallel=True)
         assert_right(config, te_spec, trains=lambda name: name.endswith("bias"))
 
+    def test_those_of_grouped_experts_do_too(self):
+        initialize_model_parallel(expert_model_parallel_size=2)
+        options = {"add_bias_linear": True, "moe_grouped_gemm": True}
+        config = models.config_of(**MOE, **options, expert_model_parallel_size=2)
+        for inside in contextlib.nullcontext, mega_adapt.stock:
+            assert_right(config, True, inside, trains=lambda name: name.endswith("bias"))
+
 
 class TestRecomputedBias(DistributedTest):
     world_size, timeout = 1, 120
