@@ -84,8 +84,9 @@ def _reduction(
 ) -> Reduce | None:
     if not (record.takes() or is_expected(record)):
         return None
-    prepared = _prepared.get(False)
-    return _prepare(record, holder, names, collection) if prepared is False else prepared
+    if _prepared in contextvars.copy_context():
+        return _prepared.get()
+    return _prepare(record, holder, names, collection)
 
 
 def _why_stock(holder: Any) -> str | None:

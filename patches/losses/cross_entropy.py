@@ -72,7 +72,7 @@ def _replacement(stock: Loss, record: Record, exchange: str) -> Loss:
     @torch.compiler.assume_constant_result
     def why_stock() -> str | None:
         """torch.compile asks this once, while it traces, and still runs our loss."""
-        return bypass._answer(None, stock, _CALLED, True).reason
+        return bypass.why_not_body(stock, but=_CALLED)
 
     def vocab_parallel_loss(vocab_parallel_logits: Tensor, target: Tensor, **given: Any) -> Tensor:
         logits, (model, from_megatron) = vocab_parallel_logits, getattr(_caller, "model", _NO_MODEL)

@@ -89,6 +89,7 @@ def get_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
 def set_shards(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     """Before 0.21, stock copies every entry of the live state from `tensors`, the count too."""
 
+    @torch.no_grad()  # in 0.16, an fp32 shard is a view that requires a gradient
     def set_(self: Any, model_param: Tensor, tensors: adams.State) -> None:
         tensors = resuming.sampled(self, model_param, tensors)
         if record.takes() and adams.is_torchs(adam := self.optimizer):

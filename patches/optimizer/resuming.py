@@ -151,8 +151,8 @@ def _findings(optimizer: Any) -> _Findings:
         awaited = hasattr(optimizer, "model_param_gbuf_map") and not samples
         lacks_moments = bool(awaited and step and moments and not has_moments)
     before = [(each, each.before) for each in samples if each.before is not None]
-    now = [(each, _weights(each.parameter, each.where)) for each, _ in before]
-    now = [(each, weights) for each, weights in now if weights is not None]
+    read = ((each, _weights(each.parameter, each.where)) for each, _ in before)
+    now = [(each, weights) for each, weights in read if weights is not None]
     replaces = any(_would_replace(each, weights) for each, weights in now)
     return _Findings(step, lacks_count, lacks_moments, replaces, *_compare(before), *_compare(now))
 
