@@ -177,8 +177,8 @@ def _why_replaced(binding: Binding) -> str | None:
     stranger = _stranger_in(binding.value)
     if stranger is None:
         return None
-    if binding.holder == binding.module:
-        # Megatron holds what it imports from optional packages, or mocks where they are missing.
+    if owner.project(binding.module) in _KNOWN:
+        # A library holds what its own imports made, or mocks where a package is missing.
         extension = vars(sys.modules.get(_EXTENSION, sys)).get(binding.name)
         module = _EXTENSION if extension is binding.value else binding.module
         if package_of(stranger) in imported_packages(module) - {"functools", "megatron"}:
