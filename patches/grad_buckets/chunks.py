@@ -79,14 +79,20 @@ def _finishing(ddp: Any, record: Record, force_all_reduce: bool | None) -> Itera
     with contextlib.ExitStack() as marks:
         for reduction in reductions:
             marks.enter_context(overriding(reduction, finishing=True))
-        for ranks, members in _sharing_ranks(chunks).items():
-            if ours:
-                _start_the_rest(members, force_all_reduce)
-            if takes_part and any(each.order is None for each in members):
-                _agree_on_order(list(members), ranks)
-            for member in members if ours else ():
+        sharing = _sharing_ranks(chunks)
+        # Before any collective, and read after the last: NCCL's first one waits for all its ranks.
+        offers = [
+            (list(members), _offer_an_order(list(members), ranks))
+            for ranks, members in sharing.items()
+            if takes_part and any(each.order is None for each in members)
+        ]
+        for members in sharing.values() if ours else ():
+            _start_the_rest(members, force_all_reduce)
+            for member in members:
                 _excuse_unused(member, ready)
         yield
+    for offered, key in offers:
+        _take_the_order(offered, key)
     if ddp is chunks[-1]:
         judged, chunks[:] = list(chunks), []
         if takes_part or any(each.squares for each in reductions):
@@ -152,25 +158,29 @@ def _refuse_if_overtaken(reduction: Reduction) -> None:
             )
 
 
-def _agree_on_order(members: list[Reduction], ranks: dist.ProcessGroup) -> None:
-    """All take the order in which the first rank's groups were filled.
+def _offer_an_order(members: list[Reduction], ranks: dist.ProcessGroup) -> str | None:
+    """All take the order in which the first rank's groups were filled. Returns its key.
 
     Otherwise a rank with an unused parameter would pair its next bucket with the others' last.
     """
-    order = []
-    if dist.get_world_size(ranks) > 1 and dist.get_backend(ranks) not in ("fake", "mpi"):
-        sizes = [[bucket.grad_data.numel() for bucket in each.group.buckets] for each in members]
-        layout = repr((dist.get_process_group_ranks(ranks), sizes)).encode()
-        key = f"mega_adapt/order/{hashlib.sha256(layout).hexdigest()}"
-        # The first rank writes the key, as every rank is in this model's first finish. An order
-        # that is there from before a restart stays, since the others may have read it already.
-        if dist.get_rank(ranks) == 0:
-            times = [(each.starts_last, bool(each.unused()), each.touched_at) for each in members]
-            mine = sorted(range(len(members)), key=times.__getitem__)
-            job_store().compare_set(key, "", json.dumps(mine))
-        order = [members[index] for index in json.loads(job_store().get(key))]
-        if deadlock.is_possible():
-            deadlock.watch(key, order)
+    if dist.get_world_size(ranks) == 1 or dist.get_backend(ranks) in ("fake", "mpi"):
+        return None
+    sizes = [[bucket.grad_data.numel() for bucket in each.group.buckets] for each in members]
+    layout = repr((dist.get_process_group_ranks(ranks), sizes)).encode()
+    key = f"mega_adapt/order/{hashlib.sha256(layout).hexdigest()}"
+    # The first rank writes the key, as every rank is in this model's first finish. An order that is
+    # there from before a restart stays, since the others may have read it already.
+    if dist.get_rank(ranks) == 0:
+        times = [(each.starts_last, bool(each.unused()), each.touched_at) for each in members]
+        mine = sorted(range(len(members)), key=times.__getitem__)
+        job_store().compare_set(key, "", json.dumps(mine))
+    return key
+
+
+def _take_the_order(members: list[Reduction], key: str | None) -> None:
+    order = [members[index] for index in json.loads(job_store().get(key))] if key else []
+    if key and deadlock.is_possible():
+        deadlock.watch(key, order)
     for member in members:
         member.order = order
 
