@@ -20,6 +20,8 @@ with deferred_imports(__name__):  # they import torch
     from . import quick_geglu as _quick_geglu
     from . import router_second_derivative as _router
     from . import storage_sharing as _storage_sharing
+    from . import strided_input as _strided_input
+    from . import swiglu_second_derivative as _swiglu
     from . import te_linears as _te_linears
     from . import yarn as _yarn
 
@@ -37,7 +39,9 @@ _MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
 _MOE_UTILS = ("megatron.core.transformer.moe.moe_utils",)
 _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
 _ROUTER = ("megatron.core.transformer.moe.router",)
+_SWIGLU = ("megatron.core.fusions.fused_swiglu_triton",)
 _YARN = ("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",)
+_GEMM = "LinearWithGradAccumulationAndAsyncCommunication"
 _QKV = "get_query_key_value_tensors"
 
 _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
@@ -65,6 +69,9 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("GPTModel._preprocess", _GPT, _packed_rotary.keeping_every_angle),
     ("weighted_bias_quick_geglu_impl", _GEGLU, _quick_geglu.clamping_after_the_bias),
     ("_get_share_storage", _CHECKPOINTS, _storage_sharing.without_a_compiler),
+    ("TritonSwiGLUFunction.backward", _SWIGLU, _swiglu.refusing_a_graph),
+    ("TritonWeightedSwiGLUFunction.backward", _SWIGLU, _swiglu.refusing_a_graph),
+    (f"{_GEMM}.forward", _LINEAR, _strided_input.made_contiguous),
     ("LinearWithFrozenWeight.forward", _LINEAR, _frozen_linear.as_one_gemm),
     ("LinearWithFrozenWeight.backward", _LINEAR, _frozen_linear.with_the_bias_gradient),
 )

@@ -1,11 +1,14 @@
 """A penalty on a whole model's gradients, through every operation of ours that a layer has."""
 
+import importlib.util
+
 import mega_adapt
 import pytest
 import torch
 
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.layers import assert_same, logits_of, model_of
+from tests_extend.machine import ON_GPU
 from tests_extend.unit_tests.common import DistributedTest
 
 MODELS = {
@@ -31,6 +34,11 @@ class TestWholeModel(DistributedTest):
         found = of_the_penalty(model)
         assert status_of("DotProductAttention.forward").ran
         assert status_of("MoELayer.forward").ran == (name == "moe")
-        # Stock compiles its activations, and compiled code has no second derivative.
+        if ON_GPU and importlib.util.find_spec("megatron.core.fusions.fused_swiglu_triton"):
+            with mega_adapt.stock(), pytest.raises(RuntimeError, match="fused SwiGLU"):
+                of_the_penalty(model)
+        # Neither Megatron's fused activation nor compiled code has a second derivative.
+        for module in model.modules():  # the experts hold copies of the config
+            getattr(module, "config", model.config).bias_activation_fusion = False
         with mega_adapt.stock(), torch.compiler.set_stance("force_eager"):
             assert_same(found, of_the_penalty(model), name, tolerance=1e-4)
