@@ -5,7 +5,6 @@ clipped. The collectives are the same either way, so ranks need not agree on it.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +23,8 @@ from .plan import picker_of, plan_for
 class Member:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, self.adam, self.plan = optimizer, optimizer.optimizer, plan_for(optimizer)
-        self.scaler = getattr(optimizer, "grad_scaler", None)
+        self.scaler: Any = getattr(optimizer, "grad_scaler", None)
+        self.loss_scale = 1.0  # until the scaler's is read
         self.reason: str | None = None  # why the update is stock's
         self._copy_grads = getattr(optimizer, "_copy_model_grads_to_main_grads", None)
         self._gradients: list[Any] = [
@@ -91,13 +91,10 @@ class Member:
         )
 
     def _overflowed(self) -> bool:
-        found = self.optimizer.found_inf.copy_(~self.squares.isfinite())
+        found = self.squares.mul(0).nan_to_num_(1.0)  # 1 unless it is finite
         dist.all_reduce(found, dist.ReduceOp.MAX, self.optimizer.get_grad_stats_parallel_group())
-        return found.item() > 0
-
-    @functools.cached_property
-    def loss_scale(self) -> float:
-        return self.scaler.scale.item() if self.scaler else 1.0
+        overflowed, self.loss_scale = torch.cat([found, self.scaler.scale]).tolist()
+        return overflowed > 0
 
     @contextlib.contextmanager
     def updating(self, gradient_scale: float) -> Iterator[None]:

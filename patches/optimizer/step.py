@@ -109,9 +109,10 @@ class _Step:
 
 def _norm(members: list[Member], grad_stats_parallel_group: Any) -> float:
     """Each member stands for its gradients."""
-    squares = torch.zeros(1, dtype=torch.float32, device="cuda")
-    for member in members:
-        squares.add_(member.squares, alpha=member.loss_scale**-2)
+    parts = [member.squares / member.loss_scale**2 for member in members]
+    squares = (
+        sum(parts[1:], parts[0]) if parts else torch.zeros(1, dtype=torch.float32, device="cuda")
+    )
     dist.all_reduce(squares, group=grad_stats_parallel_group)
     return math.sqrt(squares.item())
 
