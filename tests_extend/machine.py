@@ -9,6 +9,8 @@ from unittest import mock
 
 # Counts GPUs without initialising CUDA, which a forked rank could not inherit.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Transformer Engine would multiply fp32 in TF32, which no fp32 tolerance allows.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 import mega_adapt
 import torch

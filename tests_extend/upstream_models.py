@@ -9,12 +9,11 @@ from megatron.core import distributed, parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-from tests_extend.machine import DEVICE, HAS_TE
+from tests_extend.machine import DEVICE
 from tests_extend.spec_models import local_name
 
 VOCAB_SIZE, LENGTH, HIDDEN, HEADS, WIDTH = 32, 16, 32, 2, 16
-# Transformer Engine multiplies fp32 in TF32. Each fault is 10% or more.
-TOLERANCE = 1e-2 if HAS_TE else 1e-4
+TOLERANCE = 1e-4
 
 
 def config_of(**options):

@@ -49,7 +49,8 @@ def _clearing_the_split(original: Callable[..., Any], record: Record) -> Callabl
 
 def _checking_the_stage(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        split_rank.refuse_a_lone_embedding(kwargs.get("config"))
+        if record.takes():
+            split_rank.refuse_a_lone_embedding(kwargs.get("config"))
         original(self, *args, **kwargs)
 
     return __init__

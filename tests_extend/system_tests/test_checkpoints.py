@@ -18,7 +18,7 @@ NAMES = {"stock": ON_STOCK, "te": MODELS}
 CASES = [pytest.param("stock", name, marks=pytest.mark.slow) for name in ON_STOCK]
 CASES += [pytest.param("te", name, marks=NEEDS_TE) for name in MODELS]
 # Transformer Engine would round fp32 products to tf32. Compiling takes longer than the models do.
-VARIABLES = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_COMPILE_DISABLE": "1"}
+VARIABLES = {"TORCH_COMPILE_DISABLE": "1"}
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests_extend.processes import under_torchrun, write_files
-from tests_extend.system_tests.test_pretrain import FLAGS, RELEASE
+from tests_extend.system_tests.test_pretrain import FLAGS, HAS_TE, RELEASE
 
 SCRIPT = """
     import torch
@@ -30,6 +30,8 @@ SCRIPT = """
 @pytest.mark.skipif(RELEASE < (0, 21), reason="the example needs megatron-core 0.21")
 @pytest.mark.parametrize("layers", ["transformer_engine", "local"])
 def test_two_context_parallel_ranks_train_as_two_replicas_do(layers, tmp_path):
+    if HAS_TE and layers != "local":
+        pytest.skip("Transformer Engine has its own context parallelism")
     write_files(tmp_path, {"script.py": SCRIPT})
 
     def train(size):

@@ -96,7 +96,9 @@ def optimizer(step, checkpoint):
     initialize_model_parallel()
     job = Run(model={"num_layers": 1})
     job.backward()
-    assert run(step, optimizer=job.optimizer).grad_norm == pytest.approx(job.reference.step())
+    assert float(run(step, optimizer=job.optimizer).grad_norm) == pytest.approx(
+        job.reference.step()
+    )
     job.assert_follows()
     if sys.version_info >= (3, 13):
         pytest.skip("stock loads no checkpoint here")

@@ -48,9 +48,9 @@ def flags_for(model):
 
 
 @torch.no_grad()
-def losses_in_transformers(model):
+def losses_in_transformers(model, flags):
     """Of the first row: with each document alone, and as one text."""
-    row = next(finetune.rows(finetune.parse_args(flags_for(model)), seed=0))
+    row = next(finetune.rows(finetune.parse_args(flags), seed=0))
     assert len(row) > 1
     llama = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     tokens = [torch.tensor([document[:-1]]) for document in row]
@@ -60,11 +60,11 @@ def losses_in_transformers(model):
     return [torch.nn.functional.cross_entropy(logits, labels).item() for logits in (packed, plain)]
 
 
-def first_losses(model):
+def first_losses(flags):
     initialize_model_parallel(tp := dist.get_world_size())
     losses = []
     for plain in [], ["--plain"]:
-        args = finetune.parse_args([*flags_for(model), *plain])
+        args = finetune.parse_args([*flags, *plain])
         args.tp = tp
         losses += finetune.train(args)
     assert status_of("DotProductAttention.forward").ran
@@ -72,12 +72,15 @@ def first_losses(model):
 
 
 @pytest.mark.parametrize("model", ["tiny", pytest.param(SMOLLM, marks=pytest.mark.slow)])
-def test_the_first_loss_is_that_of_transformers_at_tp1_and_tp3(model, request):
+def test_the_first_loss_is_that_of_transformers_at_tp1_and_tp3(model, request, tmp_path):
     model = request.getfixturevalue("tiny") if model == "tiny" else model
-    packed, plain = wanted = losses_in_transformers(model)
+    text = tmp_path / "text"  # the example's own changes with Python's version
+    text.write_text("\n\n".join(f"We count {list(range(n, 2 * n))} aloud." for n in range(3, 12)))
+    flags = [*flags_for(model), "--text", str(text)]
+    packed, plain = wanted = losses_in_transformers(model, flags)
     assert abs(packed - plain) > 1e-2
     for tp in 1, 3:
-        found = run_on_ranks(functools.partial(first_losses, model), tp)[0]
+        found = run_on_ranks(functools.partial(first_losses, flags), tp)[0]
         print(f"TP{tp}: {found}, and in transformers {wanted}")
         assert found == pytest.approx(wanted, abs=1e-4, rel=0)
 

@@ -78,8 +78,6 @@ def train_on_ranks(case, ours, train=train):
     """The run's steps, and each rank's result."""
     late = ours and HABITS[case.habit].imports_us_late
     settings = {} if ours and not late else {"MEGA_ADAPT_DISABLE": "all"}
-    if HAS_TE:  # its product for an fp32 router would round to TF32
-        settings["NVIDIA_TF32_OVERRIDE"] = "0"
     print("Training", "with mega_adapt" if ours else "on stock")
     job = functools.partial(train, case, ours)
     ranks = run_on_ranks(job, case.world_size, fresh=late, **settings)

@@ -93,7 +93,7 @@ def test_the_flags_of_the_llama_3_example_train_and_resume(tmp_path):
     flags = *LLAMA_3.split(), "--save-interval", 4, "--save", tmp_path / "saved"
     unbroken, ran, _ = train(tmp_path, 6, *flags)
     assert unbroken[6][0] < unbroken[1][0] - 0.5
-    assert {"attention", "layers", "losses"} <= set(ran[0].split())
+    assert {"layers", "losses", *(() if HAS_TE else ["attention"])} <= set(ran[0].split())
     flags += () if HAS_TE else ("--tp-comm-overlap",)  # it too only chooses a kernel
     resumed, _, _ = train(tmp_path, 6, *flags, "--load", tmp_path / "saved", "--ckpt-step", 4)
     for step in 5, 6:

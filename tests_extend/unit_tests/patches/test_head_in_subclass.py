@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from unittest import mock
 
 import mega_adapt
@@ -152,7 +153,9 @@ CASES = {
 
 def every_case():
     initialize_model_parallel(dist.get_world_size())
-    mega_adapt.configure(head_memory_mib=0)
+    # On a GPU, our attention and layers round otherwise than stock's, by more than the head does.
+    others = os.environ.get("MEGA_ADAPT_DISABLE", "attention, layers")
+    mega_adapt.configure(head_memory_mib=0, disable=others)
     results, statuses = {}, {}
     for name, (_, steps) in CASES.items():
         forget_what_ran()

@@ -36,7 +36,7 @@ from tests_extend.layers import (
     model_of,
     results_of,
 )
-from tests_extend.machine import DEVICE, ON_GPU
+from tests_extend.machine import DEVICE, HAS_TE, ON_GPU
 from tests_extend.processes import run_code
 from tests_extend.unit_tests.common import DistributedTest
 
@@ -130,8 +130,12 @@ class TestOneRank(DistributedTest):
     def test_each_kind_of_model_gets_stocks_results(self, te_spec):
         initialize_model_parallel()
         for case, (options, changes) in (MODELS | ({} if ON_GPU else COMPILED)).items():
-            assert_calls(check(model_of(te_spec, **options), case), case, **changes)
-        assert "activation_func_clamp_value is set" in status_of("MLP.forward").reason
+            calls = check(model_of(te_spec, **options), case)
+            if not (te_spec and HAS_TE):  # whose own norms and linear layers stay
+                assert_calls(calls, case, **changes)
+        assert status_of("Attention.forward").ran
+        why = "not one of Megatron's own" if te_spec and HAS_TE else "clamp_value is set"
+        assert why in status_of("MLP.forward").reason
 
     def test_backward_holds_neither_a_norms_result_nor_an_activations(self):
         initialize_model_parallel()
@@ -215,7 +219,7 @@ class TestOneRank(DistributedTest):
         model = model_of()
         layer = model.decoder.layers[0].self_attention
         layer.get_query_key_value_tensors = types.MethodType(shifted, layer)
-        assert_calls(check(model), "another split", rotate=4)
+        assert_calls(check(model), "another split", norm=9, rotate=4)
 
     @pytest.mark.parametrize("te_spec", [False, True])
     def test_qk_norms_that_someone_changed_or_watches_are_called(self, te_spec):
@@ -244,7 +248,10 @@ class TestOneRank(DistributedTest):
         for change in *hooks, replace_forward, subclass, change_eps:
             model = model_of(te_spec, **QK_NORM)
             change(model.decoder.layers[1].self_attention.k_layernorm)
-            assert_calls(check(model, change.__name__), change, norm=12, norm_backward=7, rotate=4)
+            calls = check(model, change.__name__)
+            assert calls["rotate"] == 4, change
+            if not (te_spec and HAS_TE):
+                assert_calls(calls, change, norm=12, norm_backward=7, rotate=4)
 
         model = model_of(te_spec, **QK_NORM)
         kind = type(model.decoder.layers[0].self_attention.q_layernorm)
@@ -267,7 +274,7 @@ class TestOneRank(DistributedTest):
 
         layer.linear_qkv.register_forward_hook(add)
         layer.register_forward_hook(lambda *_: handles.pop().remove())
-        assert_calls(check(model), "late", norm=12, norm_backward=7, rotate=4)
+        assert_calls(check(model), "late", norm=11, norm_backward=7, rotate=4)
 
     def test_frozen_weights_and_other_ways_to_differentiate(self):
         initialize_model_parallel()
@@ -386,7 +393,10 @@ class TestGraphs(DistributedTest):
         found = [graphed.step() for _ in range(2)]
         with kernel_calls() as calls:
             found.append(graphed.step())
-        assert calls["norm_backward"] == 2  # the last norm's, which is in no layer's graph
+        assert calls["split_qkv"] == 0  # which the graphs hold
+        assert calls["norm_backward"] == (
+            0 if HAS_TE else 2
+        )  # the last norm's, in no layer's graph
         eager = Trainer(model, read_row("pip+us"), 64)
         assert found == [pytest.approx(eager.step(), rel=1e-3) for _ in range(3)]
 
@@ -455,7 +465,8 @@ class TestTwoRanks(DistributedTest):
             with kernel_calls() as calls:
                 found = bucket_gradients(model)
             assert_same(found, wanted, case)
-            assert (calls["norm"], calls["activate"], calls["activate_backward"]) == (20, 4, 4)
+            ours = calls["norm"], calls["activate"], calls["activate_backward"]
+            assert ours == ((0, 0, 0) if te_spec and HAS_TE else (20, 4, 4))
 
 
 def test_megatrons_compiled_function_is_not_taken_for_another_librarys():

@@ -130,7 +130,8 @@ class TestEveryLayout(DistributedTest):
                 assert_sums(pipeline[:middle], pipeline[middle:])
             destroy()
             assert_cleared()
-        assert all(row.ran for row in mega_adapt.status() if row.feature == "parallel_state")
+        rows = [row for row in mega_adapt.status() if row.feature == "parallel_state"]
+        assert all(row.ran for row in rows if "Embedding" not in row.target)  # no model is built
 
 
 class TestGroups(DistributedTest):

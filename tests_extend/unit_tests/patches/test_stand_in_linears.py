@@ -44,9 +44,7 @@ def mine(whole, axis=0):
 
 
 def assert_close(found, expected):
-    # Transformer Engine multiplies fp32 in TF32, whose error follows the largest terms.
-    margin = 5e-3 * expected.abs().max().item() if te.HAVE_TE else 1e-4
-    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=margin)
+    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-4)
 
 
 def unpack(result):
