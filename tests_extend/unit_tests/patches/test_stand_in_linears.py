@@ -72,7 +72,8 @@ class TestAdapters(DistributedTest):
         expected.backward(slope)
 
         config = config_of(normalization="RMSNorm", sequence_parallel=split)
-        base = layer_of(te.TELayerNormColumnParallelLinear, config, skip_bias_add=skip_bias_add)
+        options = {"skip_bias_add": skip_bias_add, "gather_output": False}
+        base = layer_of(te.TELayerNormColumnParallelLinear, config, **options)
         base.weight.requires_grad = skip_bias_add  # frozen or not
         base.return_layernorm_output, base.return_layernorm_output_gathered = True, gathered
         plain, column = config_of(), tensor_parallel.ColumnParallelLinear
