@@ -5,7 +5,7 @@ from typing import Any
 
 import mega_adapt  # noqa: F401
 import torch
-from mega_adapt.ops.grads import buckets as _buckets
+from mega_adapt.ops import buckets as _buckets
 from torch import Tensor
 
 from benchmarks import measure

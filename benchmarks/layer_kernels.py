@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import mega_adapt  # noqa: F401
 import torch
 import torch.nn.functional as F
-from mega_adapt.kernels.layers.options import Activation, HeadNorms, Norm, Rotation
-from mega_adapt.ops.layers.activation import activate
-from mega_adapt.ops.layers.norm import norm, through_its_norm
-from mega_adapt.ops.layers.rotary import split_qkv
+from mega_adapt.kernels.activation.options import Activation
+from mega_adapt.kernels.norm.options import Norm
+from mega_adapt.kernels.rope.options import HeadNorms, Rotation
+from mega_adapt.ops.activation import activate
+from mega_adapt.ops.norm import norm_and_residual
+from mega_adapt.ops.rope import split_qkv
 from torch import Tensor
 
 from benchmarks import measure
@@ -52,7 +54,7 @@ def norm_job(model: Model, rms: bool) -> Job:
     weight, bias = (*weights, None)[:2]
 
     def ours(x: Tensor) -> Sequence[Tensor]:
-        return norm(x, weight, bias, Norm(EPS, rms)), through_its_norm(x)
+        return norm_and_residual(x, weight, bias, Norm(EPS, rms))
 
     def transformer_engine() -> Rival:
         kind = _find("transformer_engine.pytorch", "RMSNorm" if rms else "LayerNorm")

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from mega_adapt.ops.moe.experts import Activation, run_experts
+from mega_adapt.kernels.activation.options import Activation
+from mega_adapt.ops.moe.experts import run_experts
 from torch import Tensor
 
 from benchmarks import measure

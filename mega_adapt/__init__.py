@@ -7,8 +7,8 @@ from . import patches as _patches
 from ._engine.applying import configure, register_patch
 from ._engine.applying import start as _start
 from ._engine.patch import PatchError
-from ._engine.process import stock
 from ._engine.report import status
+from ._engine.stock import stock
 from ._workers.on_ray import follow_verl_to_its_workers as _follow_verl_to_its_workers
 from ._workers.on_ray import ray_runtime_env
 from .version import __version__ as __version__

@@ -3,12 +3,13 @@
 Each feature's table loads at `import mega_adapt`, so it imports neither torch nor Megatron.
 """
 
+from .._engine import Feature
+from . import layers, te_compat
 from .attention import ATTENTION
 from .aux_losses import AUX_LOSSES
 from .cpu import CPU
 from .grad_buckets import GRAD_BUCKETS
 from .head import HEAD
-from .layers import LAYERS
 from .losses import LOSSES
 from .moe import MOE
 from .optimizer import OPTIMIZER
@@ -19,6 +20,7 @@ from .sequence_parallel import SEQUENCE_PARALLEL
 from .startup import STARTUP
 from .upstream_fixes import UPSTREAM_FIXES
 
+LAYERS = Feature("layers", swaps=True, patches=(*layers.PATCHES, *te_compat.PATCHES))
 FEATURES = (
     LOSSES,
     HEAD,

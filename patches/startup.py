@@ -6,7 +6,17 @@ Once it is installed it always runs, as a rank that disabled everything must ans
 from collections.abc import Callable
 from typing import Any
 
-from .._engine import Feature, Patch, PatchError, Record, fingerprint, lookup, report, settings
+from .._engine import (
+    Feature,
+    Patch,
+    PatchError,
+    Record,
+    fingerprint,
+    lookup,
+    owner,
+    report,
+    settings,
+)
 from .._engine.applying import named_features
 from .._engine.process import PROCESS
 from .._engine.release import versions
@@ -38,7 +48,7 @@ def _checked(original: Callable[..., Any], record: Record) -> Callable[..., Any]
             if other.feature.on and other.failure:  # the script caught the error, and went on
                 raise PatchError(other.failure)
         for feature in named_features():
-            feature.review()
+            owner.review(feature)
             feature.was_agreed = feature.on and not feature.aside  # or the next line raises
         report.announce(ranks=require_agreement(_set_up()))
         return original(*args, **kwargs)

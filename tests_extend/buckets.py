@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from mega_adapt.kernels.grads import in_torch as bucket_torch
-from mega_adapt.kernels.grads import in_triton as bucket_triton
+from mega_adapt.kernels.buckets import in_torch as bucket_torch
+from mega_adapt.kernels.buckets import in_triton as bucket_triton
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.distributed.param_and_grad_buffer import (

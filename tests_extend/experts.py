@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from mega_adapt.kernels.activation.options import Activation
 from mega_adapt.kernels.moe import in_torch, in_triton
-from mega_adapt.ops.moe.experts import Activation, run_experts
+from mega_adapt.ops.moe.experts import run_experts
 
 from tests_extend.machine import DEVICE, ON_GPU
 from tests_extend.reference import counting

@@ -2,12 +2,12 @@
 
 import collections
 import contextlib
+import importlib
 import warnings
 from unittest import mock
 
 import mega_adapt
 import torch
-from mega_adapt.kernels.layers import in_torch, in_triton
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
@@ -22,6 +22,11 @@ LLAMA = {
     "add_bias_linear": False,
     "bias_activation_fusion": True,
     "bias_dropout_fusion": True,
+}
+KERNELS = {
+    "norm": ("norm", "norm_backward"),
+    "activation": ("activate", "activate_backward"),
+    "rope": ("split_qkv", "join_qkv", "rotate", "packed_positions"),
 }
 LENGTH, BATCH, HIDDEN, FFN, VOCABULARY = 8, 3, 32, 40, 64
 
@@ -77,24 +82,26 @@ def assert_same(found, wanted, case="", tolerance=2e-5):
 
 
 @contextlib.contextmanager
-def kernel_calls():
+def kernel_calls(kind="triton" if ON_GPU else "torch"):
     """Counts what the layers call, and not what a twin calls in its turn."""
-    kernels, depth, calls = in_triton if ON_GPU else in_torch, [0], collections.Counter()
+    depth, calls = [0], collections.Counter()
 
     def counted(name, function):
-        def call(*args):
+        def call(*args, **options):
             calls[name] += not depth[0]
             depth[0] += 1
             try:
-                return function(*args)
+                return function(*args, **options)
             finally:
                 depth[0] -= 1
 
         return call
 
-    with mock.patch.multiple(
-        kernels, **{name: counted(name, getattr(kernels, name)) for name in in_triton.__all__}
-    ):
+    with contextlib.ExitStack() as stack:
+        for family, names in KERNELS.items():
+            kernels = importlib.import_module(f"mega_adapt.kernels.{family}.in_{kind}")
+            counters = {name: counted(name, getattr(kernels, name)) for name in names}
+            stack.enter_context(mock.patch.multiple(kernels, **counters))
         yield calls
 
 

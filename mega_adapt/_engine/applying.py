@@ -10,17 +10,29 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from . import install, lookup, settings
-from .patch import Feature, Patch, PatchError
+from . import install, lookup, owner, report, settings
+from .patch import Patch, PatchError
 from .process import PROCESS, STARTUP, USER
-from .record import Record
+from .record import Feature, Record
 from .release import megatron_release
 
 
 def start(features: Iterable[Feature]) -> None:
     if not vars(settings.current):  # which it has once a start has succeeded
         PROCESS.features = [*features, Feature(USER, ())]  # last, so a user's patch wraps ours
+        for feature in PROCESS.features:
+            feature.on_first_run = _on_first_run
         _adopt(settings.from_environment(os.environ, named_features()))
+
+
+def _on_first_run(record: Record) -> None:
+    feature, patch = record.feature, record.patch
+    if record.is_needed:  # another library may have come since our import
+        owner.review(feature)
+        record.ran = not feature.aside
+    # One that stands apart in Megatron may run while Megatron is imported.
+    if patch.fingerprints or (feature.swaps and not patch.apart):
+        report.announce()
 
 
 def named_features() -> list[Feature]:
@@ -141,7 +153,7 @@ def _advance(just_imported: ModuleType | None = None) -> None:
         for record, _, _ in ready:
             record.home = None
     for feature in yielding:
-        feature.review()
+        owner.review(feature)
     if again:
         _advance(just_imported)
 

@@ -28,7 +28,9 @@ def check(record: Record, module: ModuleType, late: bool) -> Verdict:
     if record.patch.mode == "add":
         held = vars(module).get(record.patch.name)
         return Verdict(late, taken=held is not None and not _is_mock(held))
-    parent, _, original = wrapt.resolve_path(module, record.patch.name)
+    if record.feature.swaps and not record.patch.fingerprints:
+        record.name = _where_written(module, record.patch.name)
+    parent, _, original = wrapt.resolve_path(module, record.name)
     if not callable(original) and not isinstance(original, classmethod):
         raise Unfit(f"it is a {type(original).__name__}, not a function, method or class")
     in_framework = bool(record.patch.fingerprints)
@@ -70,7 +72,7 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
 
     if verdict.taken:
         return
-    name, package = record.patch.name, lookup.package_of(module.__name__)
+    name, package = record.name, lookup.package_of(module.__name__)
     if record.patch.mode == "add":
         held = vars(module).get(name)
         record.installed = vars(module)[name] = stand_in.for_new_name(module, record)
@@ -91,6 +93,17 @@ def apply(record: Record, module: ModuleType, verdict: Verdict) -> None:
     references.repoint(original, record.installed, verdict.attributes)
     if verdict.holders:
         record.note(f"the original is still held by {verdict.holders}")
+
+
+def _where_written(module: ModuleType, name: str) -> str:
+    """A release may move a method to a base class in the same file, and ours goes there too."""
+    holder, _, method = name.rpartition(".")
+    bases: tuple[type, ...] = getattr(lookup.attribute(module, holder), "__mro__", ())
+    for base in bases:
+        is_here = base.__module__ == module.__name__ and vars(module).get(base.__name__) is base
+        if is_here and method in vars(base):
+            return f"{base.__name__}.{method}"
+    return name
 
 
 def _is_mock(value: object) -> bool:

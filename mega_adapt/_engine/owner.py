@@ -3,16 +3,15 @@
 import functools
 import gc
 import inspect
+import logging
 import sys
 from collections.abc import Iterable
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import lookup
 from .process import PROCESS, USER
-
-if TYPE_CHECKING:
-    from .record import Record
+from .record import Feature, Record
 
 # Megatron decorates its own functions with theirs, such as torch.compile and no_grad.
 _DECORATORS = ("torch", "functools", "contextlib")
@@ -49,14 +48,14 @@ def is_megatrons(value: Any) -> bool:
     return is_own(value, "megatron.core")
 
 
-def displacements(records: Iterable["Record"]) -> dict["Record", str]:
+def displacements(records: Iterable[Record]) -> dict[Record, str]:
     """For each of these patches that should be in place and is not, what took its place."""
     ours = {id(record.installed) for record in PROCESS.records if record.installed is not None}
-    namespaces_of, lost = functools.cache(lookup.loaded_namespaces), dict["Record", str]()
+    namespaces_of, lost = functools.cache(lookup.loaded_namespaces), dict[Record, str]()
     for record in records:
         if (home := record.home) is None:
             continue
-        name = record.patch.name
+        name = record.name
         found = {home: lookup.attribute(sys.modules.get(home), name)}
         if record.patch.mode == "add" and record.patch.optional and record.installed is None:
             continue  # this install needs no addition
@@ -73,6 +72,16 @@ def displacements(records: Iterable["Record"]) -> dict["Record", str]:
                 where = "" if module == home else f" in {module}"
                 lost.setdefault(record, f"{name}{where} was replaced by {author(value)}")
     return lost
+
+
+def review(feature: Feature) -> None:
+    """It steps aside if a target is no longer ours, and comes back once all of them are."""
+    lost = displacements(record for record in feature.records if record.is_needed)
+    aside = next((f"{how}, so the feature stepped aside" for how in lost.values()), "")
+    if aside and aside != feature.aside and feature.on:
+        logging.getLogger("mega_adapt").warning("mega_adapt, %s: %s", feature.name, aside)
+    feature.aside = aside
+    feature.switch(feature.on)
 
 
 def _calls(value: Any, ours: Any, depth: int = 4) -> bool:

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from .owner import written_in
 
 Chain = tuple[str, ...]  # a.b.c
-_SELF, _IMPORT, _CALLED = "<self>", "<import>", "<called>"
+_SELF, _IMPORT, _CALLED, SET = "<self>", "<import>", "<called>", "<set>"
 # Their methods are the machinery of every module and autograd function.
 _BASES = "builtins", "torch._C", "torch.nn.modules.module", "torch.autograd.function"
 _IMPLIED = "__init__", "__call__", "__enter__", "__exit__"
 _AUTOGRAD = "apply", "forward", "backward"
+_GETATTR = [[_CALLED, "getattr"]], [[_CALLED, "hasattr"]]
 
 
 class Binding(NamedTuple):
@@ -37,6 +38,7 @@ class Reach:
         self._entered: set[tuple[int, int]] = set()
         self.bindings: dict[tuple[int, str], Binding] = {}
         self.methods: set[str] = set()  # looked up on `self`, where an instance could shadow them
+        self.of_self: set[tuple[type, Chain]] = set()  # all that is looked up there, or is SET
 
     def add_attribute(self, holder: type | ModuleType, name: str, deep: bool = True) -> Any:
         """Returns its value."""
@@ -79,7 +81,10 @@ class Reach:
                     self.add_attribute(made, name)
             return
         if first == _SELF:
-            return self.add_method(cls, rest[0]) if cls and rest else None
+            if cls and rest:
+                self.of_self.add((cls, tuple(rest)))
+                self.add_method(cls, rest[0])
+            return
         value: Any
         if first == _IMPORT:
             value = sys.modules.get(rest.pop(0))
@@ -134,6 +139,12 @@ def _chains(code: CodeType, self_name: str | None = None) -> tuple[Chain, ...]:
         name = name or step.argval
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chain.append(name)
+        elif step.opname == "LOAD_CONST" and chain[:1] == [_SELF] and type(name) is str:
+            chain += [name] if found[-2:-1] in _GETATTR else []
+            chain = []
+        elif step.opname == "STORE_ATTR" and chain == [_SELF]:
+            chain += name, SET
+            chain = []
         elif step.opname == "IMPORT_NAME":
             module, chain = name, []
         elif step.opname == "IMPORT_FROM":

@@ -1,16 +1,19 @@
-"""What is known about one patch in this process. Its wrapper is handed this record."""
+"""A feature, and what is known about each of its patches. A wrapper is handed its record."""
 
 import logging
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from . import lookup, report
-from .process import PROCESS
+from . import lookup
+from .patch import Patch, Setting
+from .stock import STOCK
 
-if TYPE_CHECKING:
-    from .patch import Feature, Patch
+
+class NotNeeded(str):
+    """A reason to leave a call to stock that costs the user nothing, so it is no warning."""
 
 
 @dataclass(eq=False)
@@ -28,10 +31,11 @@ class Findings:
 
 
 class Record:
-    def __init__(self, feature: "Feature", patch: "Patch") -> None:
+    def __init__(self, feature: "Feature", patch: Patch) -> None:
         self.feature, self.patch = feature, patch
         self.enabled = False
         self.home: str | None = None  # where the target was found
+        self.name = patch.name  # and its name there
         self.installed: Any = None  # stays None if we yielded the target
         self.absent = False
         self.failure = ""
@@ -44,7 +48,8 @@ class Record:
         def note(reason: str | None = None, warn: bool = True) -> bool:
             """Records that the patch ran, or the reason why it left something to stock."""
             if reason is None and not self.ran:
-                self._first_run()
+                self.ran = True
+                feature.on_first_run(self)
             elif reason is not None and reason not in self.reasons:
                 self.reasons.append(reason)
                 if warn:
@@ -78,16 +83,46 @@ class Record:
         """Whether to act on this call, given any reason not to. Records the answer."""
         if not self.enabled:
             return False
-        if PROCESS.stock_blocks and self.feature.swaps:
+        if STOCK.blocks and self.feature.swaps:
             self.note("called inside mega_adapt.stock()", warn=False)
             return False
-        self.note(reason and f"stock used: {reason}")
+        if isinstance(reason, NotNeeded):
+            self.note(f"not needed: {reason}", warn=False)
+        else:
+            self.note(reason and f"stock used: {reason}")
         return reason is None and self.enabled
 
-    def _first_run(self) -> None:
-        if self.is_needed:  # another library may have come since our import
-            self.feature.review()
-        self.ran = not (self.is_needed and self.feature.aside)
-        # One that stands apart in Megatron may run while Megatron is imported.
-        if self.patch.fingerprints or (self.feature.swaps and not self.patch.apart):
-            report.announce()
+
+@dataclass(eq=False)
+class Feature:
+    name: str
+    patches: tuple[Patch, ...]
+    settings: tuple[Setting, ...] = ()
+    # It puts our implementation in place of Megatron's. So `stock()` suspends it, and it steps
+    # aside whole if another library has one of its targets.
+    swaps: bool = False
+    # It is off until the setting of its name is set, and `disable="all"` leaves it alone.
+    opt_in: bool = False
+    # Runs once, with the first patch. It cannot be undone, so the feature then stays on.
+    setup: Callable[[], None] | None = None
+
+    records: list[Record] = field(init=False)
+    on: bool = field(init=False, default=False)  # by the settings
+    aside: str = field(init=False, default="")  # why it stepped aside
+    was_agreed: bool = field(init=False, default=False)  # whole on all ranks at start-up
+    is_set_up: bool = field(init=False, default=False)
+    on_first_run: Callable[[Record], None] = field(init=False, default=lambda _: None)
+
+    def __post_init__(self) -> None:
+        targets = [(patch.name, home) for patch in self.patches for home in patch.homes]
+        if twice := [name for name, home in targets if targets.count((name, home)) > 1]:
+            raise ValueError(f"The feature {self.name!r} has two patches named {twice[0]}.")
+        self.records = [Record(self, patch) for patch in self.patches]
+
+    def record(self, name: str) -> Record:
+        return next(record for record in self.records if record.patch.name == name)
+
+    def switch(self, on: bool) -> None:
+        self.on = on
+        for record in self.records:
+            record.enabled = on and not (self.aside and record.is_needed)

@@ -4,14 +4,11 @@ import dataclasses
 import os
 import sys
 import textwrap
-from typing import TYPE_CHECKING
 
 from . import owner
 from .process import PROCESS, STARTUP, USER
+from .record import Record
 from .release import installed_stack, versions
-
-if TYPE_CHECKING:
-    from .record import Record
 
 _WIDTH = 100
 _HEADINGS = ("feature", "target", "state", "ran", "reason")
@@ -57,7 +54,7 @@ def status() -> Status:
     return Status(r for r in rows if r.feature != STARTUP or r.state in ("failed", "displaced"))
 
 
-def _row(record: "Record", displacement: str) -> Row:
+def _row(record: Record, displacement: str) -> Row:
     if not record.feature.on:
         state, cause = "disabled", ""
     elif record.failure:

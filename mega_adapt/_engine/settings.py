@@ -2,12 +2,12 @@
 
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-if TYPE_CHECKING:
-    from .patch import Feature
+from .patch import Setting
+from .record import Feature
 
 _PREFIX = "MEGA_ADAPT_"
 _PASTED = "\"'[](){}"  # what comes along from a shell script or from YAML
@@ -16,13 +16,6 @@ _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 )
 
 current = SimpleNamespace()  # an attribute for each setting; the engine replaces it
-
-
-class Setting(NamedTuple):
-    name: str
-    default: Any
-    read: Callable[[str], Any]  # from a bare lower-case word; None if it is no such value
-    takes: str  # completes "the setting takes ..."
 
 
 def mebibytes(word: str) -> float | None:
@@ -34,7 +27,7 @@ def _count(word: str) -> int | None:
     return int(word) if re.fullmatch(r"\d{1,9}", word) else {False: 0}.get(_SWITCH.get(word, True))
 
 
-def declared(features: Sequence["Feature"]) -> dict[str, Setting]:
+def declared(features: Sequence[Feature]) -> dict[str, Setting]:
     """All but `disable`."""
     switches = [feature.name for feature in features if feature.opt_in]
     found = (
@@ -50,13 +43,13 @@ def among(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if name.upper().startswith(_PREFIX)}
 
 
-def from_environment(variables: Mapping[str, str], features: Sequence["Feature"]) -> Any:
+def from_environment(variables: Mapping[str, str], features: Sequence[Feature]) -> Any:
     defaults = {name: setting.default for name, setting in declared(features).items()}
     given = {name[len(_PREFIX) :]: value for name, value in among(variables).items()}
     return updated(SimpleNamespace(disable=frozenset(), **defaults), given, features)
 
 
-def updated(before: Any, changes: Mapping[str, Any], features: Sequence["Feature"]) -> Any:
+def updated(before: Any, changes: Mapping[str, Any], features: Sequence[Feature]) -> Any:
     values, known = dict(vars(before)), declared(features)
     for name, value in changes.items():
         if name.lower() == "disable":
@@ -69,7 +62,7 @@ def updated(before: Any, changes: Mapping[str, Any], features: Sequence["Feature
     return SimpleNamespace(**values)
 
 
-def enables(settings: Any, feature: "Feature") -> bool:
+def enables(settings: Any, feature: Feature) -> bool:
     wanted = getattr(settings, feature.name) if feature.opt_in else "all" not in settings.disable
     return wanted and feature.name not in settings.disable
 

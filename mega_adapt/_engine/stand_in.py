@@ -7,8 +7,8 @@ from types import ClassMethodDescriptorType, ModuleType
 from typing import Any
 
 from .patch import Patch
-from .process import PROCESS
 from .record import Record
+from .stock import STOCK
 
 _PLAIN = (bool, int, float, str)
 
@@ -28,6 +28,8 @@ def _for_callable(original: Any, record: Record) -> Any:
         raise TypeError(f"the wrapper returned {replacement!r} in place of a function")
     if inspect.isclass(replacement):
         return replacement
+    if record.patch.eager:
+        replacement = _unless_compiling(replacement, original, record)
     watches, swaps = record.patch.mode == "watch", record.feature.swaps
     route = _router(record.patch, original) if record.patch.needs else None
 
@@ -35,7 +37,7 @@ def _for_callable(original: Any, record: Record) -> Any:
         if route is None:
             return (replacement if watches or record.takes() else original)(*args, **kwargs)
         # `stock_when` is not asked about a call that goes to stock anyway.
-        if watches or (record.enabled and not (swaps and PROCESS.stock_blocks)):
+        if watches or (record.enabled and not (swaps and STOCK.blocks)):
             arguments, reason = route(args, kwargs)
             if (watches and reason is None) or record.takes(reason):
                 return replacement(**arguments)
@@ -46,6 +48,18 @@ def _for_callable(original: Any, record: Record) -> Any:
     bare = watches and route is None and replacement is not original
     updated = () if inspect.isclass(original) else ("__dict__",)
     return functools.update_wrapper(replacement if bare else patched, original, updated=updated)
+
+
+def _unless_compiling(replacement: Any, original: Any, record: Record) -> Callable[..., Any]:
+    from torch.compiler import is_compiling
+
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            record.note("not needed: torch.compile fuses this", warn=False)
+            return original(*args, **kwargs)
+        return replacement(*args, **kwargs)
+
+    return eager
 
 
 def for_new_name(module: ModuleType, record: Record) -> Any:

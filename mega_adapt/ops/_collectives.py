@@ -1,5 +1,7 @@
 """Process groups, through torch.distributed's functions alone: frameworks hand us proxies."""
 
+from typing import Any
+
 import torch.distributed as dist
 from torch import Tensor
 
@@ -27,5 +29,15 @@ def all_gather(everyones: Tensor, mine: Tensor, group: dist.ProcessGroup) -> Non
     getattr(dist, ALL_GATHER)(everyones, mine, group=group)
 
 
-def reduce_scatter(mine: Tensor, whole: Tensor, group: dist.ProcessGroup) -> None:
-    getattr(dist, REDUCE_SCATTER)(mine, whole, group=group)
+def gather_tokens(mine: Tensor, group: Group, async_op: bool = False) -> tuple[Tensor, Any]:
+    """Every rank's part of the first dimension, and the work to wait for."""
+    whole = mine.new_empty(len(mine) * dist.get_world_size(group), *mine.shape[1:])
+    return whole, getattr(dist, ALL_GATHER)(
+        whole, mine.contiguous(), group=group, async_op=async_op
+    )
+
+
+def scatter_tokens(partial: Tensor, group: Group, async_op: bool = False) -> tuple[Tensor, Any]:
+    """This rank's part of the sum over the ranks, and the work to wait for."""
+    mine = partial.new_empty(len(partial) // dist.get_world_size(group), *partial.shape[1:])
+    return mine, getattr(dist, REDUCE_SCATTER)(mine, partial, group=group, async_op=async_op)

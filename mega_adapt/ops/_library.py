@@ -2,7 +2,7 @@
 
     @step("rms_norm", fake=lambda x, weight, eps: torch.empty_like(x))
     def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return kernels_for("layers", x).rms_norm(x, weight, eps)
+        return kernels_for("norm", x).rms_norm(x, weight, eps)
 
 A step has no derivative: call it from the forward or the backward of an autograd function.
 """

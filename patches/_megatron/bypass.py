@@ -26,7 +26,7 @@ _OURS = package_of(__name__)
 _EXTENSION = "megatron.core.extensions.transformer_engine"
 # Besides Megatron's, we follow the functions of these into what they call.
 _ENTERED = (
-    *("transformer_engine.", f"{_OURS}.patches.layers.without_te."),
+    *("transformer_engine.", f"{_OURS}.patches.te_compat."),
     *("torch.nn.modules.", "torch.optim."),
 )
 _KNOWN = {"megatron", _OURS, "torch", "triton", "transformer_engine", *sys.stdlib_module_names}
@@ -127,7 +127,7 @@ class _Answer:
     """It holds while every name that was judged holds the very same object."""
 
     def __init__(self, holder: Any, roots: Any, but: tuple[str, ...], deep: bool) -> None:
-        reach = Reach(_is_entered, but)
+        reach = Reach(is_entered, but)
         if isinstance(roots, tuple):
             add = reach.add_method if isinstance(holder, type) else reach.add_attribute
             for name in roots:
@@ -159,7 +159,7 @@ def _answer(*question: Any) -> _Answer:
     return answer
 
 
-def _is_entered(module: str) -> bool:
+def is_entered(module: str) -> bool:
     return owner.project(module) == "megatron" or module.startswith(_ENTERED)
 
 
@@ -169,7 +169,7 @@ def _is_judged(binding: Binding) -> bool:
         return False
     if binding.holder != binding.module:  # a class
         return True
-    watched = _is_entered(binding.module) or binding.module == "torch.nn.functional"
+    watched = is_entered(binding.module) or binding.module == "torch.nn.functional"
     return watched and package_of(binding.module) != _OURS
 
 

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import Record, settings, verification
+from ..._engine import Record
 from ...ops.attention import flash, unfused
 from ...ops.attention.context_parallel import Sharding, sharding_of
 from ...ops.attention.fused import attention
 from ...ops.attention.masks import CAUSAL, Mask
-from .._megatron import bypass
+from .._megatron import bypass, verify
 from . import own_modules, reuse, verifying
 from .call import Call, read_call
 from .reuse import Once
@@ -97,7 +97,7 @@ def fused(original: Callable[..., Tensor], record: Record) -> Callable[..., Tens
                     *inputs, mask, scale, dropout, call.bias, call.sinks, softcap
                 )
             output = attention(*inputs, mask, scale, dropout, call.bias, call.sinks)
-        if settings.current.verify and call.bias is None and verification.is_due(record, module):
+        if call.bias is None and verify.is_due(record, module):
             verifying.compare(record, original, module, inputs, mask, scale, call.sinks)
         return output
 

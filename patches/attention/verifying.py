@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import Record, verification
-from ...ops._difference import norm_difference, tolerance
+from ..._engine import Record
 from ...ops.attention.fused import attention
 from ...ops.attention.masks import Mask
+from .._megatron import verify
+from .._megatron.difference import norm_difference, tolerance
 
 
 def compare(
@@ -28,25 +29,22 @@ def compare(
     if not inputs[0].numel():
         return
     sinks = None if sinks is None else sinks.detach()
-    differentiable = torch.is_grad_enabled()
-    query, key, value = (tensor.detach().requires_grad_(differentiable) for tensor in inputs)
-    in_fp32 = [_last(t).detach().float().requires_grad_(differentiable) for t in inputs]
-    # Hooks of the caller's, such as checkpointing's, must not count these saved tensors.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        ours = _last(attention(query, key, value, mask, scale, sinks=sinks)).flatten(2)
-        twin = _with_one_head(module, value.size(3), sinks)
-        with torch.autocast(query.device.type, enabled=False):
-            theirs = stock(twin, *in_fp32, mask.as_tensor()[-1:, -1:])
-    allowed = tolerance(ours.dtype)
-    verification.judge(record, "outputs", norm_difference(ours.float(), theirs).item(), allowed)
-    if differentiable:
-        generator = torch.Generator(ours.device).manual_seed(0)
-        upstream = torch.empty_like(ours).normal_(generator=generator)
-        found = [_last(g) for g in torch.autograd.grad(ours, (query, key, value), upstream)]
-        wanted = torch.autograd.grad(theirs, in_fp32, upstream.float())
-        # As one vector: those of the queries and keys cancel where a softmax is nearly one-hot.
-        pair = (torch.cat([g.float().flatten() for g in each]) for each in (found, wanted))
-        verification.judge(record, "gradients", norm_difference(*pair).item(), 4 * allowed)
+    twin, hidden = _with_one_head(module, inputs[2].size(3), sinks), mask.as_tensor()[-1:, -1:]
+
+    def ours(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _last(attention(query, key, value, mask, scale, sinks=sinks)).flatten(2)
+
+    def theirs(*whole: Tensor) -> Tensor:
+        with torch.autocast(whole[0].device.type, enabled=False):
+            return stock(twin, *(_last(each).float() for each in whole), hidden)
+
+    # The gradients of the queries and keys cancel where a softmax is nearly one-hot.
+    if torch.is_grad_enabled():
+        return verify.compare(
+            record, ours, theirs, inputs, ("outputs", "gradients"), cancelling=True
+        )
+    found = ours(*inputs)
+    verify.judge(record, "outputs", norm_difference(found, theirs(*inputs)), tolerance(found.dtype))
 
 
 def _last(tensor: Tensor) -> Tensor:

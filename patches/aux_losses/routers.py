@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ..._engine import Record
-from . import AUX_LOSSES, tracker
+from .._megatron.routing import listeners
+from . import tracker
 from .architecture import SEEN
 
-_RECORD = AUX_LOSSES.record("TopKRouter.routing")
 _OF_CLASS = "record", "_sync_metrics", "report"
 _OF_DICT = (
     "_MOE_LAYER_WISE_LOGGING_TRACKER",
@@ -30,18 +30,18 @@ def watched(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     method = inspect.unwrap(sys.modules[original.__module__].TopKRouter.apply_z_loss)
     _z_loss_is_local = "tp_dp_cp_group" not in method.__code__.co_names
 
+    def note_routing(router: Any) -> None:
+        if record.takes():
+            _learn_from(router)
+
+    listeners[:] = [note_routing]
+
     def routing(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
         _learn_from(self)
         return result
 
     return routing
-
-
-def note_routing(router: Any) -> None:
-    """For code that does the work of `TopKRouter.routing` without calling it."""
-    if _RECORD.takes():
-        _learn_from(router)
 
 
 def _learn_from(router: Any) -> None:

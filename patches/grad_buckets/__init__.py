@@ -14,7 +14,6 @@ with deferred_imports(__name__):  # they import torch
     from . import reduction as _reduction
     from . import without_apex as _without_apex
 
-FINALIZE = "megatron.core.distributed.finalize_model_grads"
 _BUFFER = ("megatron.core.distributed.param_and_grad_buffer",)
 _DDP = ("megatron.core.distributed.distributed_data_parallel",)
 _LAYERS = ("megatron.core.tensor_parallel.layers",)
@@ -57,7 +56,7 @@ GRAD_BUCKETS = Feature(
         ),
         _step(
             "finalize_model_grads",
-            (FINALIZE,),
+            ("megatron.core.distributed.finalize_model_grads",),
             _chunks.on_finalize,
             needs=("model",),
             knows=("num_tokens", "pg_collection", "force_all_reduce"),

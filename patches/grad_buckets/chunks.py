@@ -15,7 +15,7 @@ from ..._engine import Record
 from ..._engine.agreement import job_store
 from .._megatron.overrides import overriding
 from .._megatron.taking_part import is_expected
-from . import FINALIZE, deadlock, second_finish, verdict, verifying
+from . import deadlock, second_finish, verdict, verifying
 from .collectives import process_groups_of
 from .reduction import Method, Reduction, reduction_of, reductions_of, review
 
@@ -105,7 +105,11 @@ def _finishing(ddp: Any, record: Record, force_all_reduce: bool | None) -> Itera
 
 def _finalized_with(ddp: Any) -> list[Any]:
     """Its fellow chunks, if the caller has replaced `finalize_model_grads`: other ranks may not."""
-    theirs = getattr(sys.modules.get(FINALIZE), "finalize_model_grads", None)
+    theirs = getattr(
+        sys.modules.get("megatron.core.distributed.finalize_model_grads"),
+        "finalize_model_grads",
+        None,
+    )
     code, frame = getattr(theirs, "__code__", None), inspect.currentframe()
     while frame := frame and frame.f_back:
         is_named = frame.f_code is code or frame.f_code.co_name == "finalize_model_grads"

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...ops import buckets as _buckets
 from ...ops._collectives import REDUCE_SCATTER
-from ...ops.grads import buckets as _buckets
 from .._megatron import bypass
 
 _ACROSS = "inter_distributed_optimizer_instance_group"  # only with several optimizer instances

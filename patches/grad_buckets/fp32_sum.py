@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine import Record, settings, verification
-from ...ops._difference import sum_difference, tolerance
-from ...ops.grads import buckets as _buckets
+from ..._engine import Record
+from ...ops import buckets as _buckets
+from .._megatron import verify
+from .._megatron.difference import sum_difference, tolerance
 
 
 def in_one_pass(original: Callable[..., None], record: Record) -> Callable[..., None]:
@@ -20,13 +21,13 @@ def in_one_pass(original: Callable[..., None], record: Record) -> Callable[..., 
         if self.all_to_all_handle is not None:
             self.all_to_all_handle.wait()
         twin = None
-        if settings.current.verify and verification.is_due(record, type(self)):
+        if verify.is_due(record, type(self)):
             twin = copy.copy(self)
             twin.all_to_all_handle, twin.output_tensor = None, out.clone()
             original(twin)
         _buckets.sum_rows(received.view(self.world_size, out.numel()), out)
         if twin is not None:
             found = sum_difference(out, twin.output_tensor)
-            verification.judge(record, "sums", found, tolerance(out.dtype))
+            verify.judge(record, "sums", found, tolerance(out.dtype))
 
     return wait

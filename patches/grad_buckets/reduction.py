@@ -8,45 +8,26 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..._engine import Record
-from ...ops.grads import buckets as _buckets
+from ..._engine import Record, owner
+from ...ops import buckets as _buckets
 from .._megatron.overrides import overriding
 from .._megatron.taking_part import is_expected
 from . import collectives, second_finish, verdict, verifying
+from .state import GroupState
 
 Method = Callable[..., None]
 
 
-class Reduction:
-    """All that we know about one of Megatron's bucket groups. Methods are in the order they run."""
+class Reduction(GroupState):
+    """Its methods are in the order in which they run."""
 
     # Read only to refuse an unused parameter that would mix up two models' collectives.
     alive: ClassVar[weakref.WeakSet["Reduction"]] = weakref.WeakSet()
 
     def __init__(self, group: Any) -> None:
-        self.group, group._mega_adapt = group, self
-        self.ddp: Any = None  # a group may also be used on its own
-        self.names: dict[Tensor, str] = {}
+        super().__init__(group)
         self.order: list[Reduction] | None = None  # those that take turns with it, once agreed
-        self.stream: Any = None  # where it is sent and awaited, if not on the caller's
-        self.starts_last = False  # only once backward is over
-        self.methods: list[Any] = []  # Megatron's, as they were at the last review
-        self.counting = self.finishing = False  # inside register_grad_ready, finish_grad_sync
-        self.was_ever_finished = False
-        self.works: list[Any] = []
-        self.squares: list[Tensor] = []  # a tensor per bucket, until the verdict reads them
-        self.unverified: list[tuple[Tensor, Tensor]] = []  # our results, and stock's
-        self.started_at = self.took_turn_at = 0
-        self.reset()
         self.alive.add(self)
-
-    def reset(self) -> None:
-        self.touched_at = perf_counter_ns()  # now, or when its latest gradient came
-        self.due = False  # every gradient is there
-        self.filled: Any = None  # an event after the last of them
-        self.begun = self.in_flight = False
-        self.latecomer: Tensor | None = None  # a parameter that got a gradient after the finish
-        self.leftovers: second_finish.Leftovers | None = None
 
     def take_turn(self, force_all_reduce: bool | None) -> None:
         """It is full, but starts after those before it, which other ranks may have started."""
@@ -183,9 +164,6 @@ class Reduction:
             return []
         return [p for bucket in self.group.buckets for p in bucket.params_list if p not in counts]
 
-    def name_of(self, parameter: Tensor) -> str:
-        return self.names.get(parameter, f"the parameter of shape {tuple(parameter.shape)}")
-
 
 def reduction_of(group: Any) -> Reduction:
     return vars(group).get("_mega_adapt") or Reduction(group)
@@ -205,7 +183,7 @@ def review(ddp: Any, record: Record) -> None:
         methods = [*vars(type(group)).values(), type(ddp).finish_grad_sync]
         if methods != reduction_of(group).methods:
             reduction_of(group).methods = methods
-            record.feature.review()
+            owner.review(record.feature)
 
 
 def _adopt(ddp: Any) -> None:

@@ -4,16 +4,14 @@ import itertools
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...ops.grads import buckets as _buckets
-
-if TYPE_CHECKING:
-    from .reduction import Reduction
+from ...ops import buckets as _buckets
+from .state import GroupState
 
 # A finding is one number, so that a maximum over ranks keeps it whole. 0 means that all is well.
 _BUCKETS_PER_RANK, _KINDS = 2**20, 2
@@ -29,7 +27,7 @@ class _Measured(NamedTuple):
         return self.value
 
 
-def judge(reductions: Sequence["Reduction"], peers: Sequence[dist.ProcessGroup] | None) -> None:
+def judge(reductions: Sequence[GroupState], peers: Sequence[dist.ProcessGroup] | None) -> None:
     """Checks these groups' gradients. With `peers`, a fault stops every rank that they reach."""
     from megatron.core.rerun_state_machine import get_rerun_state_machine
 
@@ -67,7 +65,7 @@ def judge(reductions: Sequence["Reduction"], peers: Sequence[dist.ProcessGroup] 
         _raise_finding(values[-1])
 
 
-def judge_at_once(reduction: "Reduction") -> None:
+def judge_at_once(reduction: GroupState) -> None:
     """After the reduction, which has brought the other ranks' faults here."""
     from megatron.core.rerun_state_machine import get_rerun_state_machine
 
@@ -115,7 +113,7 @@ def _worst_finding(norms: Tensor, peers: Sequence[dist.ProcessGroup]) -> Tensor:
     return worst
 
 
-def _validate(reduction: "Reduction", buckets: Sequence[SimpleNamespace], first: int) -> None:
+def _validate(reduction: GroupState, buckets: Sequence[SimpleNamespace], first: int) -> None:
     """Megatron's own check makes the calls, as rerun checkpoints store their wording and order."""
     group = reduction.group
     try:

@@ -3,19 +3,18 @@
 import copy
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ..._engine import Record, settings, verification
-from ...ops._difference import PIECE, difference, sum_difference, tolerance
-from ...ops.grads import buckets as _buckets
+from ..._engine import Record
+from ...ops import buckets as _buckets
+from .._megatron import verify
+from .._megatron.difference import PIECE, difference, sum_difference, tolerance
 from .._megatron.overrides import overriding
 from .._megatron.taking_part import is_expected
 from .collectives import is_sharded, reduce_scatter_for, shard_of
-
-if TYPE_CHECKING:
-    from .reduction import Reduction
+from .state import GroupState
 
 START = "_ParamAndGradBucketGroup.start_grad_sync"
 # Squares of anything smaller underflow in fp32.
@@ -24,7 +23,7 @@ _LEAST_NORM = 1e-12
 
 def twin_if_due(group: Any, record: Record) -> Any:
     """A copy of the group. Its ranks all make one, since they count the same starts."""
-    if not (settings.current.verify and verification.is_due(record, group)):
+    if not verify.is_due(record, group):
         return None
     twin = copy.copy(group)
     twin.ddp_config = config = copy.copy(group.ddp_config)
@@ -40,16 +39,16 @@ def twin_if_due(group: Any, record: Record) -> Any:
 
 
 def reduce_twin(
-    ours: "Reduction", twin: Any, stock: Callable[..., None], record: Record, whole: bool | None
+    ours: GroupState, twin: Any, stock: Callable[..., None], record: Record, whole: bool | None
 ) -> None:
     # Stock's norms are rounded to the gradients' type, so these are taken in float64.
     for squares, bucket in zip(ours.squares, twin.buckets, strict=False):
         pieces = [piece.double().square().sum() for piece in bucket.grad_data.split(PIECE)]
         true = torch.stack(pieces).sum().float().sqrt()
         found = difference(_buckets.norms([squares])[0], true, _LEAST_NORM).item()
-        verification.judge(record, "norms", found, tolerance(torch.float32))
+        verify.judge(record, "norms", found, tolerance(torch.float32))
         if true.isfinite() and true.to(bucket.grad_data.dtype).isinf():
-            verification.corrected(record, "an fp16 norm does not overflow")
+            verify.corrected(record, "an fp16 norm does not overflow")
     _reduce(twin, stock, whole)
     for pair in zip(ours.group.buckets, twin.buckets, strict=True):
         sharded = is_sharded(twin) and not whole
@@ -72,9 +71,9 @@ def _reduce(twin: Any, stock: Callable[..., None], whole: bool | None) -> None:
         stock(twin, force_all_reduce=whole)
 
 
-def compare_reduced(ours: "Reduction", record: Record) -> None:
+def compare_reduced(ours: GroupState, record: Record) -> None:
     """Once our reduction has ended."""
     pairs, ours.unverified = ours.unverified, []
     for mine, stocks in pairs:
         found, start = sum_difference(mine, stocks), record.feature.record(START)
-        verification.judge(start, "gradients", found, tolerance(mine.dtype))
+        verify.judge(start, "gradients", found, tolerance(mine.dtype))

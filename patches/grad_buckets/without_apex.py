@@ -11,12 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._engine import Record
-from ...ops.grads.products import add_weight_gradient
+from ..._engine import Record, feature_named
+from ...ops.linear.wgrad import add_weight_gradient
 from .._megatron.overrides import overriding
-from . import GRAD_BUCKETS
 
-_LAYER = GRAD_BUCKETS.record("ColumnParallelLinear.__init__")
+_LAYER = feature_named("grad_buckets").record("ColumnParallelLinear.__init__")
 _EXTENSION = "fused_weight_gradient_mlp_cuda"
 
 

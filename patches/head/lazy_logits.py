@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ..._engine import PatchError
 from ...kernels.internals import tensor_without_memory
-from ...ops.grads.main_grad import main_grad_of, stand_in_gradient
-from ...ops.grads.products import add_weight_gradient
 from ...ops.head.chunks import rows_per_chunk
+from ...ops.head.projection import heads_main_grad, heads_placeholder
+from ...ops.linear.wgrad import add_weight_gradient
 
 _MAXIMA = torch.ops.aten.max.dim, torch.ops.aten.argmax.default
 Step = Callable[[Tensor], Tensor]
@@ -203,10 +203,10 @@ class _Linear(torch.autograd.Function):
         if not ctx.needs_input_grad[1]:
             return of_hidden, None, None
         inputs, gradient = hidden.flatten(0, -2).to(gradient.dtype), gradient.flatten(0, -2)
-        if torch.is_grad_enabled() or (main_grad := main_grad_of(weight, ctx.fusion)) is None:
+        if torch.is_grad_enabled() or (main_grad := heads_main_grad(weight, ctx.fusion)) is None:
             return of_hidden, gradient.t() @ inputs, None
         add_weight_gradient(inputs, gradient, main_grad)
-        return of_hidden, stand_in_gradient(weight), None
+        return of_hidden, heads_placeholder(weight), None
 
 
 class _Step(torch.autograd.Function):

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import Record, settings, verification
+from ..._engine import Record
 from ...ops._collectives import shard_of
 from ...ops.head.chunks import exceeds_budget
 from ...ops.head.linear import check_head, head_for, product_type
 from ...ops.head.per_token import PerToken
+from .._megatron import verify
+from .._megatron.loss import MTP, options_of
 from .._megatron.overrides import overriding
-from ..losses.cross_entropy import options_of
-from ..losses.logits import MTP
 from . import verifying
 from .logits import Deferred
 from .stock_cases import stock_reason
@@ -111,7 +111,7 @@ def fused_loss(
     loss = PerToken.apply(hidden, weight, target, None, head)
     if head.with_peaks:
         loss, peaks = loss[0], loss[1].view(*target.shape, 2)
-    if settings.current.verify and verification.is_due(record, group):
+    if verify.is_due(record, group):
         head = head._replace(with_peaks=False)
-        verifying.compare(verifying.Call(record, head, group, hidden, weight, target), loss)
+        verifying.compare(verifying.Comparison(record, head, group, hidden, weight, target), loss)
     return loss.transpose(0, 1).contiguous(), peaks

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from ..._engine import Record
+from ..._engine import Record, feature_named
 from ...ops._collectives import shard_of
 from .._megatron.overrides import overriding
-from . import HEAD
 from .model import IS_SETTLED, is_wanted
 from .stock_cases import is_capturing, reasons_of_all_ranks
 
-_HEAD = HEAD.record("GPTModel._postprocess")
+_HEAD = feature_named("head").record("GPTModel._postprocess")
 _REPLACED = "_postprocess was replaced"
 
 

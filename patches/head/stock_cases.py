@@ -13,9 +13,7 @@ from ..._engine import PatchError
 from ...ops._collectives import shard_of
 from ...ops._packed import gather_texts
 from .._megatron import bypass
-from ..losses import chose_another_loss
-from ..losses.cross_entropy import needs_stock_arithmetic
-from ..losses.logits import is_observed
+from .._megatron.loss import chose_another_loss, is_observed, needs_stock_arithmetic
 
 _TE_OPTIONS = {"cuda_graph_capturable"}  # what a model binds to Transformer Engine's loss
 

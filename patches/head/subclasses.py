@@ -13,19 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import Record
-from ..._engine.process import PROCESS
+from ..._engine import Record, feature_named
+from ..._engine.stock import STOCK
 from ...kernels.internals import saved_tensors_are_hooked
 from ...ops._collectives import shard_of
 from ...ops._packed import gather_texts
 from ...ops.head.linear import product_type
 from .._megatron.overrides import overriding
-from . import HEAD
 from .lazy_logits import LazyLogits, Product
 from .model import IS_SETTLED, fused_loss, is_wanted
 from .stock_cases import is_capturing, stock_reason
 
-_RECORD = HEAD.record("LanguageModule.setup_embeddings_and_output_layer")
+_RECORD = feature_named("head").record("LanguageModule.setup_embeddings_and_output_layer")
 _LOSS = "compute_language_model_loss"
 _PATCHED = "GPTModel", "HybridModel"  # as Megatron wrote them, these have patches of their own
 _BASES = *_PATCHED, "MambaModel"
@@ -74,7 +73,7 @@ def _run(method: Any, model: Any, call: dict[str, Any], args: Any, kwargs: Any) 
     # The method may be a mixin's, which other models share.
     if not (_is_served(model) and is_wanted(_RECORD, model, call.get("labels"))):
         return method(model, *args, **kwargs)
-    if (reason := _stock_reason(model, call)) or PROCESS.stock_blocks:
+    if (reason := _stock_reason(model, call)) or STOCK.blocks:
         _RECORD.takes(reason)
         return method(model, *args, **kwargs)
     steps = _Steps(model)

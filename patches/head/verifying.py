@@ -11,13 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import Record, verification
-from ...ops._difference import PIECE, norm_difference, tolerance
+from ..._engine import Record
 from ...ops.head.per_token import PerToken
 from ...ops.head.projection import Head
+from .._megatron import verify
+from .._megatron.difference import PIECE, norm_difference, tolerance
 
 
-class Call(NamedTuple):
+class Comparison(NamedTuple):
     record: Record
     head: Head
     group: dist.ProcessGroup
@@ -26,11 +27,11 @@ class Call(NamedTuple):
     target: Tensor
 
 
-def compare(call: Call, loss: Tensor) -> None:
+def compare(call: Comparison, loss: Tensor) -> None:
     call = call._replace(hidden=call.hidden.detach(), weight=call.weight.detach())
     _judge(call, "losses", loss.detach(), _in_stock(call, None)[0])
     if (call.target < 0).any():
-        verification.corrected(call.record, "negative labels are ignored")
+        verify.corrected(call.record, "negative labels are ignored")
     if loss.grad_fn is None:
         return
 
@@ -49,15 +50,13 @@ def compare(call: Call, loss: Tensor) -> None:
     hook = loss.grad_fn.register_hook(after_backward)
 
 
-def _judge(call: Call, what: str, ours: Tensor, stock: Tensor) -> None:
-    found = norm_difference(ours, stock)
-    if call.head.group is not None:
-        dist.all_reduce(found, dist.ReduceOp.MAX, call.group)
-    verification.judge(call.record, what, found.item(), tolerance(call.head.dtype))
+def _judge(call: Comparison, what: str, ours: Tensor, stock: Tensor) -> None:
+    limit = tolerance(call.head.dtype)
+    verify.judge(call.record, what, norm_difference(ours, stock), limit, call.head.group)
 
 
 @torch.no_grad()
-def _in_stock(call: Call, upstream: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _in_stock(call: Comparison, upstream: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The losses and, with `upstream`, the gradients of the hidden states and the weight."""
     from megatron.core import tensor_parallel
 

@@ -1,49 +1,34 @@
-"""The `layers` feature: kernels for what lies between a layer's matrix products.
+"""The `layers` feature: attention and the MLP as blocks of our own, with kernels between GEMMs.
 
-Megatron's modules stay, and are called as before, so hooks and parallelism work as they did.
+A block is entered from the layer. Where Megatron's code must run there, as for a hook, the next row
+enters it further in.
 """
 
-from ..._engine import Feature, Patch, deferred_imports
-from . import without_te
+from ..._engine import Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
-    from . import graphs as _graphs
-    from . import linear as _linear
-    from . import mlp as _mlp
+    from . import attention_block as _attention
+    from . import layer as _layer
+    from . import mlp_block as _mlp
     from . import qkv as _qkv
     from . import residual as _residual
-    from . import rotary as _rotary
+    from . import rope as _rope
 
+_LAYER = ("megatron.core.transformer.transformer_layer",)
 _ATTENTION = ("megatron.core.transformer.attention",)
-_DROPOUT = ("megatron.core.fusions.fused_bias_dropout",)
-_LINEAR = ("megatron.core.tensor_parallel.layers",)
 _MLP = ("megatron.core.transformer.mlp",)
-_RANDOM = ("megatron.core.tensor_parallel.random",)
+_DROPOUT = ("megatron.core.fusions.fused_bias_dropout",)
 _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
-_PRODUCT = "LinearWithGradAccumulationAndAsyncCommunication"
 
-# Each of these hands something to the next.
-_IN_PAIRS = (
-    (f"{_PRODUCT}.forward", _LINEAR, _linear.dropping_its_input),
-    (f"{_PRODUCT}.backward", _LINEAR, _linear.recomputing_its_input),
-    ("Attention.forward", _ATTENTION, _qkv.handing_angles_ahead),
-    ("SelfAttention.get_query_key_value_tensors", _ATTENTION, _qkv.splitting_in_one_pass),
-)
-_ALONE = (
-    ("MLP.forward", _MLP, _mlp.with_our_activation),
-    ("bias_dropout_add_fused_train", _DROPOUT, _residual.fused),
-    ("bias_dropout_add_unfused", _DROPOUT, _residual.unfused),
-    ("_apply_rotary_pos_emb_bshd", _ROPE, _rotary.in_rows),
-    ("_apply_rotary_pos_emb_thd", _ROPE, _rotary.packed),
-    ("model_parallel_cuda_manual_seed", _RANDOM, _graphs.with_a_graphable_tracker),
+_TARGETS = (
+    ("TransformerLayer._forward_attention", _LAYER, _layer.attention_half),
+    ("Attention.forward", _ATTENTION, _attention.without_its_layer),
+    ("SelfAttention.get_query_key_value_tensors", _ATTENTION, _qkv.without_its_block),
+    ("_apply_rotary_pos_emb_bshd", _ROPE, _rope.in_rows),
+    ("_apply_rotary_pos_emb_thd", _ROPE, _rope.packed),
+    ("TransformerLayer._forward_mlp", _LAYER, _layer.mlp_half),
+    ("MLP.forward", _MLP, _mlp.without_its_layer),
+    ("bias_dropout_add_fused_train", _DROPOUT, _residual.plain_addition),
 )
 
-LAYERS = Feature(
-    "layers",
-    swaps=True,
-    patches=(
-        *(Patch(*row, mode="watch", optional=True) for row in _IN_PAIRS),
-        *(Patch(*row, mode="watch", optional=True, apart=True) for row in _ALONE),
-        *without_te.PATCHES,
-    ),
-)
+PATCHES = tuple(Patch(*row, "watch", eager=True, optional=True, apart=True) for row in _TARGETS)

@@ -1,7 +1,5 @@
 """The `losses` feature: our cross-entropy behind Megatron's plain, native and TE losses."""
 
-from typing import Any
-
 from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
@@ -9,28 +7,6 @@ with deferred_imports(__name__):  # they import torch
     from . import entropy as _entropy
 
 _PACKAGE = ("megatron.core.tensor_parallel",)
-_SERVED = ("native", "te")
-
-
-def _needs_stock_arithmetic(**arguments: Any) -> str | None:
-    from .cross_entropy import needs_stock_arithmetic
-
-    return needs_stock_arithmetic(arguments["vocab_parallel_logits"])
-
-
-def _needs_te(logits: Any, labels: Any, tp_group: Any, **options: Any) -> str | None:
-    if options.get("return_argmax"):
-        return "Transformer Engine's loss finds MTP's guesses in the same pass"
-    if tp_group is None or labels.shape != logits.shape[:-1]:
-        return "the call has no tensor-parallel group, or labels of another shape"
-    return _needs_stock_arithmetic(vocab_parallel_logits=logits)
-
-
-def chose_another_loss(self: Any, **_: Any) -> str | None:
-    config = self.config
-    if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl not in _SERVED:
-        return f"the model's cross_entropy_fusion_impl is {config.cross_entropy_fusion_impl}"
-    return None
 
 
 # The losses watch every call, since a rank that has stepped aside may be the only one.
@@ -45,7 +21,7 @@ LOSSES = Feature(
             mode="watch",
             needs=("vocab_parallel_logits", "target"),
             knows=("label_smoothing", "tp_group"),
-            stock_when=_needs_stock_arithmetic,
+            stock_when=_cross_entropy.why_stock,
         ),
         Patch(
             "fused_vocab_parallel_cross_entropy",
@@ -56,7 +32,7 @@ LOSSES = Feature(
             _cross_entropy.fused,
             mode="watch",
             needs=("vocab_parallel_logits", "target", "tp_group"),
-            stock_when=_needs_stock_arithmetic,
+            stock_when=_cross_entropy.why_stock,
         ),
         Patch(
             "te_parallel_cross_entropy",
@@ -65,7 +41,7 @@ LOSSES = Feature(
             mode="watch",
             needs=("logits", "labels", "tp_group"),
             knows=("is_cg_capturable", "overwrite_input", "return_argmax"),
-            stock_when=_needs_te,
+            stock_when=_cross_entropy.why_te,
             optional=True,  # it is None without Transformer Engine
         ),
         Patch(
@@ -74,7 +50,7 @@ LOSSES = Feature(
             _cross_entropy.telling_the_loss_its_model,
             needs=("self", "labels", "logits"),
             knows=("return_argmax",),
-            stock_when=chose_another_loss,
+            stock_when=_cross_entropy.chose_another_loss,
         ),
         Patch("vocab_parallel_entropy", _PACKAGE, _entropy.alone, mode="add"),
         Patch(

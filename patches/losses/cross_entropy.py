@@ -1,28 +1,25 @@
 """Translates calls of Megatron's cross-entropy into ours."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..._engine import Record
-from ...kernels.loss.options import Options
-from ...ops._collectives import Group, shard_of
-from ...ops._device import lacks_kernels
+from ...ops._collectives import shard_of
 from ...ops.loss import exchanges
 from ...ops.loss.autograd import differentiable_loss
 from ...ops.loss.checks import check_tensors
 from .._megatron import bypass
+from .._megatron.loss import chose_another_loss as chose_another_loss
+from .._megatron.loss import needs_stock_arithmetic, options_of, tensor_parallel_group
 from .._megatron.taking_part import is_expected
 from . import stepping_aside, verifying
 from .logits import called_by_megatron, plan
 
-_BATCH_INVARIANCE = "megatron.core.transformer.custom_layers.batch_invariant_kernels"
 _CALLED = ("get_tensor_model_parallel_group",)  # by us too
 
 Loss = Callable[..., Tensor]
@@ -43,17 +40,6 @@ def telling_the_loss_its_model(original: Callable[..., Any], record: Record) -> 
     return compute_language_model_loss
 
 
-def needs_stock_arithmetic(logits: Tensor) -> str | None:
-    if not isinstance(logits, Tensor):  # our own check names the mistake
-        return None
-    if logits.dtype == torch.float64:
-        return "the logits are float64"
-    invariance = sys.modules.get(_BATCH_INVARIANCE)
-    if invariance is not None and invariance.is_batch_invariant_mode_enabled():
-        return "batch-invariant mode fixes the order of the sums"
-    return lacks_kernels(logits)
-
-
 def plain(stock: Loss, record: Record) -> Loss:
     return _replacement(stock, record, exchanges.PLAIN)
 
@@ -70,13 +56,13 @@ def transformer_engines(stock: Loss, record: Record) -> Loss:
 
 def _replacement(stock: Loss, record: Record, exchange: str) -> Loss:
     @torch.compiler.assume_constant_result
-    def why_stock() -> str | None:
+    def why_not_bypassed() -> str | None:
         """torch.compile asks this once, while it traces, and still runs our loss."""
         return bypass.why_not_body(stock, but=_CALLED)
 
     def vocab_parallel_loss(vocab_parallel_logits: Tensor, target: Tensor, **given: Any) -> Tensor:
         logits, (model, from_megatron) = vocab_parallel_logits, getattr(_caller, "model", _NO_MODEL)
-        if not record.takes(why_stock()):
+        if not record.takes(why_not_bypassed()):
             if not is_expected(record):
                 return stock(logits, target, **given)
             ranks = tensor_parallel_group(given.get("tp_group"))
@@ -98,7 +84,9 @@ def _replacement(stock: Loss, record: Record, exchange: str) -> Loss:
             logits, target, None, options, group, overwrite, with_copy, exchange=exchange
         )
         if stepping_aside.all_verify(record, tp_group, logits.device):
-            call = verifying.Call(record, functools.partial(stock, **given), options, tp_group)
+            call = verifying.Comparison(
+                record, functools.partial(stock, **given), options, tp_group
+            )
             verifying.compare(call, logits, target, loss)
         return loss
 
@@ -110,20 +98,13 @@ def _is_whole(logits: Tensor, model: Any) -> bool:
     return model is not None and logits.size(-1) == getattr(model, "vocab_size", None)
 
 
-def tensor_parallel_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    if given is not None:
-        return given
-    from megatron.core import parallel_state
-
-    return parallel_state.get_tensor_model_parallel_group()
+def why_stock(vocab_parallel_logits: Tensor, **_: Any) -> str | None:
+    return needs_stock_arithmetic(vocab_parallel_logits)
 
 
-def options_of(width: int, group: Group, label_smoothing: float = 0) -> tuple[Options, Group]:
-    if not 0 <= label_smoothing < 1:
-        raise ValueError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}.")
-    shard, shards = shard_of(group)
-    vocab_size = width * shards
-    # Megatron spreads the smoothing over the other labels only; torch includes the true one.
-    smoothing = label_smoothing * vocab_size / max(vocab_size - 1, 1) if label_smoothing else None
-    options = Options(vocab_size, width * shard, None, smoothing, None, None, None)
-    return options, None if shards == 1 else group
+def why_te(logits: Any, labels: Any, tp_group: Any, **options: Any) -> str | None:
+    if options.get("return_argmax"):
+        return "Transformer Engine's loss finds MTP's guesses in the same pass"
+    if tp_group is None or labels.shape != logits.shape[:-1]:
+        return "the call has no tensor-parallel group, or labels of another shape"
+    return needs_stock_arithmetic(logits)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import ops
 from ..._engine import Record
-from .cross_entropy import tensor_parallel_group
+from .._megatron.loss import tensor_parallel_group
 
 
 def alone(_: ModuleType, record: Record) -> Callable[..., Tensor]:

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._engine import feature_named
 from ...kernels.internals import active_modes
 from ...ops.loss.autograd import Overwrite, nobody_else_reads
 from .._megatron import bypass
-from . import LOSSES
+from .._megatron.loss import MTP, is_observed
 
-MTP = "megatron.core.transformer.multi_token_prediction"
-_OBSERVED = ("output_logits", "mtp_logits")
-_RECORD = LOSSES.record("LanguageModule.compute_language_model_loss")
+_RECORD = feature_named("losses").record("LanguageModule.compute_language_model_loss")
 
 
 def called_by_megatron() -> bool:
@@ -29,11 +28,6 @@ def called_by_megatron() -> bool:
     while (module := frame.f_globals.get("__name__", "")).startswith(("mega_adapt.", MTP)):
         frame = frame.f_back
     return module.startswith("megatron.core.")
-
-
-def is_observed() -> bool:
-    observation = sys.modules.get("megatron.core.tensor_observation")
-    return observation is not None and any(map(observation.is_observing_tensor, _OBSERVED))
 
 
 def _stay_with_megatron(model: Any, layers: list[torch.nn.Module]) -> bool:

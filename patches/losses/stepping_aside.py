@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import PatchError, Record, settings, verification
+from ..._engine import PatchError, Record
 from ...ops.loss import exchanges, rows
+from .._megatron import verify
 
 
 def stock_loss(
@@ -42,7 +43,7 @@ def all_verify(
     record: Record, group: dist.ProcessGroup, device: torch.device, is_ours: bool = True
 ) -> bool:
     """Whether to compare this call with stock's, which takes every rank of the group."""
-    if not (settings.current.verify and verification.is_due(record, group)):
+    if not verify.is_due(record, group):
         return False
     everywhere = torch.tensor(int(is_ours), device=device)
     if dist.get_world_size(group) > 1:

@@ -13,21 +13,22 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ..._engine import Record, verification
+from ..._engine import Record
 from ...kernels.loss.options import Options
-from ...ops._difference import PIECE, difference, tolerance
+from .._megatron import verify
+from .._megatron.difference import PIECE, difference, tolerance
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-class Call(NamedTuple):
+class Comparison(NamedTuple):
     record: Record
     stock: Loss
     options: Options
     group: dist.ProcessGroup  # the one that stock reduces over
 
 
-def compare(call: Call, logits: Tensor, target: Tensor, loss: Tensor) -> None:
+def compare(call: Comparison, logits: Tensor, target: Tensor, loss: Tensor) -> None:
     if not target.numel():
         return
     rows = logits.detach().clone(memory_format=torch.contiguous_format).view(-1, logits.size(-1))
@@ -44,7 +45,7 @@ def compare(call: Call, logits: Tensor, target: Tensor, loss: Tensor) -> None:
 
 
 def _compare(
-    call: Call, rows: Tensor, labels: Tensor, ours: Tensor, upstream: Tensor | None
+    call: Comparison, rows: Tensor, labels: Tensor, ours: Tensor, upstream: Tensor | None
 ) -> None:
     """`ours` holds the losses or, with `upstream`, the gradients."""
     what, allowed = "losses" if upstream is None else "gradients", tolerance(ours.dtype)
@@ -56,12 +57,17 @@ def _compare(
         if found > allowed and (faults := _stock_faults(call, *inputs)):
             found = _difference_from(_in_torch(call), call, ours[part], *inputs)
             for fault in faults if found <= allowed else ():
-                verification.corrected(call.record, fault)
-        verification.judge(call.record, what, found, allowed)
+                verify.corrected(call.record, fault)
+        verify.judge(call.record, what, found, allowed)
 
 
 def _difference_from(
-    reference: Loss, call: Call, ours: Tensor, rows: Tensor, labels: Tensor, upstream: Tensor | None
+    reference: Loss,
+    call: Comparison,
+    ours: Tensor,
+    rows: Tensor,
+    labels: Tensor,
+    upstream: Tensor | None,
 ) -> float:
     """The largest on any rank, so that all of them go on alike."""
     with torch.set_grad_enabled(upstream is not None):
@@ -76,12 +82,12 @@ def _difference_from(
         # The label's entry is p - 1, which cancels. The others count down to a uniform p.
         floor = torch.where(columns == labels[:, None], 0.1, 1 / call.options.vocab_size)
         found = difference(ours, gradient, floor * upstream.abs()[:, None])
-    if dist.get_world_size(call.group) > 1:
-        dist.all_reduce(found, dist.ReduceOp.MAX, call.group)
-    return found.item()
+    return verify.largest_in(call.group, found)
 
 
-def _stock_faults(call: Call, rows: Tensor, labels: Tensor, upstream: Tensor | None) -> list[str]:
+def _stock_faults(
+    call: Comparison, rows: Tensor, labels: Tensor, upstream: Tensor | None
+) -> list[str]:
     sharded = dist.get_world_size(call.group) > 1
     whole = rows.size(1) == call.options.vocab_size
     smoothed = call.options.smoothing is not None
@@ -105,7 +111,7 @@ def _underflows(rows: Tensor) -> bool:
     return bool(rows.float().softmax(-1).min() < torch.finfo(torch.float32).smallest_normal)
 
 
-def _in_torch(call: Call) -> Loss:
+def _in_torch(call: Comparison) -> Loss:
     def loss(logits: Tensor, labels: Tensor) -> Tensor:
         whole, labels = logits.squeeze(1).double(), labels.squeeze(1).long().clamp(min=-1)
         if whole.size(1) != call.options.vocab_size:

@@ -46,6 +46,7 @@ MOE = Feature(
             _router_gating.without_casts,
             mode="watch",
             needs=("inp", "weight", "bias", "router_dtype"),
+            eager=True,
             apart=True,
         ),
     ),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._engine import Record
-from ..grad_buckets import GRAD_BUCKETS
+from .._megatron.taking_part import buckets_start_in_order
 
 _OVERLAPS = "_mega_adapt_overlaps_grad_reduce"
 
@@ -25,8 +25,6 @@ def marking_overlap(original: Callable[..., None], record: Record) -> Callable[.
 
 
 def why_stock(layer: Any) -> str | None:
-    """From what the ranks agreed on at start-up: a later `aside` may be one rank's alone."""
-    is_ordered = GRAD_BUCKETS.on and (GRAD_BUCKETS.was_agreed or not GRAD_BUCKETS.aside)
-    if is_ordered or _OVERLAPS not in vars(layer):
+    if _OVERLAPS not in vars(layer) or buckets_start_in_order():
         return None
     return "with overlap_grad_reduce, the experts need the feature grad_buckets"

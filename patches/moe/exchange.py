@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...ops.moe.routing import from_dense
 from ...ops.moe.sorting import combine_rows, gather_rows, gather_weights, sort_by_expert
-from ..layers.serving import megatron
+from .._megatron.modes import megatron
 from .local_experts import LocalExperts
 
 _ROUTER_TYPES = {"fp32": torch.float32, "fp64": torch.float64}

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._engine import Record
-from ..layers.serving import is_traced, megatron
+from .._megatron.modes import is_traced, megatron
 from . import exchange, partial_graphs, stock_cases
 from .local_experts import LocalExperts
 from .router import route

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from typing import Any
 
 import torch
@@ -10,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._engine import Record
+from ...kernels.activation.options import Activation
 from ...kernels.internals import in_torch_func, is_under_torch_fsdp, own_parameters
 from ...ops._device import FLOAT_TYPES, lacks_kernels
-from ...ops.moe.experts import Activation, run_experts, why_no_tma
+from ...ops.moe.experts import run_experts, why_no_tma
 from .._megatron import bypass
-from ..layers.serving import megatron
+from .._megatron.modes import is_in_fp8_autocast, megatron
 from . import verifying
 
 _EXPERTS = ("SequentialMLP", "TEGroupedMLP")
@@ -115,8 +115,7 @@ def _why_not_now(hidden_states: Tensor) -> str | None:
         return "the tokens are not a plain tensor of float32, float16 or bfloat16"
     if torch.is_autocast_enabled(hidden_states.device.type) or in_torch_func():
         return "the call is inside torch.autocast or torch.func"
-    fp8 = sys.modules.get("transformer_engine.pytorch.fp8")
-    if fp8 and fp8.FP8GlobalStateManager.is_fp8_enabled():
+    if is_in_fp8_autocast():
         return "the call is inside Transformer Engine's fp8_autocast"
     return lacks_kernels(hidden_states)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from .._megatron import bypass
-from ..layers.serving import megatron
+from .._megatron.modes import megatron
 
 _RESUME = "_te_cuda_graph_resume"
 # With these, a replay lacks an input of the layer, or a schedule calls the layer's stages itself.

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import Record, settings
+from ..._engine import Record
 from ...kernels.moe.routing_options import Routing, Statistics
 from ...ops.moe.routing import choose_experts, from_dense
 from .._megatron.overrides import overriding
-from ..aux_losses.routers import note_routing
+from .._megatron.routing import listeners
 from . import router_cases, router_losses, router_verifying
 
 
@@ -48,14 +48,14 @@ def _routing(
     )
     bias = None if how.score == "softmax" else router.expert_bias
     padding = None if padding_mask is None else padding_mask.reshape(-1)
-    if settings.current.verify:
-        router_verifying.check(record, router, logits, bias, padding, how)
+    router_verifying.check(record, router, logits, bias, padding, how)
     decision = choose_experts(logits, bias, padding, how, wanted)
 
     weights = router_losses.attach(router, decision, logits.shape, padding, more)
     if decision.load is not None:
         router.local_tokens_per_expert.add_(decision.load.sum((0, 1)))
-    note_routing(router)
+    for listener in listeners:
+        listener(router)
     return weights, decision.chosen
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.moe.routing_options import MOST_EXPERTS
-from ...ops.layers.support import why_unsupported
+from ...ops._device import why_unsupported
 from .._megatron import bypass
+from .._megatron.modes import is_batch_invariant
 
 ROUTER, UTILS = (f"megatron.core.transformer.moe.{name}" for name in ("router", "moe_utils"))
 
@@ -111,11 +112,6 @@ def why_stock_for_call(router: Any, logits: Tensor, padding_mask: Tensor | None)
         return "this Megatron rounds scores to 16 bits; moe_router_dtype='fp32' avoids that"
     observed = vars(sys.modules[ROUTER]).get("is_observing_tensor")
     return "an observer reads its scores" if observed and observed("router_diagnostics") else None
-
-
-def is_batch_invariant() -> bool:
-    kernels = sys.modules.get("megatron.core.transformer.custom_layers.batch_invariant_kernels")
-    return kernels is not None and kernels.is_batch_invariant_mode_enabled()
 
 
 def _why_options(router: Any) -> str | None:

@@ -6,24 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import Record
-from ...ops.layers.support import why_unsupported
+from ..._engine import NotNeeded, Record
+from ...ops._device import why_unsupported
 from ...ops.moe.routing_logits import HAS_OUT_DTYPE, fp32_logits
-from .._megatron import bypass
-from ..layers import verifying
-from ..layers.serving import is_traced, serves
-from .router_cases import is_batch_invariant
+from .._megatron import bypass, verify
+from .._megatron.modes import is_batch_invariant
 
 
 def without_casts(original: Callable[..., Tensor], record: Record) -> Callable[..., Tensor]:
     def router_gating_linear(
         inp: Tensor, weight: Tensor, bias: Tensor | None, router_dtype: torch.dtype
     ) -> Tensor:
-        if is_traced(record) or not serves(
-            record, _why_stock(inp, weight, bias, router_dtype) or bypass.why_not_body(original)
+        if not record.takes(
+            _why_stock(inp, weight, bias, router_dtype) or bypass.why_not_body(original)
         ):
             return original(inp, weight, bias, router_dtype)
-        verifying.check(record, fp32_logits, _in_torch, (inp, weight, bias))
+        if verify.is_due(record):
+            verify.compare(record, fp32_logits, _in_torch, (inp, weight, bias))
         return fp32_logits(inp, weight, bias)
 
     return router_gating_linear
@@ -31,7 +30,7 @@ def without_casts(original: Callable[..., Tensor], record: Record) -> Callable[.
 
 def _why_stock(inp: Tensor, weight: Tensor, bias: Tensor | None, router_dtype: Any) -> str | None:
     if router_dtype != torch.float32 or not inp.dtype == weight.dtype == torch.bfloat16:
-        return "not needed: it is not an fp32 router in a bf16 model"
+        return NotNeeded("it is not an fp32 router in a bf16 model")
     if inp.dim() < 2:
         return "the input has one dimension"
     if is_batch_invariant():

@@ -1,15 +1,16 @@
 """The `verify` setting: the kernel and Megatron's unfused functions get a copy of the logits."""
 
+import functools
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._engine import Record, verification
+from ..._engine import Record
 from ...kernels.moe.routing_options import Routing, Statistics
-from ...ops._difference import norm_difference, tolerance
 from ...ops.moe.routing import choose_experts
+from .._megatron import verify
 from .router_cases import UTILS
 
 # Where two scores lie within a rounding of each other, a token may go either way.
@@ -25,27 +26,21 @@ def check(
     how: Routing,
 ) -> None:
     """It has no collective, and logs no loss."""
-    if not verification.is_due(record, router):
+    if not verify.is_due(record, router):
         return
-    # Saved tensors must reach no hook: a checkpoint counts them, and its second pass is not due.
-    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), unhooked:
-        leaf = logits.detach().flatten(0, 1).clone().requires_grad_()
-        padding = None if padding is None else padding.clone()
-        taken, *ours = _by_kernel(leaf, bias, padding, how)
-        routing_map, *stocks = _by_megatron(leaf, bias, padding, how)
-        same = (taken == routing_map).all(1, keepdim=True) | ~leaf.isfinite().all(1, keepdim=True)
-        rerouted = 1 - same.float().mean().item()
-        verification.judge(record, "chosen experts", rerouted, _REROUTED + 1 / len(leaf))
+    with torch.inference_mode(False):  # autograd saves no tensor that was made inside it
+        rows = logits.detach().flatten(0, 1).clone()
+        given = bias, None if padding is None else padding.clone(), how
+        same = _by_kernel(rows, *given)[0] == _by_megatron(rows, *given)[0]
+        same = same.all(1, keepdim=True) | ~rows.isfinite().all(1, keepdim=True)
+    verify.judge(record, "chosen experts", 1 - same.float().mean(), _REROUTED + 1 / len(rows))
 
-        draw = torch.Generator(leaf.device).manual_seed(0)  # training's generators stay as they are
-        pairs = [(ours[0] * same, stocks[0] * same), *zip(ours[1:], stocks[1:], strict=True)]
-        for what, pair in zip(("weights", "summed scores", "z-losses"), pairs, strict=True):
-            upstream = torch.empty_like(pair[0]).normal_(generator=draw)
-            gradients = [torch.autograd.grad(y, leaf, upstream, retain_graph=True)[0] for y in pair]
-            for name, (found, wanted) in ((what, pair), ("gradients", gradients)):
-                difference = norm_difference(found.float(), wanted.float()).item()
-                verification.judge(record, f"router's {name}", difference, tolerance(leaf.dtype))
+    def one_result(route: Any, place: int, logits: Tensor) -> Tensor:
+        return route(logits, *given)[place] * (same if place == 1 else 1)
+
+    for place, what in enumerate(("weights", "summed scores", "z-losses"), 1):
+        ours, stocks = (functools.partial(one_result, f, place) for f in (_by_kernel, _by_megatron))
+        verify.compare(record, ours, stocks, [rows], (f"router's {what}", "router's gradients"))
 
 
 def _by_kernel(logits: Tensor, bias: Any, padding: Any, how: Routing) -> tuple[Tensor, ...]:

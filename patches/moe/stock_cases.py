@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from .._megatron import bypass
-from ..layers.serving import megatron
+from .._megatron.modes import megatron
 from . import bucket_order, partial_graphs, router_cases
 
 _DISPATCHERS = ("MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher")

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..._engine import Record, settings
-from ...ops.moe.experts import Activation, run_experts
-from ..layers import verifying
+from ..._engine import Record
+from ...kernels.activation.options import Activation
+from ...ops.moe.experts import run_experts
+from .._megatron import verify
 
 _SAMPLED = 4  # experts whose weights' gradients are compared, as all would take much memory
 
@@ -25,7 +26,7 @@ def check(
     rows: int | None,
 ) -> None:
     """`function` is the config's own activation. Nothing here involves another rank."""
-    if not settings.current.verify:
+    if not verify.is_due(record):
         return
     count = len(first)
     sampled = sorted({index * (count - 1) // (_SAMPLED - 1) for index in range(_SAMPLED)})
@@ -53,7 +54,7 @@ def check(
         return output.to(tokens.dtype)
 
     tensors = tokens, weights, *(matrices[place] for place in places)
-    verifying.check(record, ours, in_a_loop, tensors)
+    verify.compare(record, ours, in_a_loop, tensors)
 
 
 def _activate(x: Tensor, function: Callable[[Tensor], Tensor], options: Activation) -> Tensor:

@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import Record, verification
-from ..._engine.process import PROCESS
+from ..._engine import Record
+from ..._engine.stock import STOCK
+from .._megatron import verify
 from .._megatron.overrides import overriding
 from . import adams, resuming, stock_cases, verifying
 from .member import Member
@@ -38,7 +39,7 @@ def fused(original: Callable[..., Result], record: Record) -> Callable[..., Resu
         members = [] if reason else [Member(optimizer) for optimizer in optimizers]
         for group in set().union(*(member.plan.norms_apart for member in members)):
             reason = f"the {group} parameters are clipped by a norm of their own"
-        with contextlib.nullcontext() if PROCESS.stock_blocks else _repaired(optimizers):
+        with contextlib.nullcontext() if STOCK.blocks else _repaired(optimizers):
             if record.takes(reason):
                 with _Step(self, members, record).standing_in(namespace):
                     updated, norm, zeros = original(self)
@@ -96,7 +97,7 @@ class _Step:
     def _update(self) -> bool:
         norm = self._clipped_by
         with contextlib.ExitStack() as stack:
-            if verification.is_due(self._record, self._top):
+            if verify.is_due(self._record, self._top):
                 compared = verifying.compared(self._members, norm, self._stock_clip, self._record)
                 stack.enter_context(compared)
             for member in self._members:

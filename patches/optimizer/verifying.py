@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import Record, verification
-from ...ops._difference import difference, sum_difference, tolerance
+from ..._engine import Record
+from .._megatron import verify
+from .._megatron.difference import difference, sum_difference, tolerance
 from .._megatron.overrides import overriding
 from .member import Member
 from .plan import Shard, grads_for_norm
 
-_SAMPLE = (
-    4096  # elements of each parameter, at least. They are evenly spread, and end with its last.
-)
+_SAMPLE = 4096  # elements of each parameter at least, evenly spread, that end with its last
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -27,8 +26,7 @@ def compared(members: Sequence[Member], norm: float, clip: Any, record: Record) 
         member.set_grads()
         squares = sum(each.norm().double().square() for each in grads_for_norm(member.optimizer))
         ours, stocks = (torch.tensor(float(each)).sqrt() for each in (member.squares, squares))
-        gap = difference(ours, stocks, 0.0).item()
-        verification.judge(record, "norms", gap, tolerance(torch.float32))
+        verify.judge(record, "norms", difference(ours, stocks, 0.0), tolerance(torch.float32))
     fused = [member for member in members if member.plan.shards and not member.reason]
     before = [[_sample(shard.parameter) for shard in member.plan.shards] for member in fused]
     expected = [_stocks_update(member, norm, clip) for member in fused]
@@ -68,14 +66,11 @@ def _compare(shard: Shard, adam: Any, old: Tensor, new: dict[str, Tensor], recor
     beta2 = adam.param_groups[shard.group]["betas"][1]
     limit = tolerance(torch.float32) + 2**-25 / (1 - beta2)
     for name in _MOMENTS:
-        verification.judge(
-            record, "moments", sum_difference(_sample(state[name]), new[name]), limit
-        )
+        verify.judge(record, "moments", sum_difference(_sample(state[name]), new[name]), limit)
     # A step is small beside its parameter, whose own rounding then counts too.
     update = new["parameter"] - old
     floor = update.nan_to_num(0, 0, 0).abs().max() + 0.01 * old.abs()
-    verification.judge(record, "updates", difference(ours - old, update, floor).item(), limit)
+    verify.judge(record, "updates", difference(ours - old, update, floor), limit)
     if (weight := shard.weight()) is not None:
         rounded = _sample(weight.view(-1)[shard.start_in_bucket :][: shard.parameter.numel()])
-        gap = difference(rounded, ours, 0.0).item()
-        verification.judge(record, "weights", gap, tolerance(weight.dtype))
+        verify.judge(record, "weights", difference(rounded, ours, 0.0), tolerance(weight.dtype))

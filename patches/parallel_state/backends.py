@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..cpu import CPU
+from ..._engine import feature_named
 
 _FOR_PIPELINES = ("nccl", "ucc")  # all that Megatron takes
 
@@ -62,7 +62,7 @@ def make_mpi_group() -> None:
 
 
 def _in_effect(backend: str) -> str:
-    on_cpu = CPU.is_set_up
+    on_cpu = feature_named("cpu").is_set_up
     return "gloo" if on_cpu and backend == "nccl" else backend
 
 

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine import Record
+from ..._engine import Record, feature_named
 from ...planner.reading import read_noop_layers
-from . import PIPELINE_LAYERS, stored
+from . import stored
 from .sizes import shape_of_config
 from .translation import NOOP, checked_split, drop_left_over_split, hybrid_refusal, layout_of, take
 
-_POST_INIT = PIPELINE_LAYERS.record("TransformerConfig.__post_init__")
+_POST_INIT = feature_named("pipeline_layers").record("TransformerConfig.__post_init__")
 
 
 def translating(original: Callable[..., None], record: Record) -> Callable[..., None]:

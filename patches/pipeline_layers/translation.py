@@ -5,10 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine import Record
+from ..._engine import Record, feature_named
 from ...planner import balance, costs, reading, splits
 from ...planner.splits import Split
-from . import PIPELINE_LAYERS
 
 SPLIT, NOOP = "pipeline_num_transformer_layers", "noop_layers"
 
@@ -38,7 +37,7 @@ def drop_left_over_split(options: Any) -> None:
     if not translated or options.pipeline_model_parallel_layout is not None:
         return
     if options.pipeline_model_parallel_size == 1:
-        note = PIPELINE_LAYERS.record("TransformerConfig.__post_init__").note
+        note = feature_named("pipeline_layers").record("TransformerConfig.__post_init__").note
         note(f"the split {split} was dropped, as the pipeline now has one stage")
         setattr(options, SPLIT, None)
 

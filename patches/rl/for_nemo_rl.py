@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._engine import Record
 from ...ops._collectives import Group, shard_of
 from ...ops.rl import policy
-from .serving import Call
+from .serving import Choice
 
 Function = Callable[..., Any]
 
@@ -36,7 +36,7 @@ def _log_probs(original: Function, record: Record, group_at: int) -> Function:
         reason = _subclassed(cls, record)
         if record.enabled and not reason:
             reason = _uneven_shards(logits, start, end, group)
-        return Call(record, group, stock, ours, reason).on_logits(logits, target)
+        return Choice(record, group, stock, ours, reason).on_logits(logits, target)
 
     return apply
 
@@ -54,7 +54,7 @@ def negative_entropy(original: Function, record: Record) -> Function:
         reason = _subclassed(cls, record)
         if record.enabled and not reason:
             reason = _uneven_shards(logits, None, None, group)
-        return Call(record, group, stock, ours, reason).on_logits(logits)
+        return Choice(record, group, stock, ours, reason).on_logits(logits)
 
     return apply
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._engine import Record
 from ...ops._collectives import Group
 from ...ops.rl import policy
-from .serving import Call
+from .serving import Choice
 
 
 def log_probs_and_entropy(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -34,6 +34,6 @@ def log_probs_and_entropy(original: Callable[..., Any], record: Record) -> Calla
             return log_probs.unsqueeze(-1), entropy if with_entropy else None
 
         reason = None if log_prob_keep_mask is None else "the call replays a top-p mask"
-        return Call(record, group, stock, ours, reason).on_logits(logits, tokens)
+        return Choice(record, group, stock, ours, reason).on_logits(logits, tokens)
 
     return calculate_log_probs_and_entropy

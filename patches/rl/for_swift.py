@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops.rl import policy
-from ..losses.cross_entropy import tensor_parallel_group
-from .serving import Call, entropy_type
+from .._megatron.loss import tensor_parallel_group
+from .serving import Choice, entropy_type
 
 
 def log_probs_and_entropy(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -24,6 +24,6 @@ def log_probs_and_entropy(original: Callable[..., Any], record: Record) -> Calla
             log_probs, entropy = policy.from_logits(logits, labels, group)
             return log_probs, entropy.to(entropy_type(logits)) if compute_entropy else None
 
-        return Call(record, group, stock, ours).on_logits(logits, labels)
+        return Choice(record, group, stock, ours).on_logits(logits, labels)
 
     return compute_logps_and_entropy_from_logits

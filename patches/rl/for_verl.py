@@ -13,8 +13,8 @@ from ..._engine import Record
 from ...ops._collectives import Group, shard_of
 from ...ops.head.linear import product_type
 from ...ops.rl import policy
-from ..losses.cross_entropy import tensor_parallel_group
-from .serving import Call, entropy_type
+from .._megatron.loss import tensor_parallel_group
+from .serving import Choice, entropy_type
 
 Function = Callable[..., Any]
 
@@ -34,7 +34,7 @@ def log_probs(original: Function, record: Record) -> Function:
             with_copy = trained and logits.dtype != torch.float32
             return policy.from_logits(logits, labels, group, with_copy=with_copy)[0]
 
-        return Call(record, group, original, ours).on_logits(logits, labels)
+        return Choice(record, group, original, ours).on_logits(logits, labels)
 
     return vocab_parallel_log_probs_from_logits
 
@@ -46,7 +46,7 @@ def entropy(original: Function, record: Record) -> Function:
         def ours(logits: Tensor) -> Tensor:
             return policy.entropy_from_logits(logits, group).to(entropy_type(logits))
 
-        return Call(record, group, original, ours).on_logits(vocab_parallel_logits)
+        return Choice(record, group, original, ours).on_logits(vocab_parallel_logits)
 
     return vocab_parallel_entropy
 
@@ -58,7 +58,7 @@ def chunked_entropy(original: Function, record: Record) -> Function:
         group = tensor_parallel_group(None)
         stock = functools.partial(original, chunk_size=chunk_size)
         ours = functools.partial(policy.entropy_from_logits, group=group)  # it needs no chunks
-        return Call(record, group, stock, ours).on_logits(vocab_parallel_logits)
+        return Choice(record, group, stock, ours).on_logits(vocab_parallel_logits)
 
     return vocab_parallel_entropy_with_chunking
 
@@ -83,7 +83,7 @@ def logits_processor(original: Function, record: Record) -> Function:
         others = "calculate_sum_pi_squared", "distillation_use_topk", "distillation_only"
         reason = next((f"the batch sets {name}" for name in others if options[name]), None)
         stock = functools.partial(original, self, **options)
-        return Call(record, group, stock, ours, reason).on_logits(logits, label, temperature)
+        return Choice(record, group, stock, ours, reason).on_logits(logits, label, temperature)
 
     return _lm_head_logits_processor
 
@@ -110,7 +110,7 @@ def fused_head(original: Function, record: Record) -> Function:
         if str(reduction).lower() != "none":
             reason = f"the reduction is {reduction}"
         rounding = _TF32_EPSILON if getattr(hidden, "dtype", None) == torch.float32 else 0.0
-        call = Call(record, dist_process_group, stock, ours, reason, rounding)
+        call = Choice(record, dist_process_group, stock, ours, reason, rounding)
         return call.on_hidden(hidden, weight, labels)
 
     return linear_cross_entropy
@@ -144,7 +144,9 @@ def chunked_head(original: Function, record: Record) -> Function:
         if (backend := getattr(self, "impl_backend", "torch")) != "torch":
             reason = f"the backend is {backend}"
         stock = functools.partial(original, self, temperature=temperature)
-        call = Call(record, None, stock, ours, reason, torch.finfo(product_type(hidden_states)).eps)
+        call = Choice(
+            record, None, stock, ours, reason, torch.finfo(product_type(hidden_states)).eps
+        )
         return call.on_hidden(hidden_states, vocab_weights, input_ids)
 
     return forward

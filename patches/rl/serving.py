@@ -3,34 +3,24 @@
 Our collectives are not the framework's, so the ranks of a group tell each other what they choose.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._engine import Record, settings, verification
-from ...ops._collectives import Group, shard_of
+from ...ops._collectives import shard_of
 from ...ops._device import FLOAT_TYPES
 from ...ops._packed import gather_texts
 from ...ops.head.linear import product_type
-from .._megatron import bypass
+from .._megatron import bypass, verify
+from .._megatron.loss import needs_stock_arithmetic
 from .._megatron.taking_part import is_expected
-from ..losses.cross_entropy import needs_stock_arithmetic
 from . import verifying
 
 _PLAIN_TENSORS = Tensor, torch.nn.Parameter
 
 
-class Call(NamedTuple):
-    record: Record
-    group: Group
-    # Both take the call's tensors, and return what the framework's function returns.
-    stock: Callable[..., Any]
-    ours: Callable[..., Any]
-    reason: str | None = None  # why the framework's other arguments need its own code
-    rounding: float = 0.0  # the epsilon to which stock's own product rounds its logits
-
+class Choice(verifying.Rivals):
     def on_logits(self, logits: Tensor, *per_token: Tensor) -> Any:
         """`per_token` are the labels and then the temperatures, as far as there are any."""
         reason = self.reason or _unusual(logits, *per_token) or _misshapen(logits, *per_token)
@@ -46,7 +36,7 @@ class Call(NamedTuple):
         if not self.record.takes(self._agreed(reason or bypass.why_not_helpers(self.record))):
             return self.stock(*inputs, *per_token)
         # Each rank of the group makes this call, and so counts it.
-        if settings.current.verify and verification.is_due(self.record, self.group or self.record):
+        if verify.is_due(self.record, self.group):
             return verifying.compared(self, inputs, per_token)
         return self.ours(*inputs, *per_token)
 

@@ -6,21 +6,17 @@ pieces, and a difference is reduced over the group before it can stop one of the
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ..._engine import verification
-from ..._engine.process import stock as in_stock
-from ...ops._collectives import shard_of
-from ...ops._difference import PIECE, difference, tolerance
-
-if TYPE_CHECKING:
-    from .serving import Call
+from ..._engine import Record
+from ..._engine.stock import stock as in_stock
+from ...ops._collectives import Group, shard_of
+from .._megatron import verify
+from .._megatron.difference import PIECE, difference, norm_difference, tolerance
 
 # The frameworks' entropy subtracts two sums of the logits' size, so it is this far off in fp32.
 _CANCELLATION = 1e-3
@@ -28,7 +24,17 @@ _CANCELLATION = 1e-3
 _LOGIT_ROUNDINGS = 8
 
 
-def compared(call: "Call", inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> Any:
+class Rivals(NamedTuple):
+    record: Record
+    group: Group
+    # Both take the call's tensors, and return what the framework's function returns.
+    stock: Callable[..., Any]
+    ours: Callable[..., Any]
+    reason: str | None = None  # why the framework's other arguments need its own code
+    rounding: float = 0.0  # the epsilon to which stock's own product rounds its logits
+
+
+def compared(call: Rivals, inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> Any:
     """Makes the call. `inputs` are the logits, or the hidden states and the weight."""
     comparison = _Comparison(call, inputs, per_token)
     results = call.ours(*inputs, *per_token)
@@ -52,7 +58,7 @@ def _tensors_in(results: Any) -> list[Tensor]:
 
 
 class _Comparison:
-    def __init__(self, call: "Call", inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> None:
+    def __init__(self, call: Rivals, inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> None:
         self._call, self._is_head = call, len(inputs) > 1
         self._inputs = [each.detach().clone() for each in inputs]
         self._per_token = [each.clone() for each in per_token]
@@ -89,7 +95,9 @@ class _Comparison:
             # Where the policy is sure, the gradient of its logits is a difference that cancels.
             floor = 0 if self._is_head else 0.1 * sum(each.norm() for each in given.values())
             for found, true in zip(ours, stock, strict=True):
-                self._judge("gradients", _norm_difference(found, true, floor), found.dtype)
+                # Stock's is not finite where a loss scale overflowed, or it met a masked logit.
+                gap = norm_difference(found, true, floor).where(true.isfinite().all(), 0)
+                self._judge("gradients", gap, found.dtype)
 
     def _pieces(self) -> Iterator[Callable[[Tensor], Tensor]]:
         """Functions that each cut the same positions out of any tensor with a value per token."""
@@ -127,14 +135,5 @@ class _Comparison:
         return tensor.where(piece(self._counted).reshape(tensor.shape), 0).contiguous()
 
     def _judge(self, what: str, found: Tensor, dtype: torch.dtype) -> None:
-        if shard_of(self._call.group)[1] > 1:
-            dist.all_reduce(found, dist.ReduceOp.MAX, self._call.group)
         allowed = _CANCELLATION + max(tolerance(dtype), _LOGIT_ROUNDINGS * self._call.rounding)
-        verification.judge(self._call.record, what, found.item(), allowed)
-
-
-def _norm_difference(ours: Tensor, stock: Tensor, floor: Tensor | float) -> Tensor:
-    if not stock.isfinite().all():  # a loss scale overflowed, or stock met a masked logit
-        return stock.new_zeros((), dtype=torch.float32)
-    gap, size = (ours.float() - stock.float()).norm(), stock.float().norm() + floor
-    return (gap / size.clamp(min=1e-30)).nan_to_num(math.inf, math.inf)
+        verify.judge(self._call.record, what, found, allowed, self._call.group)

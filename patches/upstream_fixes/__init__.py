@@ -14,6 +14,7 @@ with deferred_imports(__name__):  # they import torch
     from . import frozen_checkpoints as _frozen_checkpoints
     from . import frozen_linear as _frozen_linear
     from . import latent_attention as _latent_attention
+    from . import linear_second_derivative as _linear
     from . import mtp_positions as _mtp_positions
     from . import packed_rotary as _packed_rotary
     from . import per_token_aux_losses as _aux_losses
@@ -72,6 +73,7 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("TritonSwiGLUFunction.backward", _SWIGLU, _swiglu.refusing_a_graph),
     ("TritonWeightedSwiGLUFunction.backward", _SWIGLU, _swiglu.refusing_a_graph),
     (f"{_GEMM}.forward", _LINEAR, _strided_input.made_contiguous),
+    (f"{_GEMM}.backward", _LINEAR, _linear.refusing_a_graph),
     ("LinearWithFrozenWeight.forward", _LINEAR, _frozen_linear.as_one_gemm),
     ("LinearWithFrozenWeight.backward", _LINEAR, _frozen_linear.with_the_bias_gradient),
 )

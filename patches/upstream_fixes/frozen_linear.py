@@ -8,9 +8,11 @@ fails that test, and then each token gets a matrix-vector product of its own.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._engine import Record
+from ...ops.linear.main_grad import refuse_a_second_derivative
 
 
 def as_one_gemm(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -26,6 +28,8 @@ def with_the_bias_gradient(original: Callable[..., Any], record: Record) -> Call
     multiply = as_one_gemm(original, record)
 
     def backward(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled() and record.takes():
+            refuse_a_second_derivative(False, ctx.allreduce_dgrad)
         of_input, of_weight, of_bias, *rest = multiply(ctx, gradient)
         if ctx.needs_input_grad[2] and of_bias is None and record.takes():
             of_bias = gradient.reshape(-1, gradient.size(-1)).sum(0)

@@ -1,7 +1,7 @@
 import torch
+from mega_adapt.kernels.activation.options import Activation
 from mega_adapt.kernels.internals import triton_is_known
 from mega_adapt.kernels.moe import hopper, in_triton
-from mega_adapt.kernels.moe.options import Activation
 from mega_adapt.kernels.moe.table import located
 
 

@@ -1,5 +1,5 @@
 import torch
-from mega_adapt.kernels.grads import in_triton
+from mega_adapt.kernels.buckets import in_triton
 
 
 def launch():

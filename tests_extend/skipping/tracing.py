@@ -16,7 +16,7 @@ _OTHERS = {
     "torch.optim.adam": {"step"},
     "transformer_engine.pytorch.optimizers.fused_adam": {"step"},
     "transformer_engine.pytorch.module.grouped_linear": {"forward", "_get_weight_tensors"},
-    "mega_adapt.patches.layers.without_te.grouped_linears": {"forward", "_get_weight_tensors"},
+    "mega_adapt.patches.te_compat.grouped_linears": {"forward", "_get_weight_tensors"},
 }
 
 

@@ -1,4 +1,8 @@
-"""What was released keeps working. Add to these lists, and never change or remove an entry."""
+"""A program that follows the release's manual keeps working. These are the names that it shows.
+
+Change an entry only where users gain, with the upgrade step in CHANGELOG.md. Names that the manual
+does not show may change freely.
+"""
 
 import inspect
 

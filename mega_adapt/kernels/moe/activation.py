@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..activation.in_triton import value_and_slope
+from ..activation.options import Activation
 from ..launch import Launcher
-from ..layers.activation import value_and_slope
-from .options import Activation, Sorting
+from .options import Sorting
 from .tiling import pieces_of, wrapped
 
 _ROWS, _COLUMNS = 4, 256

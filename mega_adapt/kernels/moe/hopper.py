@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..activation.options import Activation
 from ..internals import triton_is_known
 from ..launch import Launcher, Tensors
 from ..persistent import programs
 from .activation import store_activated
-from .options import TILE_ROWS, Activation, Sorting
+from .options import TILE_ROWS, Sorting
 from .table import UNIT, Table
 from .tiling import indirect, is_hopper, pieces_of, tile_of, token_of, wrapped
 

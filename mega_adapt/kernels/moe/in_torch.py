@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .options import Activation, Sorting
+from ..activation.options import Activation
+from .options import Sorting
 from .routing_in_torch import choose_experts, choose_experts_backward  # noqa: F401
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {

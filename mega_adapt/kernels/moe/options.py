@@ -1,19 +1,10 @@
 """What the experts' kernels and their torch twins are told, besides their tensors."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 TILE_ROWS = 128  # the sorted rows that one program multiplies, all of one expert
-
-
-class Activation(NamedTuple):
-    """f(a), or if gated f(min(a, clamp)) * (clip(b, -clamp, clamp) + offset) for a row [a, b]."""
-
-    function: Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu"]
-    gated: bool
-    clamp: float | None = None
-    offset: float = 0.0
 
 
 class Sorting(NamedTuple):

@@ -13,9 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..activation.options import Activation
 from . import hopper
 from .activation import lanes_of, store_activated
-from .options import TILE_ROWS, Activation, Sorting
+from .options import TILE_ROWS, Sorting
 from .table import located
 from .tiling import tile_of, tiled, token_of, wrapped
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._device import HAS_TRITON, kernels_for
-from ..grads.products import add_weight_gradient
+from ..linear.wgrad import add_weight_gradient
 from ..loss import rows as loss
 from .chunks import ALL, even_size
 from .projection import Head, Keep, Projection, Rows, select

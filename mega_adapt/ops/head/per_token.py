@@ -14,12 +14,19 @@ from torch.compiler import is_compiling
 from ...kernels.internals import graph_is_retained
 from ...kernels.loss.options import is_ignored
 from .._library import step
-from ..grads.main_grad import main_grad_of, stand_in_gradient
 from ..loss import rows as loss
 from ..loss.checks import refuse_second_derivative
 from .chunks import slices, wanted_first
 from .fused import projection_for
-from .projection import Head, Keep, Rows, select, summed_over_shards
+from .projection import (
+    Head,
+    Keep,
+    Rows,
+    heads_main_grad,
+    heads_placeholder,
+    select,
+    summed_over_shards,
+)
 
 
 def _what_to_keep(tokens: int, head: Head, compiled: bool) -> Keep:
@@ -103,7 +110,7 @@ def _backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     labels = cast(Tensor, per_token[0])
     projection = projection_for(hidden, weight, len(labels), head)
-    main_grad = main_grad_of(weight, head.accumulation_fusion) if head.of_weight else None
+    main_grad = heads_main_grad(weight, head.accumulation_fusion) if head.of_weight else None
     if main_grad is not None and main_grad.dtype == torch.float32:
         projection.of_weight = main_grad
     if reusable := kept is not None and not compiled and not graph_is_retained():
@@ -137,7 +144,7 @@ def _backward(
         return of_hidden, None if of_weight is None else of_weight.to(weight.dtype)
     if of_weight is not main_grad:
         main_grad.add_(of_weight)
-    return of_hidden, stand_in_gradient(weight, compiled)
+    return of_hidden, heads_placeholder(weight, compiled)
 
 
 class PerToken(torch.autograd.Function):

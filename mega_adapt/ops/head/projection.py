@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...kernels.internals import backward_reaches_every_leaf
 from ...kernels.loss.options import Options
-from .._collectives import Group, all_gather, reduce_scatter
-from ..grads.products import add_weight_gradient, weight_gradient
+from .._collectives import Group, gather_tokens, scatter_tokens
+from ..linear.main_grad import main_grad_of, placeholders
+from ..linear.wgrad import add_weight_gradient, weight_gradient
 from ..loss import rows as loss
 from .chunks import ALL
 
@@ -54,9 +56,7 @@ class Projection:
     def __init__(self, hidden: Tensor, weight: Tensor, head: Head) -> None:
         hidden = hidden.to(head.dtype)
         if head.group is not None and head.sequence_parallel:
-            mine = hidden.contiguous()
-            hidden = mine.new_empty((len(mine) * dist.get_world_size(head.group), *mine.shape[1:]))
-            all_gather(hidden, mine, head.group)
+            hidden, _ = gather_tokens(hidden, head.group)
         self.hidden, self.weight = hidden.reshape(-1, hidden.size(-1)), weight.to(head.dtype)
         self.head = head
         self.of_hidden: Tensor | None = None
@@ -142,11 +142,17 @@ class Projection:
 def summed_over_shards(gradient: Tensor, head: Head) -> Tensor:
     """Each shard of the vocabulary gives a part of the hidden states' gradient."""
     if head.group is not None and head.sequence_parallel:
-        mine = gradient.new_empty(
-            len(gradient) // dist.get_world_size(head.group), gradient.size(1)
-        )
-        reduce_scatter(mine, gradient, head.group)
-        return mine
+        return scatter_tokens(gradient, head.group)[0]
     if head.group is not None and head.sums_shards:
         dist.all_reduce(gradient, group=head.group)
     return gradient
+
+
+def heads_main_grad(weight: Tensor, fusion: bool) -> Tensor | None:
+    """No layer's CUDA graph holds a head, so `autograd.grad` always gets the true gradient."""
+    return main_grad_of(weight, fusion) if backward_reaches_every_leaf() else None
+
+
+def heads_placeholder(weight: Tensor, compiled: bool = False) -> Tensor | None:
+    """Zeros, since DDP must still add what a tied embedding sends. A graph needs them whole."""
+    return weight.new_zeros(weight.shape) if compiled else placeholders([weight], fusion=False)[0]

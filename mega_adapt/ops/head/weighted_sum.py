@@ -8,12 +8,11 @@ from torch.compiler import is_compiling
 
 from .._collectives import shard_of
 from .._library import step
-from ..grads.main_grad import main_grad_of, stand_in_gradient
 from ..loss import rows as loss
 from ..loss.checks import refuse_second_derivative
 from .chunks import even_size, wanted_first
 from .fused import projection_for
-from .projection import Head, select, summed_over_shards
+from .projection import Head, heads_main_grad, heads_placeholder, select, summed_over_shards
 
 
 def _fake_forward(hidden: Tensor, weight: Tensor, _: Tensor, shares: Tensor, head: Head) -> Any:
@@ -59,10 +58,10 @@ def _backward(
         of_hidden = summed_over_shards(scaled, head)
     if of_weight is None:
         return of_hidden, None
-    if (main_grad := main_grad_of(weight, head.accumulation_fusion)) is None:
+    if (main_grad := heads_main_grad(weight, head.accumulation_fusion)) is None:
         return of_hidden, torch.mul(of_weight, scale, out=weight.new_empty(weight.shape))
     main_grad.addcmul_(of_weight, scale)
-    return of_hidden, stand_in_gradient(weight, compiled)
+    return of_hidden, heads_placeholder(weight, compiled)
 
 
 class WeightedSum(torch.autograd.Function):

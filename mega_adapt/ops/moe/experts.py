@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.activation.options import Activation
 from ...kernels.internals import assert_on_device, bare_apply, triton_is_known
 from ...kernels.moe import in_torch
-from ...kernels.moe.options import Activation, Sorting
+from ...kernels.moe.options import Sorting
 from .._device import FLOAT_TYPES, kernels_for
 from .._second_order import differentiable_gradients
+from ..linear.main_grad import refuse_a_second_derivative
 from .sorting import sort_by_expert
-from .weight_gradients import deliver
-
-__all__ = ["Activation", "run_experts", "why_no_tma"]
+from .wgrad import deliver
 
 
 @torch.compiler.disable  # it reads addresses, and writes to main_grad
@@ -182,11 +182,7 @@ _apply = bare_apply(_Experts)
 
 
 def _with_a_graph(ctx: Any, inputs: tuple[Any, ...], upstream: Tensor) -> list[Tensor | None]:
-    if ctx.fusion and any(hasattr(each, "main_grad") for each in ctx.parameters):
-        raise RuntimeError(
-            "With gradient_accumulation_fusion, Megatron's DDP drops the weights' gradients that "
-            "a second derivative gives. Turn the fusion off to use create_graph=True."
-        )
+    refuse_a_second_derivative(ctx.fusion and any(hasattr(w, "main_grad") for w in ctx.parameters))
     sorting, activation = ctx.sorting, ctx.activation
 
     def in_a_loop(tokens: Tensor, weights: Tensor, biases: Any, *matrices: Tensor) -> Tensor:

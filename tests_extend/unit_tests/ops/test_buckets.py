@@ -5,8 +5,9 @@ import random
 
 import pytest
 import torch
-from mega_adapt.kernels.grads import in_triton
-from mega_adapt.ops.grads import buckets, products
+from mega_adapt.kernels.buckets import in_triton
+from mega_adapt.ops import buckets
+from mega_adapt.ops.linear import wgrad as products
 
 from tests_extend.buckets import assert_sum, bucket_kernel_calls, random_gradient
 from tests_extend.machine import DEVICE, ON_GPU

@@ -5,10 +5,11 @@ import random
 
 import pytest
 import torch
+from mega_adapt.kernels.activation.options import Activation
 from mega_adapt.kernels.internals import triton_is_known
 from mega_adapt.kernels.moe import hopper, tiling
 from mega_adapt.ops.moe import experts as operation
-from mega_adapt.ops.moe.experts import Activation, run_experts
+from mega_adapt.ops.moe.experts import run_experts
 from mega_adapt.ops.moe.sorting import combine_rows, gather_rows, gather_weights, sort_by_expert
 from torch.utils.checkpoint import checkpoint
 

@@ -11,10 +11,10 @@ import triton
 from mega_adapt import ops
 from mega_adapt.kernels.head import backward, in_triton
 from mega_adapt.kernels.loss.options import PEAK, PICKED, Options
-from mega_adapt.ops.grads.products import add_weight_gradient
 from mega_adapt.ops.head import fused
 from mega_adapt.ops.head.linear import head_for
 from mega_adapt.ops.head.per_token import PerToken
+from mega_adapt.ops.linear.wgrad import add_weight_gradient
 from mega_adapt.ops.rl.policy import from_hidden
 from packaging.version import Version
 

@@ -5,15 +5,16 @@ import random
 
 import pytest
 import torch
-from mega_adapt.kernels.layers import in_torch, in_triton
-from mega_adapt.kernels.layers.options import Activation, HeadNorms, Norm, Rotation
-from mega_adapt.ops.layers import rotary
-from mega_adapt.ops.layers.activation import activate
-from mega_adapt.ops.layers.norm import norm, through_its_norm
+from mega_adapt.kernels.activation.options import Activation
+from mega_adapt.kernels.norm.options import Norm
+from mega_adapt.kernels.rope.options import HeadNorms, Rotation
+from mega_adapt.ops import rope as rotary
+from mega_adapt.ops.activation import activate
+from mega_adapt.ops.norm import norm, norm_and_residual
 from torch.nn import functional
 
+from tests_extend.layers import kernel_calls
 from tests_extend.machine import DEVICE, ON_GPU
-from tests_extend.reference import counting
 
 # The interpreter rounds to bf16 by cutting off, which doubles the error.
 ROUNDING = {torch.float32: 2e-6, torch.float16: 2**-11, torch.bfloat16: 2 ** (-7 - ON_GPU)}
@@ -36,16 +37,12 @@ def seeded():
     torch.manual_seed(0)
 
 
-def calls_of(kernels):
-    return counting({"torch": in_torch, "triton": in_triton}[kernels], in_triton.__all__)
-
-
 def compare(kernels, ours, reference, inputs, layout="contiguous"):
     """Every result and gradient is the reference's, rounded once."""
     lay = LAYOUTS[layout]
     leaves = [lay(x).detach().requires_grad_() for x in inputs]
     exact = [x.detach().double().requires_grad_() for x in leaves]
-    with calls_of(kernels) as calls:
+    with kernel_calls(kernels) as calls:
         results = ours(*leaves)
         upstream = [lay(randn(*result.shape, dtype=result.dtype)) for result in results]
         found = *results, *torch.autograd.grad(results, leaves, upstream)
@@ -107,10 +104,8 @@ def test_norms(kernels, rms, shape, dtype, layout, zero_centered, residual):
     inputs = [randn(*shape, dtype=dtype) + 0.5, *randn(2 - rms, shape[-1], dtype=dtype)]
 
     def ours(x, weight, bias=None):
-        y = norm(x, weight, bias, options)
-        if residual:
-            x = through_its_norm(x)
-            assert x.grad_fn is y.grad_fn
+        y, x = norm_and_residual(x, weight, bias, options)
+        assert x.grad_fn is y.grad_fn
         return (y, x)[: 1 + residual]
 
     def reference(x, weight, bias=None):

@@ -85,13 +85,12 @@ def test_the_mean_of_no_counted_tokens_is_zero(kernels):
     assert not logits.grad.any()
 
 
-def test_a_module_that_version_0_1_0_pickled_loads():
+def test_a_pickled_module_names_the_place_where_the_release_kept_it():
     saved = pickle.dumps(ops.CrossEntropyLoss(label_smoothing=0.1), protocol=2)
-    old = saved.replace(ops.CrossEntropyLoss.__module__.encode(), b"mega_adapt.ops._loss_module")
-    assert old != saved
+    assert b"mega_adapt.ops.loss.module" in saved
     logits, target, _ = problem(3, 50)
     wanted = torch.nn.functional.cross_entropy(logits, target, label_smoothing=0.1)
-    torch.testing.assert_close(pickle.loads(old)(logits, target), wanted)
+    torch.testing.assert_close(pickle.loads(saved)(logits, target), wanted)
 
 
 def test_an_unknown_reduction_lists_the_valid_ones():

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 from mega_adapt import ops
-from mega_adapt.ops import _device
-from mega_adapt.ops.grads import buckets, products
-from mega_adapt.patches.losses.cross_entropy import needs_stock_arithmetic
+from mega_adapt.ops import _device, buckets
+from mega_adapt.ops.linear import wgrad as products
+from mega_adapt.patches._megatron.loss import needs_stock_arithmetic
 
 from tests_extend.machine import DEVICE
 from tests_extend.reference import problem

@@ -223,7 +223,7 @@ class TestTwoRanks(DistributedTest):
             with mock.patch.object(
                 owner, name, theirs if dist.get_rank() else getattr(owner, name)
             ):
-                AUX_LOSSES.review()
+                owner.review(AUX_LOSSES)
                 assert bool(AUX_LOSSES.aside) == bool(dist.get_rank())
                 save("loss", 1.0 + dist.get_rank(), 1, 1, avg_group=dist.group.WORLD)
                 assert report(num_layers=1)["loss"] == 1.5, name

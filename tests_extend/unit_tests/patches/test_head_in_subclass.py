@@ -9,7 +9,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt._engine.process import PROCESS
+from mega_adapt._engine.stock import STOCK
 from mega_adapt.patches.head import subclasses
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
@@ -49,7 +49,7 @@ class OwnHead(GPTModel):
 
 
 def is_stock():
-    return PROCESS.stock_blocks or status_of(HEAD).state == "disabled"
+    return STOCK.blocks or status_of(HEAD).state == "disabled"
 
 
 def on_last_rank():
@@ -218,7 +218,7 @@ class TestTwoRanks(DistributedTest):
         def run(case, tied, fusion):
             model = small_gpt(OwnHead, tied=tied, sequence_parallel=True)
             # Stock's fusion needs Apex.
-            model.output_layer.gradient_accumulation_fusion = fusion and not PROCESS.stock_blocks
+            model.output_layer.gradient_accumulation_fusion = fusion and not STOCK.blocks
             vars(model).update(CASES[case][1])
             wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
             inputs, labels = batch()

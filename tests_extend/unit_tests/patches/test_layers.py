@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from mega_adapt.kernels.layers import in_torch, in_triton
+from mega_adapt.kernels.activation import in_torch, in_triton
 from megatron.core import package_info, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -41,9 +41,10 @@ from tests_extend.processes import run_code
 from tests_extend.unit_tests.common import DistributedTest
 
 ADD, TE = "bias_dropout_add_fused_train", "transformer_engine.pytorch"
-# Five norms, each made again for its linear layer. The activations' backward makes their results.
+HALVES = "TransformerLayer._forward_attention", "TransformerLayer._forward_mlp"
+# Five norms, and the layers' four again in backward. The activations' backward makes their results.
 A_LLAMAS_CALLS = {
-    "norm": 10,
+    "norm": 9,
     "norm_backward": 5,
     "activate": 2,
     "activate_backward": 2,
@@ -54,7 +55,8 @@ UNFUSED = {"bias_activation_fusion": False, "bias_dropout_fusion": False}
 GPT = {"normalization": "LayerNorm", "gated_linear_unit": False, "activation_func": F.gelu}
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
 QK_NORM = {"qk_layernorm": True}
-QK_NORMS_APART = {"norm": 14, "norm_backward": 9, "rotate": 8}
+QK_NORMS_APART = {"norm": 13, "norm_backward": 9, "rotate": 8}
+STOCK_MLP = {"norm": 7, "activate": 0, "activate_backward": 0}
 SELECTIVE = {"recompute_granularity": "selective"}
 
 # name: (the model's options, the calls that differ from a Llama's)
@@ -75,17 +77,17 @@ MODELS = {
     "qk LayerNorm": ({**QK_NORM, "normalization": "LayerNorm"}, QK_NORMS_APART),
     "gated attention": (
         {"attention_output_gate": True},
-        {"split_qkv": 0, "join_qkv": 0, "rotate": 8},
+        {"norm": 7, "split_qkv": 0, "join_qkv": 0, "rotate": 8},
     ),
     "clamped": (
         {"activation_func_clamp_value": 0.5, "activation_func": F.gelu, **UNFUSED},
-        {"activate": 0, "activate_backward": 0},
+        STOCK_MLP,
     ),
-    "shifted": ({"glu_linear_offset": 1.0, **UNFUSED}, {"activate": 0, "activate_backward": 0}),
-    "relu": ({"activation_func": F.relu, **UNFUSED}, {"activate": 0, "activate_backward": 0}),
+    "shifted": ({"glu_linear_offset": 1.0, **UNFUSED}, STOCK_MLP),
+    "relu": ({"activation_func": F.relu, **UNFUSED}, STOCK_MLP),
     "full recompute": (
         {**FULL_RECOMPUTE, "recompute_num_layers": 1},
-        {"norm": 14, "activate": 4, "split_qkv": 4},
+        {"norm": 13, "activate": 4, "split_qkv": 4},
     ),
     "selective recompute": (
         {**SELECTIVE, "recompute_modules": ["core_attn", "mlp"]},
@@ -105,7 +107,7 @@ COMPILED = {
 def assert_calls(calls, case, **changes):
     wanted = {name: count for name, count in (A_LLAMAS_CALLS | changes).items() if count != 0}
     found = {name: count if wanted.get(name) else None for name, count in (+calls).items()}
-    assert found == wanted, case
+    assert found == wanted, (case, found)
 
 
 def kept_for_backward(output):
@@ -123,6 +125,11 @@ def kept_for_backward(output):
     return sum(sizes.values())
 
 
+class KeepingNothing(torch.nn.Module):
+    def forward(self, query, key, value, *_, **__):
+        return (query + (key + value).sum(2, keepdim=True)).flatten(2)
+
+
 class TestOneRank(DistributedTest):
     world_size = 1
 
@@ -131,20 +138,21 @@ class TestOneRank(DistributedTest):
         initialize_model_parallel()
         for case, (options, changes) in (MODELS | ({} if ON_GPU else COMPILED)).items():
             calls = check(model_of(te_spec, **options), case)
-            if not (te_spec and HAS_TE):  # whose own norms and linear layers stay
-                assert_calls(calls, case, **changes)
-        assert status_of("Attention.forward").ran
-        why = "not one of Megatron's own" if te_spec and HAS_TE else "clamp_value is set"
-        assert why in status_of("MLP.forward").reason
+            if te_spec and HAS_TE:  # a norm that it calls, as the last one, is its own
+                changes = changes | {"norm": None, "norm_backward": None}
+            assert_calls(calls, case, **changes)
+        assert all(status_of(name).ran for name in HALVES)
+        assert "clamp_value is set" in status_of("MLP.forward").reason
 
-    def test_backward_holds_neither_a_norms_result_nor_an_activations(self):
+    @pytest.mark.parametrize("te_spec", [False, True])
+    def test_a_layer_keeps_neither_a_norms_result_nor_an_activations(self, te_spec):
         initialize_model_parallel()
-        mega_adapt.configure(disable="attention")
-        model = model_of()
-        ours = kept_for_backward(logits_of(model))
-        with mock.patch("mega_adapt.patches.layers.linear.can_recompute", return_value=False):
-            keeping = kept_for_backward(logits_of(model))
-        assert keeping - ours == 4 * BATCH * LENGTH * (5 * HIDDEN + 2 * FFN)
+        layer = model_of(te_spec).decoder.layers[0]
+        layer.self_attention.core_attention = KeepingNothing()
+        x = torch.randn(LENGTH, BATCH, HIDDEN, device=DEVICE, requires_grad=True)
+        # Each half's input, attention's output, and the gate and its partner before the activation.
+        wanted = 4 * BATCH * LENGTH * (2 * HIDDEN + HIDDEN + 2 * FFN)
+        assert kept_for_backward(layer(x, attention_mask=None)[0]) == wanted
 
     def test_the_residuals_gradient_is_added_inside_the_norms_kernel(self):
         initialize_model_parallel()
@@ -215,11 +223,11 @@ class TestOneRank(DistributedTest):
             return query + 1, key, value
 
         with mock.patch.object(attention, "apply_rotary_pos_emb", doubled):
-            assert_calls(check(model_of()), "another rotation", rotate=8)
+            assert_calls(check(model_of()), "another rotation", norm=7, rotate=8)
         model = model_of()
         layer = model.decoder.layers[0].self_attention
         layer.get_query_key_value_tensors = types.MethodType(shifted, layer)
-        assert_calls(check(model), "another split", norm=9, rotate=4)
+        assert_calls(check(model), "another split", norm=8, rotate=4)
 
     @pytest.mark.parametrize("te_spec", [False, True])
     def test_qk_norms_that_someone_changed_or_watches_are_called(self, te_spec):
@@ -251,7 +259,7 @@ class TestOneRank(DistributedTest):
             calls = check(model, change.__name__)
             assert calls["rotate"] == 4, change
             if not (te_spec and HAS_TE):
-                assert_calls(calls, change, norm=12, norm_backward=7, rotate=4)
+                assert_calls(calls, change, norm=11, norm_backward=7, rotate=4)
 
         model = model_of(te_spec, **QK_NORM)
         kind = type(model.decoder.layers[0].self_attention.q_layernorm)
@@ -274,7 +282,7 @@ class TestOneRank(DistributedTest):
 
         layer.linear_qkv.register_forward_hook(add)
         layer.register_forward_hook(lambda *_: handles.pop().remove())
-        assert_calls(check(model), "late", norm=11, norm_backward=7, rotate=4)
+        assert_calls(check(model), "late", norm=10, norm_backward=7, rotate=4)
 
     def test_frozen_weights_and_other_ways_to_differentiate(self):
         initialize_model_parallel()
@@ -303,7 +311,7 @@ class TestOneRank(DistributedTest):
             return checkpoint(logits_of, model, use_reentrant=False)
 
         assert check(model_of(), "twice", twice)["norm_backward"] >= 10
-        assert_calls(check(model_of(), "offloaded", offloaded), "offloaded", norm=5)
+        assert_calls(check(model_of(), "offloaded", offloaded), "offloaded")
         model = model_of()
         assert_same(results_of(model, checkpointed), results_of(model), "checkpointed")
         with torch.inference_mode():
@@ -334,8 +342,8 @@ class TestOneRank(DistributedTest):
         mega_adapt.configure(verify=2)
         kernels = in_triton if ON_GPU else in_torch
         with (
-            mock.patch.object(kernels, "activate_backward", lambda x, *_: (x, None)),
-            pytest.raises(mega_adapt.PatchError, match=r"gradients of MLP\.forward differ"),
+            mock.patch.object(kernels, "activate_backward", lambda x, _, dy, *__: (x, dy)),
+            pytest.raises(mega_adapt.PatchError, match=r"gradients of .*_forward_mlp differ"),
         ):
             logits_of(model)
 
@@ -465,8 +473,9 @@ class TestTwoRanks(DistributedTest):
             with kernel_calls() as calls:
                 found = bucket_gradients(model)
             assert_same(found, wanted, case)
-            ours = calls["norm"], calls["activate"], calls["activate_backward"]
-            assert ours == ((0, 0, 0) if te_spec and HAS_TE else (20, 4, 4))
+            assert (calls["activate"], calls["activate_backward"]) == (4, 4)
+            # The last norm is Transformer Engine's own. With one group, attention's code runs.
+            assert calls["norm"] == 18 - 2 * (te_spec and HAS_TE) - 4 * (groups == 1)
 
 
 def test_megatrons_compiled_function_is_not_taken_for_another_librarys():

@@ -2,21 +2,20 @@
 
 import functools
 import sys
-from unittest import mock
 
 import pytest
 import torch
+from mega_adapt.patches._megatron.overrides import overriding
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from torch.nn.modules import module as every_module
 
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.layers import BATCH, FFN, LENGTH, check, logits_of, model_of
-from tests_extend.machine import HAS_TE
 from tests_extend.unit_tests.common import DistributedTest
 from tests_extend.unit_tests.patches.test_layers import UNFUSED, kept_for_backward
 
-FORWARD = "LinearWithGradAccumulationAndAsyncCommunication.forward"
+MLP_HALF = "TransformerLayer._forward_mlp"
 
 
 def clamped(x):
@@ -41,7 +40,7 @@ def clamping_its_output(function):
 
 
 def wrap(owner, name, wrapper):
-    return mock.patch.object(owner, name, wrapper(getattr(owner, name)))
+    return overriding(owner, **{name: wrapper(getattr(owner, name))})
 
 
 def on_every_module(layer):
@@ -82,7 +81,7 @@ class TestOneRank(DistributedTest):
             model = model_of(**UNFUSED)
             with change(model.decoder.layers[1]):
                 check(model, case)
-        assert "a layer keeps its input" in status_of(FORWARD).reason
+        assert "runs its own code: RowParallelLinear has hooks" in status_of(MLP_HALF).reason
 
     def test_a_router_may_edit_the_shared_experts_input(self):
         initialize_model_parallel()
@@ -93,7 +92,7 @@ class TestOneRank(DistributedTest):
             model.decoder.layers[1].mlp.router.register_forward_pre_hook(before)
             check(model, f"overlap: {overlap}")
 
-    @pytest.mark.parametrize("te_spec", [False] + [True] * (not HAS_TE))
+    @pytest.mark.parametrize("te_spec", [False, True])
     def test_a_hook_costs_one_input_and_ddps_hooks_cost_none(self, te_spec):
         initialize_model_parallel()
         model = model_of(te_spec)
@@ -102,7 +101,7 @@ class TestOneRank(DistributedTest):
         DistributedDataParallel(model.config, DistributedDataParallelConfig(**options), model)
         assert model.decoder._forward_pre_hooks
         assert kept_for_backward(logits_of(model)) == plain
-        assert status_of(FORWARD).reason == ""
+        assert status_of(MLP_HALF).reason == ""
         model.decoder.layers[1].mlp.linear_fc2.register_forward_pre_hook(lambda *_: None)
         assert kept_for_backward(logits_of(model)) - plain == 4 * BATCH * LENGTH * FFN
 

@@ -28,7 +28,6 @@ class Case(NamedTuple):
     building: dict = {}  # noqa: RUF012
     padded: bool = False
     hooked: bool = False  # on the first rank alone, which then runs stock beside the others
-    served: bool = True
 
 
 GATHER = {"moe_token_dispatcher_type": "allgather"}
@@ -94,7 +93,7 @@ BIAS = {"add_bias_linear": True}
 BIASED = {
     "biases": Case(BIAS),
     "gpt-oss": Case(GROUPED | BIAS | CLAMPED | {"activation_func": quick_gelu}),
-    "clamped before the bias": Case(BIAS | ACTIVATIONS["quick geglu"], served=False),
+    "clamped after the bias": Case(BIAS | ACTIVATIONS["quick geglu"]),
 }
 LAYOUTS = {
     "EP1": Layout(),
@@ -130,7 +129,7 @@ def run_cases(layout, ours):
             results[name] = one_pass(layer, ddp, case.padded)
         assert len(seen) == hooked, name
         row = status_of("MoELayer.forward")
-        assert row.ran == (ours and case.served and not hooked), (name, row.reason)
+        assert row.ran == (ours and not hooked), (name, row.reason)
     assert ours or {row.feature for row in mega_adapt.status() if row.ran} <= {"cpu"}
     return results
 

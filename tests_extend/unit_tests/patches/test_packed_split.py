@@ -41,6 +41,6 @@ class TestPackedRows(DistributedTest):
         )
         mlp.linear_fc2 = mlp.linear_fc2.linear
         models.assert_right_gradients(ddp, whole)
-        assert status_of("Attention.forward").ran == ahead
+        assert status_of("_forward_attention").ran == ahead
         assert status_of("_apply_rotary_pos_emb_thd").ran != ahead
-        assert status_of("MLP.forward").ran
+        assert status_of("_forward_mlp").ran

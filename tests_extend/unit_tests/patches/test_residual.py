@@ -6,11 +6,11 @@ from unittest import mock
 import mega_adapt
 import pytest
 import torch
-from mega_adapt.ops.layers import norm
+from mega_adapt.ops._device import kernels_for
 from megatron.core.fusions import fused_bias_dropout
 
 from tests_extend.commons import initialize_model_parallel, status_of
-from tests_extend.layers import assert_same, logits_of, model_of, results_of
+from tests_extend.layers import assert_same, model_of, results_of
 from tests_extend.machine import DEVICE
 from tests_extend.unit_tests.common import DistributedTest
 
@@ -49,19 +49,14 @@ class TestResidual(DistributedTest):
             with mega_adapt.stock(), torch.compiler.set_stance("force_eager"):
                 assert_same(found, probed(when, bias_dropout_fusion=fused), when)
 
-    def test_the_layers_own_norms_take_all_four_residuals(self):
+    def test_the_layers_own_norms_add_the_residuals_gradients(self):
         initialize_model_parallel()
-        leads_to, answers = norm._leads_to, []
-
-        def watched(*nodes):
-            answers.append(leads_to(*nodes))
-            return answers[-1]
-
-        for options in {}, {"qk_layernorm": True}, MOE, SELECTIVE:
-            answers.clear()
-            with mock.patch.object(norm, "_leads_to", watched):
-                logits_of(model_of(**options))
-            assert answers == [True] * 4, options
+        # An MoE layer and a recomputed MLP are called by the layer's own code, after its norm.
+        for options, halves in ({}, 4), ({"qk_layernorm": True}, 4), (MOE, 2), (SELECTIVE, 2):
+            model, kernels = model_of(**options), kernels_for("norm", torch.empty(0, device=DEVICE))
+            with mock.patch.object(kernels, "norm_backward", wraps=kernels.norm_backward) as calls:
+                results_of(model)
+            assert sum(call.args[4] is not None for call in calls.mock_calls) == halves, options
 
     def test_a_replaced_addition_is_called(self):
         def halving(x_with_bias, residual, prob, training):

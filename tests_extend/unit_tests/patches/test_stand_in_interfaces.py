@@ -10,8 +10,8 @@ from megatron.core.extensions import transformer_engine
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 # isort: split
-from mega_adapt.patches.layers.without_te import attention, flags, grouped_linears, linears
-from mega_adapt.patches.layers.without_te.module import FIXED
+from mega_adapt.patches.te_compat import attention, flags, grouped_linears, linears
+from mega_adapt.patches.te_compat.module import FIXED
 
 OURS = {
     name: kind

@@ -9,7 +9,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
-from mega_adapt.ops.grads import buckets
+from mega_adapt.ops import buckets
 from mega_adapt.ops.loss import rows
 from mega_adapt.patches.losses import verifying
 from torch.utils.checkpoint import checkpoint

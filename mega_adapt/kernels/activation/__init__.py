@@ -1,0 +1,1 @@
+"""The activation between an MLP's two GEMMs."""

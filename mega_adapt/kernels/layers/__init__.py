@@ -1,1 +1,0 @@
-"""What lies between a transformer layer's matrix products."""

@@ -1,0 +1,1 @@
+"""Rotary position embeddings (RoPE), and the split into queries, keys and values."""

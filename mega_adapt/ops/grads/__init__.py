@@ -1,1 +1,0 @@
-"""Arithmetic on gradients: buckets, and weight gradients that add into them."""

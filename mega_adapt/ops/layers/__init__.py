@@ -1,1 +1,0 @@
-"""Norms, activations and rotary positions, with their gradients."""

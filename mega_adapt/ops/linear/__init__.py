@@ -1,0 +1,1 @@
+"""A linear layer: its description, the op that runs it, and where its gradient goes."""

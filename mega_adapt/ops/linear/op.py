@@ -1,0 +1,116 @@
+"""Runs a `Linear`. It keeps for backward only what it was given, and never the GEMM's input.
+
+The weight's gradient needs that input. Backward runs a norm a second time for it, and an
+activation's backward kernel writes it from what it reads anyway.
+
+The collectives and their order are those of Megatron's and Transformer Engine's layers, so any rank
+of the group may run one of those in its place.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...kernels.internals import bare_apply
+from .._collectives import gather_tokens, scatter_tokens
+from .._device import kernels_of
+from ..norm import norm_and_residual
+from .description import InputActivation, InputNorm, Linear
+from .main_grad import main_grad_of, placeholders, refuse_a_second_derivative
+from .wgrad import add_weight_gradient
+
+
+def linear(x: Tensor, layer: Linear) -> tuple[Tensor, Tensor]:
+    """The output, and x again for a residual connection. The kernels must take the tensors."""
+    before, bias, residual = layer.before, layer.bias, x
+    if isinstance(before, InputNorm):
+        # A node of its own, so that DDP's hooks fire in the order of Megatron's layers.
+        inputs, residual = norm_and_residual(x, *before)
+        kept: tuple[Any, ...] = x, before.weight, before.bias
+    else:
+        inputs, kept = x, (x, before and before.bias)
+    inner_bias = before.bias if isinstance(before, InputActivation) else None
+    if bias is not None and layer.parallel_mode == "row":  # once, and not once for each rank
+        return _apply(inputs, layer.weight, None, inner_bias, layer, kept) + bias, residual
+    return _apply(inputs, layer.weight, bias, inner_bias, layer, kept), residual
+
+
+class LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        inner_bias: Tensor | None,
+        layer: Linear,
+        kept: tuple[Any, ...],
+    ) -> Tensor:
+        if activated := isinstance(layer.before, InputActivation):
+            x = kernels_of("activation", x).activate(x, inner_bias, layer.before.options)
+        ctx.save_for_backward(weight, *(kept if activated or weight.requires_grad else ()))
+        ctx.layer = layer  # saved-tensor hooks hand back a copy of the weight, without main_grad
+        if layer.parallel_mode == "column" and layer.sequence_parallel:
+            x, _ = gather_tokens(x, layer.group)
+        y = x.new_empty(*x.shape[:-1], len(weight))  # a view could not be changed in place
+        if bias is None:
+            torch.mm(x.flatten(0, -2), weight.t(), out=y.flatten(0, -2))
+        else:
+            torch.addmm(bias, x.flatten(0, -2), weight.t(), out=y.flatten(0, -2))
+        return _summed(y, layer)[0] if layer.parallel_mode == "row" else y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        (weight, *kept), layer = ctx.saved_tensors, ctx.layer
+        for_x, for_weight, for_bias, for_inner_bias = ctx.needs_input_grad[:4]
+        if torch.is_grad_enabled():
+            fused = layer.accumulation_fusion and for_weight
+            refuse_a_second_derivative(fused, layer.parallel_mode is not None)
+        if layer.parallel_mode == "row" and layer.sequence_parallel:
+            dy, _ = gather_tokens(dy, layer.group)
+        before, rows = layer.before, dy.flatten(0, -2)
+        x: Any = None
+        dx: Any = None
+        gathering = summing = None
+
+        if for_weight:
+            is_normed = isinstance(before, InputNorm)
+            x = kernels_of("norm", dy).norm(*kept, before.options) if is_normed else kept[0]
+            if layer.parallel_mode == "column" and layer.sequence_parallel:
+                x, gathering = gather_tokens(x, layer.group, async_op=True)
+        if for_x or for_inner_bias:
+            dx = (rows @ weight).unflatten(0, dy.shape[:-1])
+        if isinstance(before, InputActivation):
+            kernels = kernels_of("activation", dy)
+            if dx is None:
+                x = kernels.activate(*kept, before.options)
+            else:
+                dx, x = kernels.activate_backward(*kept, dx, before.options, for_weight)
+        if gathering is not None:
+            gathering.wait()
+        if for_x and layer.parallel_mode == "column":
+            dx, summing = _summed(dx, layer, async_op=True)  # beside the weight's GEMM
+        of_weight = _weight_gradient(x.flatten(0, -2), rows, layer) if for_weight else None
+        of_bias = rows.sum(0) if for_bias else None
+        if summing is not None:
+            summing.wait()
+        of_inner_bias = dx.flatten(0, -2).sum(0) if for_inner_bias else None
+        return dx, of_weight, of_bias, of_inner_bias, None, None
+
+
+_apply = bare_apply(LinearFunction)
+
+
+def _summed(partial: Tensor, layer: Linear, async_op: bool = False) -> tuple[Tensor, Any]:
+    if layer.sequence_parallel:
+        return scatter_tokens(partial, layer.group, async_op)
+    return partial, dist.all_reduce(partial, group=layer.group, async_op=async_op)
+
+
+def _weight_gradient(x: Tensor, dy: Tensor, layer: Linear) -> Tensor | None:
+    if not layer.accumulation_fusion or (main_grad := main_grad_of(layer.weight, True)) is None:
+        return dy.t() @ x
+    add_weight_gradient(x, dy, main_grad)
+    return placeholders([layer.weight], fusion=True)[0]

@@ -1,0 +1,109 @@
+"""Reads a linear layer into a `Linear`: Megatron's own, Transformer Engine's, or our stand-in."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from ...kernels.internals import own_parameters
+from ...kernels.norm.options import Norm
+from ...ops._collectives import shard_of
+from ...ops.linear.description import InputNorm, Linear
+from . import bypass
+from .modes import is_batch_invariant, is_in_fp8_autocast
+from .norms import are_whole
+from .options import why_unserved
+from .taking_part import buckets_start_in_order
+
+_LOCAL = {"ColumnParallelLinear": "column", "RowParallelLinear": "row"}
+_WITH_NORM = "TELayerNormColumnParallelLinear"
+_CLASSES = {*_LOCAL, _WITH_NORM, "TEColumnParallelLinear", "TERowParallelLinear"}
+# The attributes that we read, or that change no result. Any other that is set needs the module.
+_SERVED = frozenset(
+    """
+    allreduce_dgrad bias gradient_accumulation_fusion gtp_remat_size input_is_parallel input_size
+    output_size_per_partition sequence_parallel skip_bias_add tp_group training weight
+
+    _tp_group apply_bias bias_names eps fuse_wgrad_accumulation is_first_microbatch layer_norm_bias
+    layer_norm_weight normalization parallel_mode return_bias te_return_bias tp_size use_bias
+    weight_names zero_centered_gamma
+
+    _bi_tp_forward _bi_tp_local_shards _is_fsdp2 activation_dtype bwd_ln_sm_margin fp8_meta
+    fwd_ln_sm_margin gemm_bias_unfused_add inf_ln_sm_margin name quantizers save_original_input
+    tp_group_initialized wgrad_store
+    """.split()  # noqa: SIM905
+)
+_NEED_TE = (
+    *("fp8", "fp4", "tp_comm_overlap", "delay_wgrad_compute"),
+    *("cpu_offloading", "fine_grained_activation_offloading"),
+)
+
+
+def read_linear(module: Any) -> tuple[Linear, Tensor | None] | str:
+    """The layer and the bias that it leaves to its caller, or the reason why it must be called.
+
+    Call `stand_in_for` before you run it.
+    """
+    if reason := bypass.why_other_class(module, _CLASSES) or why_unserved(module, _SERVED):
+        return reason
+    held = own_parameters(module)
+    if "weight" not in held or not are_whole(module, *(w for w in held.values() if w is not None)):
+        return "its weights are sharded further, quantised or computed"
+    config = module.config
+    in_shards = getattr(config, "batch_invariant_tp_shards", None)
+    if is_batch_invariant() or config.batch_invariant_mode or in_shards:
+        return "batch-invariant mode fixes the order of the sums"
+    name = type(module).__name__
+    return _read_local(module, _LOCAL[name]) if name in _LOCAL else _read_te(module)
+
+
+def stand_in_for(module: Any) -> None:
+    """What calling it would have done, besides its arithmetic."""
+    bypass.wait_for_weights([module])
+    if vars(module).get("is_first_microbatch"):  # or its next call would overwrite main_grad
+        module.is_first_microbatch = False
+
+
+def _read_local(module: Any, mode: Any) -> tuple[Linear, Tensor | None] | str:
+    group, bias = module.tp_group, own_parameters(module).get("bias")
+    is_split, by_tokens = shard_of(group)[1] > 1, bool(module.sequence_parallel)
+    if getattr(module, "gtp_remat_size", 1) > 1:
+        return "its weights are sharded further"
+    whole_input = mode == "row" and not module.input_is_parallel
+    if is_split and (whole_input or (mode == "column" and by_tokens == module.allreduce_dgrad)):
+        return "its collectives are not the usual ones"
+    added, left = (None, bias) if module.skip_bias_add else (bias, None)
+    mode, fusion = mode if is_split else None, module.gradient_accumulation_fusion
+    return Linear(module.weight, added, None, mode, group, by_tokens, fusion), left
+
+
+def _read_te(module: Any) -> tuple[Linear, Tensor | None] | str:
+    if not type(module).__module__.startswith("mega_adapt.") and (reason := _why_te(module)):
+        return reason
+    held, before = own_parameters(module), None
+    if type(module).__name__ == _WITH_NORM:
+        is_rms = module.normalization == "RMSNorm"
+        options = Norm(float(module.eps), is_rms, bool(module.zero_centered_gamma))
+        before = InputNorm(
+            module.layer_norm_weight, None if is_rms else module.layer_norm_bias, options
+        )
+    bias = module.bias if module.use_bias else None
+    added, left = (bias, None) if module.apply_bias else (None, bias)
+    mode, by_tokens = module.parallel_mode if module.tp_size > 1 else None, module.sequence_parallel
+    fusion = module.fuse_wgrad_accumulation
+    return Linear(held["weight"], added, before, mode, module.tp_group, by_tokens, fusion), left
+
+
+def _why_te(module: Any) -> str | None:
+    config = module.config
+    for name in _NEED_TE:
+        if getattr(config, name):
+            return f"{name} needs Transformer Engine's code"
+    if config.cuda_graph_impl == "transformer_engine":  # it finds its modules by calling them
+        return "its CUDA graphs need Transformer Engine's code"
+    debugging = sys.modules.get("transformer_engine.debug.pytorch.debug_state")
+    if is_in_fp8_autocast() or (debugging and debugging.TEDebugState.debug_enabled):
+        return "the call is inside fp8_autocast, or Transformer Engine's debugger is on"
+    if not buckets_start_in_order():  # its gradients arrive in another order than ours
+        return "on Transformer Engine's layers, we need the feature grad_buckets"
+    return None
