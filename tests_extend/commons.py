@@ -1,6 +1,6 @@
 """Set-up that tests of Megatron share."""
 
-from tests_extend import machine
+from tests_extend.harness import machine
 
 # isort: split
 import mega_adapt

@@ -2,7 +2,7 @@
 
     python -m tests_extend.compile_kernels [--ptx FOLDER | --amd] [feature ...]
 
-Each file in tests_extend/launches/ has a function `launch`, which calls one feature's kernels on
+Each file in tests_extend/support/launches/ has a function `launch`, which calls one feature's kernels on
 CPU tensors. Here each of those calls compiles its kernel, and prints a line, instead of running it.
 With --amd they are compiled for an MI300, and one that could not be launched there is an error.
 """
@@ -22,7 +22,7 @@ import triton
 from mega_adapt.kernels.launch import Launcher
 from triton.backends.compiler import GPUTarget
 
-from tests_extend import launches
+from tests_extend.support import launches
 
 H100, MI300 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
 ONLY_ON_HOPPER = {"attention", "head"}

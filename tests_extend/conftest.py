@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from tests_extend.machine import ON_GPU
+from tests_extend.harness.machine import ON_GPU
 
 
 def pytest_addoption(parser):

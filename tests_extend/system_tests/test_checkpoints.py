@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests_extend.machine import HAS_TE, ROOT
-from tests_extend.processes import HERE, TORCHRUN, python
-from tests_extend.spec_models import MODELS, ON_STOCK, assert_alike
+from tests_extend.harness.machine import HAS_TE, ROOT
+from tests_extend.harness.processes import HERE, TORCHRUN, python
+from tests_extend.support.spec_models import MODELS, ON_STOCK, assert_alike
 
 NEEDS_TE = pytest.mark.skipif(not HAS_TE, reason="needs Transformer Engine and a GPU")
 NAMES = {"stock": ON_STOCK, "te": MODELS}
@@ -26,7 +26,7 @@ def results(tmp_path_factory):
     @functools.cache
     def run_beside(peer):
         folder = tmp_path_factory.mktemp(peer)
-        command = *TORCHRUN, 2, ROOT / "tests_extend" / "spec_job.py", folder
+        command = *TORCHRUN, 2, ROOT / "tests_extend/system_tests/jobs/spec_job.py", folder
 
         def job(sides):
             python(*command, *sides, *NAMES[peer], **HERE, **VARIABLES)

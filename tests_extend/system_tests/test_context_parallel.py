@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests_extend.processes import under_torchrun, write_files
+from tests_extend.harness.processes import under_torchrun, write_files
 from tests_extend.system_tests.test_pretrain import FLAGS, HAS_TE, RELEASE
 
 SCRIPT = """

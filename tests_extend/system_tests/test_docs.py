@@ -17,17 +17,17 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
 from torch.distributed.device_mesh import DeviceMesh
 
-from tests_extend.buckets import Known, assert_mean, gradients_for, wrap
 from tests_extend.commons import initialize_model_parallel, status_of
-from tests_extend.heads import head_problem, part
-from tests_extend.machine import DEVICE, ROOT
-from tests_extend.models import batch, small_gpt
-from tests_extend.optimizers import Run
-from tests_extend.pipelines import small_config
-from tests_extend.processes import python, run_code, write_files
-from tests_extend.reference import policy, problem, shard
+from tests_extend.harness.launcher import run_on_ranks
+from tests_extend.harness.machine import DEVICE, ROOT
+from tests_extend.harness.processes import python, run_code, write_files
+from tests_extend.support.buckets import Known, assert_mean, gradients_for, wrap
+from tests_extend.support.heads import head_problem, part
+from tests_extend.support.models import batch, small_gpt
+from tests_extend.support.optimizers import Run
+from tests_extend.support.pipelines import small_config
+from tests_extend.support.reference import policy, problem, shard
 from tests_extend.unit_tests.common import DistributedTest
-from tests_extend.unit_tests.launcher import run_on_ranks
 
 
 def samples(page, language="python"):

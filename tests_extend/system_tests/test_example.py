@@ -6,9 +6,9 @@ import re
 import pytest
 
 from examples import policy_loss
-from tests_extend.heads import budget
-from tests_extend.machine import ON_GPU, ROOT
-from tests_extend.processes import HERE, python, under_torchrun
+from tests_extend.harness.machine import ON_GPU, ROOT
+from tests_extend.harness.processes import HERE, python, under_torchrun
+from tests_extend.support.heads import budget
 
 EXAMPLE = ROOT / "examples" / "train_gpt.py"
 SMALL = "--layers 2 --hidden 64 --heads 4 --vocab-size 512 --seq-length 32 --micro-batch-size 4"

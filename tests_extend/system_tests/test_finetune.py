@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from examples import finetune
 from tests_extend.commons import initialize_model_parallel, status_of
-from tests_extend.machine import ROOT
-from tests_extend.processes import under_torchrun
-from tests_extend.unit_tests.launcher import run_on_ranks
+from tests_extend.harness.launcher import run_on_ranks
+from tests_extend.harness.machine import ROOT
+from tests_extend.harness.processes import under_torchrun
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 

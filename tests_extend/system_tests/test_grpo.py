@@ -5,8 +5,8 @@ import re
 import pytest
 from mega_adapt._engine import lookup
 
-from tests_extend.machine import ROOT
-from tests_extend.processes import HERE, python
+from tests_extend.harness.machine import ROOT
+from tests_extend.harness.processes import HERE, python
 
 
 def train(steps, **variables):

@@ -13,8 +13,8 @@ import pytest
 from megatron.core import package_info
 from packaging.requirements import Requirement
 
-from tests_extend.machine import ROOT
-from tests_extend.processes import HERE, python, write_files
+from tests_extend.harness.machine import ROOT
+from tests_extend.harness.processes import HERE, python, write_files
 from tests_extend.system_tests.test_example import EXAMPLE, SMALL, printed_losses
 
 RELEASE = package_info.MAJOR, package_info.MINOR

@@ -6,8 +6,8 @@ import sys
 import pytest
 from megatron.core import package_info
 
-from tests_extend.machine import ROOT
-from tests_extend.processes import HERE, TORCHRUN, python, under_torchrun
+from tests_extend.harness.machine import ROOT
+from tests_extend.harness.processes import HERE, TORCHRUN, python, under_torchrun
 
 EXAMPLE = ROOT / "examples" / "pretrain.py"
 FLAGS = """

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests_extend.machine import HAS_TE, ROOT
-from tests_extend.optimizers import FORMATS
-from tests_extend.processes import HERE, python
+from tests_extend.harness.machine import HAS_TE, ROOT
+from tests_extend.harness.processes import HERE, python
+from tests_extend.support.optimizers import FORMATS
 
 EVERYONE = "ours-pip", "stock-pip", "ours-te", "stock-te"
 pytestmark = [
@@ -26,7 +26,9 @@ def failures(tmp_path_factory):
 
     def job(who, task):
         settings = HERE | ({"MEGA_ADAPT_DISABLE": "all"} if who.startswith("stock") else {})
-        python(ROOT / "tests_extend" / "optimizer_job.py", who, task, folder, **settings)
+        python(
+            ROOT / "tests_extend/system_tests/jobs/optimizer_job.py", who, task, folder, **settings
+        )
 
     for task in "save", "resume":
         with ThreadPoolExecutor() as pool:

@@ -12,15 +12,15 @@ import mega_adapt
 import pytest
 import torch
 
-from tests_extend.machine import HAS_TE
-from tests_extend.parity.cases import FROZEN, draw
-from tests_extend.parity.habits import HABITS, Plain
-from tests_extend.parity.job import FP16_LOSS_SCALE, SIZES, train
-from tests_extend.parity.judge import Judge, report
-from tests_extend.parity.model import Architecture
-from tests_extend.parity.recording import unsplit
-from tests_extend.processes import run_code
-from tests_extend.unit_tests.launcher import run_on_ranks
+from tests_extend.harness.launcher import run_on_ranks
+from tests_extend.harness.machine import HAS_TE
+from tests_extend.harness.processes import run_code
+from tests_extend.system_tests.parity.cases import FROZEN, draw
+from tests_extend.system_tests.parity.habits import HABITS, Plain
+from tests_extend.system_tests.parity.job import FP16_LOSS_SCALE, SIZES, train
+from tests_extend.system_tests.parity.judge import Judge, report
+from tests_extend.system_tests.parity.model import Architecture
+from tests_extend.system_tests.parity.recording import unsplit
 
 # When a feature, or one patch of it, must have run on the last rank. A new feature adds its lines.
 DUE = {
@@ -30,8 +30,8 @@ DUE = {
     "attention": lambda case: True,
     "layers WrappedTorchNorm.__new__": lambda case: not case.te_spec,
     "layers TENorm.__new__": lambda case: case.te_spec and not HAS_TE,
-    "layers SelfAttention.get_query_key_value_tensors": lambda case: not case.latent,
-    "layers MLP.forward": lambda case: "num_moe_experts" not in case.model,
+    "layers split": lambda case: not case.latent,
+    "layers MLP": lambda case: "num_moe_experts" not in case.model,
     "optimizer ChainedOptimizer.step": lambda case: True,
     "layers bias_dropout_add_fused_train": lambda case: (
         case.model["bias_dropout_fusion"] and not case.model["add_bias_linear"]
@@ -50,6 +50,14 @@ DUE = {
         case.positions == "yarn" and case.rotary_percent < 1
     ),
     "parallel_state": lambda case: False,  # it serves arguments that stock no longer has
+}
+# A block is entered by any one of these.
+ENTRANCES = {
+    "TransformerLayer._forward_attention": "split",
+    "Attention.forward": "split",
+    "SelfAttention.get_query_key_value_tensors": "split",
+    "TransformerLayer._forward_mlp": "MLP",
+    "MLP.forward": "MLP",
 }
 
 
@@ -114,6 +122,7 @@ def test_three_steps_give_the_losses_gradients_and_weights_of_float64(case):
 
     _, status, may_displace, routed_by_our_kernel = ranks[-1]
     ran = [(row.feature, row.target.partition(":")[2]) for row in status if row.ran]
+    ran = [(feature, ENTRANCES.get(target, target)) for feature, target in ran]
     due = {name for name in DUE if DUE[name](case) and name.split()[0] not in may_displace}
     idle = due - {feature for feature, _ in ran} - set(map(" ".join, ran))
     if "moe MoELayer.forward" in due and not routed_by_our_kernel:
@@ -144,6 +153,6 @@ def test_the_judge_finds_one_gradient_that_is_off_on_one_rank(dtype, factor):
 
 def test_the_judge_imports_neither_megatron_nor_us():
     run_code("""
-        import sys, tests_extend.parity.judge
+        import sys, tests_extend.system_tests.parity.judge
         assert not {"megatron", "mega_adapt"} & sys.modules.keys()
     """)

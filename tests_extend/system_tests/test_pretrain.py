@@ -8,8 +8,8 @@ import sys
 import pytest
 from megatron.core import package_info
 
-from tests_extend.machine import ROOT
-from tests_extend.processes import HERE, python, under_torchrun
+from tests_extend.harness.machine import ROOT
+from tests_extend.harness.processes import HERE, python, under_torchrun
 
 RELEASE = package_info.MAJOR, package_info.MINOR
 HAS_TE = importlib.util.find_spec("transformer_engine") is not None

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 import mega_adapt
 import pytest
 
-from tests_extend.machine import ROOT
-from tests_extend.processes import HERE, python, run_code, write_files
+from tests_extend.harness.machine import ROOT
+from tests_extend.harness.processes import HERE, python, run_code, write_files
 
 LOCAL = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -46,7 +46,7 @@ def test_actors_report_that_they_are_patched(tmp_path, drivers):
     if not (find_spec("ray") and find_spec("verl")):
         pytest.skip("needs Ray and verl")
     write_files(tmp_path, {"site/sitecustomize.py": NO_OTHER_HOST})
-    job = ROOT / "tests_extend" / "ray_job.py"
+    job = ROOT / "tests_extend/system_tests/jobs/ray_job.py"
     options = {"cwd": tmp_path, "path": [tmp_path / "site"], "cold": True, "HOME": str(tmp_path)}
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path
         python(job, short, *drivers, **options, **LOCAL, **HERE)

@@ -1,6 +1,6 @@
 """torchrun restarts a job whose rank died. Its store still holds what the dead job wrote."""
 
-from tests_extend.processes import HERE, TORCHRUN, python, write_files
+from tests_extend.harness.processes import HERE, TORCHRUN, python, write_files
 
 JOB = """
     import datetime, os, time

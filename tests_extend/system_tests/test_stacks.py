@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests_extend.machine import HAS_TE, ROOT
-from tests_extend.parity.judge import Judge, report
-from tests_extend.parity.model import Architecture
-from tests_extend.parity.recording import unsplit
-from tests_extend.processes import HERE, TORCHRUN, python
-from tests_extend.scenarios import ADAM, MODEL, SCENARIOS, settings_of
+from tests_extend.harness.machine import HAS_TE, ROOT
+from tests_extend.harness.processes import HERE, TORCHRUN, python
+from tests_extend.system_tests.jobs.scenarios import ADAM, MODEL, SCENARIOS, settings_of
+from tests_extend.system_tests.parity.judge import Judge, report
+from tests_extend.system_tests.parity.model import Architecture
+from tests_extend.system_tests.parity.recording import unsplit
 
 # What stock can train without it.
 ON_PIP = ["data-parallel", "uneven-pipeline-with-noop-layers", "expert-parallel", "recomputation"]
@@ -44,7 +44,7 @@ def results(request, tmp_path_factory):
 
     def job(side):
         settings = HERE | ({"MEGA_ADAPT_DISABLE": "all"} if side == "stock" else {})
-        script = ROOT / "tests_extend" / "scenario_job.py"
+        script = ROOT / "tests_extend/system_tests/jobs/scenario_job.py"
         left = list(names)
         for _ in range(JOBS_A_SIDE):
             try:

@@ -18,7 +18,7 @@ from benchmarks.rows import read_row
 from benchmarks.trainer import Trainer
 from benchmarks.turns import Turn
 from tests_extend.commons import initialize_model_parallel
-from tests_extend.machine import ROOT
+from tests_extend.harness.machine import ROOT
 from tests_extend.unit_tests.common import DistributedTest
 
 TINY = Model(2, 32, 48, 4, 2, 16, 128, 16, microbatch=32, microbatches=2)

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests_extend.unit_tests.launcher import run_on_ranks
+from tests_extend.harness.launcher import run_on_ranks
 
 
 class DistributedTest:

@@ -14,9 +14,9 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 
 from tests_extend.commons import initialize_model_parallel
-from tests_extend.models import loss_and_gradients, small_gpt
-from tests_extend.processes import python, run_code, write_files
-from tests_extend.unit_tests.launcher import run_on_ranks
+from tests_extend.harness.launcher import run_on_ranks
+from tests_extend.harness.processes import python, run_code, write_files
+from tests_extend.support.models import loss_and_gradients, small_gpt
 
 SAMPLE = """
     import os, subprocess, time

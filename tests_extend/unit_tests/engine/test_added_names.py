@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests_extend.processes import run_code, write_files
+from tests_extend.harness.processes import run_code, write_files
 from tests_extend.unit_tests.engine.test_other_releases import SKELETON
 
 NAME = "get_pipeline_model_parallel_split_rank"

@@ -4,8 +4,8 @@ import importlib.util
 
 from mega_adapt._engine.applying import named_features
 
-from tests_extend.machine import ON_GPU
-from tests_extend.processes import HERE, python, run_code, write_files
+from tests_extend.harness.machine import ON_GPU
+from tests_extend.harness.processes import HERE, python, run_code, write_files
 
 HAS_TE = importlib.util.find_spec("transformer_engine") is not None
 

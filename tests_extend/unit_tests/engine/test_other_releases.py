@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from tests_extend.processes import run_code, write_files
+from tests_extend.harness.processes import run_code, write_files
 
 PLAIN = "tensor_parallel/cross_entropy.py"
 SKELETON = {

@@ -7,7 +7,7 @@ import pytest
 from mega_adapt._engine import owner
 from mega_adapt._engine.process import PROCESS
 
-from tests_extend.processes import write_files
+from tests_extend.harness.processes import write_files
 
 LIBRARY = """
     from copy import deepcopy

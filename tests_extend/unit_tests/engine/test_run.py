@@ -9,7 +9,7 @@ import pytest
 from mega_adapt._engine.process import PROCESS
 from mega_adapt._workers.site import sitecustomize
 
-from tests_extend.processes import HERE, TORCHRUN, python, write_files
+from tests_extend.harness.processes import HERE, TORCHRUN, python, write_files
 
 # The package `megatron` is empty, so importing it costs nothing.
 WHO_AM_I = """

@@ -13,7 +13,7 @@ from mega_adapt._engine.settings import enables, from_environment, updated
 from mega_adapt.patches import CPU, HEAD, LOSSES
 
 from tests_extend.commons import initialize_model_parallel
-from tests_extend.processes import run_code
+from tests_extend.harness.processes import run_code
 from tests_extend.unit_tests.common import DistributedTest
 
 FEATURES = (LOSSES, HEAD, CPU)

@@ -6,7 +6,7 @@ import pytest
 from mega_adapt.patches.pipeline_layers import plan
 from mega_adapt.planner import balance, costs
 
-from tests_extend.processes import python
+from tests_extend.harness.processes import python
 
 QWEN = """--num-layers 28 --hidden-size 1536 --ffn-hidden-size 8960 --num-attention-heads 12
     --group-query-attention --num-query-groups 2 --swiglu --seq-length 4096 --vocab-size 151936
