@@ -6,7 +6,9 @@ JOB = """
     import datetime, os, time
     import mega_adapt
     import torch.distributed as dist
-    from tests_extend import buckets, commons, sharing
+    from tests_extend import commons
+    from tests_extend.harness import sharing
+    from tests_extend.support import buckets
 
     # As NCCL does. Otherwise gloo itself may dial an address that the dead job left in the store.
     os.environ["TORCH_GLOO_LAZY_INIT"] = "1"

@@ -146,7 +146,9 @@ def test_the_buckets_step_aside_whole_for_a_library_that_wrapped_them_first(tmp_
         G.start_grad_sync = lambda self, **options: starts.append(self) or original(self, **options)
 
         import mega_adapt
-        from tests_extend import buckets, commons, machine, sharing
+        from tests_extend import commons
+        from tests_extend.harness import sharing
+        from tests_extend.support import buckets
         import torch.distributed as dist
 
         sharing.share_a_gpu()
