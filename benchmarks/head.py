@@ -16,7 +16,7 @@ from benchmarks.head_rivals import Head
 # tokens, hidden size, vocabulary
 SHAPES = ((8192, 4096, 128256), (16384, 1024, 151936))
 LENGTHS = (8192, 32768, 131072)
-# Matrix products slow down once the card meets its power limit, as it does in training. So turns
+# GEMMs slow down once the card meets its power limit, as it does in training. So turns
 # are long, and as long for every rival.
 TURN_MS = 300
 
@@ -31,11 +31,11 @@ class Problem:
         self.masked = self.target.masked_fill(prompts, -100)
         self.upstream = torch.rand(tokens, device="cuda") / tokens
 
-    def product(self) -> Tensor:
+    def gemm(self) -> Tensor:
         return self.hidden @ self.weight.T
 
-    def products(self) -> None:
-        logits = self.product()
+    def gemms(self) -> None:
+        logits = self.gemm()
         logits @ self.weight
         total = self.main_grad
         torch.addmm(total, logits.T, self.hidden, out_dtype=torch.float32, out=total)
@@ -96,7 +96,7 @@ def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float)
         if ours and not errors[name] < 4e-3:  # a rounding to bf16
             sys.exit(f"{name} is wrong by {errors[name]:.2g}, so it is not timed.")
     runs = {name: partial(problem.run, field[name]) for name in errors}
-    runs |= {"products": problem.products, "one product": problem.product}
+    runs |= {"GEMMs": problem.gemms, "one GEMM": problem.gemm}
     calls = {}
     for name, run in runs.items():
         set_up(field.get(name))
@@ -109,8 +109,8 @@ def compare(field: dict[str, Head], shape: tuple[int, int, int], turn_ms: float)
     print(f"\ntokens, hidden size and vocabulary: {shape}")
     for name, result in results.items():
         ms, result["error"] = result["ms"], round(errors.get(name, 0.0), 5)
-        scoring = name == "one product" or (name in field and field[name].scoring)
-        ratio = ms / results["one product" if scoring else "products"]["ms"]
+        scoring = name == "one GEMM" or (name in field and field[name].scoring)
+        ratio = ms / results["one GEMM" if scoring else "GEMMs"]["ms"]
         print(
             f"{name:32}{ms:8.2f} ms{ratio:7.3f}x{result['mib']:7.0f} MiB  error {result['error']}"
         )

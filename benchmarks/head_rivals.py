@@ -17,7 +17,7 @@ class Head(NamedTuple):
     budget_mib: float | None = CHUNKED_MIB
     masked: bool = False  # every other stretch of labels is -100
     scoring: bool = False  # forward alone, without gradients
-    on_cublas: bool = False  # even where the head would choose its own product
+    on_cublas: bool = False  # even where the head would choose its own GEMM
 
 
 def _mean(*tensors: Tensor) -> Tensor:

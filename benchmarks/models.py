@@ -28,7 +28,7 @@ class Model(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """A step's matrix products. Causal attention counts half, and nothing counts twice."""
+        """A step's GEMMs. Causal attention counts half, and nothing counts twice."""
         projections = 2 * self.hidden * (self.heads + self.kv_heads) * self.head_size
         attention = self.heads * self.head_size * self.sequence
         mlp = self.hidden * (3 * self.ffn * self.top_k + (self.experts or 0))

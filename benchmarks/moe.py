@@ -1,4 +1,4 @@
-"""One layer's experts, forward and backward in bf16, beside the dense products and the peers."""
+"""One layer's experts, forward and backward in bf16, beside the dense GEMMs and the peers."""
 
 import importlib
 import sys
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks import measure
 from benchmarks.models import MODELS, Model
-from benchmarks.moe_layer import CALLS, FLOOR, preferences, six_products
+from benchmarks.moe_layer import CALLS, FLOOR, preferences, six_gemms
 
 OURS = "mega_adapt"
 ROUTINGS = "even", "skewed"
@@ -85,7 +85,7 @@ def ours(layer: Layer, main_grad: bool) -> Run:
 
 def require_agreement(rivals: dict[str, Any]) -> None:
     """On the output, and on the gradients of the tokens and of their weights."""
-    wanted = rivals["torch, with grouped products"]()[:3]
+    wanted = rivals["torch, with grouped GEMMs"]()[:3]
     for name, run in rivals.items():
         for found, right in zip(run(), wanted, strict=False):
             if not (found - right).float().norm() < 0.02 * right.float().norm():
@@ -94,7 +94,7 @@ def require_agreement(rivals: dict[str, Any]) -> None:
 
 def compare(model: Model, routing: str, rounds: int) -> dict[str, Any]:
     layer = Layer(model, routing)
-    rivals = {"torch, with grouped products": in_torch(layer)}
+    rivals = {"torch, with grouped GEMMs": in_torch(layer)}
     try:
         rivals["Liger"] = liger(layer)
     except ImportError as error:
@@ -106,8 +106,8 @@ def compare(model: Model, routing: str, rounds: int) -> dict[str, Any]:
         for _ in range(CALLS):
             run()
 
-    grouped = six_products(model, layer.counts.cumsum(0).int())
-    rivals = {FLOOR: six_products(model), "six grouped products": grouped} | rivals
+    grouped = six_gemms(model, layer.counts.cumsum(0).int())
+    rivals = {FLOOR: six_gemms(model), "six grouped GEMMs": grouped} | rivals
     turns = {name: lambda run=run: turn(run) for name, run in rivals.items()}
     results = measure.interleaved(turns, rounds, calls=CALLS)
     for name, result in results.items():

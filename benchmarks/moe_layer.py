@@ -23,7 +23,7 @@ from benchmarks.processes import Processes
 from benchmarks.rows import HELP, Row, read_row
 
 CALLS = 4  # in a short turn, as a step has microbatches
-FLOOR = "six dense products"
+FLOOR = "six dense GEMMs"
 ROWS = "te", "te+us", "pip+us", "pip+us+graphs"
 
 
@@ -33,8 +33,8 @@ def preferences(experts: int, routing: str) -> Tensor:
     return (-ranks.log() if routing == "skewed" else 0 * ranks).cuda()
 
 
-def six_products(model: Model, ends: Tensor | None = None) -> Callable[[], None]:
-    """A layer's products alone, on sorted rows. With where each expert ends, they are grouped."""
+def six_gemms(model: Model, ends: Tensor | None = None) -> Callable[[], None]:
+    """A layer's GEMMs alone, on sorted rows. With where each expert ends, they are grouped."""
     assert model.experts
     normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     first = 0.02 * normal(model.experts, 2 * model.ffn, model.hidden)
@@ -136,7 +136,7 @@ def compare(
 ) -> Any:
     for warming in [processes.call(take, model, row, routing, 1) for row in rows]:
         warming.result()
-    floor, turns = six_products(model), collections.defaultdict(list)
+    floor, turns = six_gemms(model), collections.defaultdict(list)
     for _ in range(rounds):
         floor()  # not timed, as in a row's turn
         turns[FLOOR].append(_timed(floor, calls))

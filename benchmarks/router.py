@@ -64,14 +64,14 @@ def rivals_of(options: dict[str, Any], length: int) -> dict[str, Callable[[], No
             weights, _ = route(router, hidden, None, RECORD)
             torch.autograd.grad(weights, (hidden, router.weight), compact)
 
-    def stock(router: TopKRouter, product: Any) -> None:
-        with mega_adapt.stock(), mock.patch.object(moe_utils, "te_general_gemm", product):
+    def stock(router: TopKRouter, gemm: Any) -> None:
+        with mega_adapt.stock(), mock.patch.object(moe_utils, "te_general_gemm", gemm):
             for _ in range(CALLS):
                 torch.autograd.grad(router(hidden)[0], (hidden, router.weight), upstream)
 
     rivals = {"mega_adapt": ours, "pip stack": functools.partial(stock, router, None)}
-    if (product := moe_utils.te_general_gemm) is not None:
-        rivals["TE stack"] = functools.partial(stock, build(options, fused=True), product)
+    if (gemm := moe_utils.te_general_gemm) is not None:
+        rivals["TE stack"] = functools.partial(stock, build(options, fused=True), gemm)
     return rivals
 
 

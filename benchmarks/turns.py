@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from benchmarks import apex_product, kernel_kinds
+from benchmarks import apex_wgrad, kernel_kinds
 from benchmarks.models import Model
 from benchmarks.rows import FEATURES, Row
 
-_NOT_IN_PIP = ("transformer_engine", "apex", "amp_C", "flash_attn", apex_product.MODULE)
+_NOT_IN_PIP = ("transformer_engine", "apex", "amp_C", "flash_attn", apex_wgrad.MODULE)
 
 
 class Turn(NamedTuple):
@@ -43,7 +43,7 @@ def start(row: Row) -> None:
     if row.stack == "pip":
         sys.modules.update(dict.fromkeys(_NOT_IN_PIP))  # importing one is now an ImportError
     else:
-        apex_product.provide()
+        apex_wgrad.provide()
     if row.checkout:
         sys.path.insert(0, os.path.abspath(row.checkout))
     if row.features:

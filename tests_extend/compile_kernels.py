@@ -2,8 +2,8 @@
 
     python -m tests_extend.compile_kernels [--ptx FOLDER | --amd] [feature ...]
 
-Each file in tests_extend/support/launches/ has a function `launch`, which calls one feature's kernels on
-CPU tensors. Here each of those calls compiles its kernel, and prints a line, instead of running it.
+Each file in support/launches/ has a function `launch`, which calls one feature's kernels on CPU
+tensors. Here each of those calls compiles its kernel, and prints a line, instead of running it.
 With --amd they are compiled for an MI300, and one that could not be launched there is an error.
 """
 

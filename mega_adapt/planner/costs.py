@@ -1,6 +1,6 @@
 """Predicts the time of each part of a model, forward and backward, on one H100 in bf16.
 
-A part's time is its matrix products, its attention and its memory traffic, each over a rate. The
+A part's time is its GEMMs, its attention and its memory traffic, each over a rate. The
 rates are fitted to a profile of `benchmarks.step`. Communication is left out.
 
 These rates are frozen. A change would move `auto` splits, and some checkpoints load only under the
@@ -14,7 +14,7 @@ from typing import NamedTuple
 _PRODUCT_FLOPS = 750e12
 _ATTENTION_FLOPS = 280e12
 _BYTES_PER_SECOND = 3e12
-# Bytes moved per token and channel by everything but the products.
+# Bytes moved per token and channel by everything but the GEMMs.
 _HIDDEN_BYTES = 160  # norms, residuals and rotary positions
 _FFN_BYTES = 27  # the activation
 _ROUTING_BYTES = 24  # a token's way to one expert and back
@@ -50,9 +50,9 @@ class Costs(NamedTuple):
 def predict(shape: Shape) -> Costs:
     dense, moe = (_layer_seconds(shape, is_moe) for is_moe in (False, True))
     seconds = [moe if is_moe else dense for is_moe in shape.is_moe]
-    head = _product_seconds(shape.hidden * shape.vocab) + _traffic(_LOGIT_BYTES * shape.vocab)
+    head = _gemm_seconds(shape.hidden * shape.vocab) + _traffic(_LOGIT_BYTES * shape.vocab)
     # Each MTP depth joins two streams, runs a layer like the last one, and runs the head again.
-    depth = _product_seconds(2 * shape.hidden**2) + seconds[-1] + head
+    depth = _gemm_seconds(2 * shape.hidden**2) + seconds[-1] + head
     layers = [0.0 if i in shape.noop_layers else each for i, each in enumerate(seconds)]
     return Costs([_whole(each) for each in layers], _whole(head + shape.mtp_layers * depth))
 
@@ -64,13 +64,13 @@ def _layer_seconds(shape: Shape, is_moe: bool) -> float:
     if is_moe:
         weights += shape.hidden * shape.experts
         moved += _ROUTING_BYTES * shape.hidden * shape.top_k
-    # Two products with half of the sequence, as attention is causal.
+    # Two GEMMs with half of the sequence, as attention is causal.
     attention = 6 * shape.seq_length * shape.attention_width / _ATTENTION_FLOPS
-    seconds = _product_seconds(weights) + attention + _traffic(moved)
+    seconds = _gemm_seconds(weights) + attention + _traffic(moved)
     return seconds * 4 / 3 if shape.recomputed else seconds
 
 
-def _product_seconds(weights: int) -> float:
+def _gemm_seconds(weights: int) -> float:
     """A multiply and an add per weight in forward, and twice that in backward."""
     return 6 * weights / _PRODUCT_FLOPS
 

@@ -34,7 +34,7 @@ def sum_difference(ours: Tensor, reference: Tensor) -> float:
 
 
 def norm_difference(ours: Tensor, reference: Tensor, floor: Tensor | float = 0) -> Tensor:
-    """For results of matrix products, whose single entries move with the shape of the product.
+    """For results of GEMMs, whose single entries move with the shape of the GEMM.
 
     Two results that both overflow agree.
     """

@@ -1,5 +1,6 @@
 """A loss's `values`, and a kept view of each layer's slot: making one costs more than the add."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.moe.accumulate import adder
+from ...kernels.internals import set_grad_enabled
 from . import tracker
 from .architecture import SEEN
 
@@ -70,8 +71,17 @@ def adder_for(
         )
     if name not in ADDERS or ADDERS[name][0] is not values:
         ADDERS[name] = values, {}
-    ADDERS[name][1][number] = add = adder(values[number - 1].detach())
+    ADDERS[name][1][number] = add = functools.partial(_add, values[number - 1].detach())
     return add
+
+
+def _add(slot: Tensor, value: Tensor) -> None:
+    tracking = torch.is_grad_enabled()
+    set_grad_enabled(False)  # cheaper than no_grad() or detach()
+    try:
+        slot.add_(value)
+    finally:
+        set_grad_enabled(tracking)
 
 
 def _refuse_in_a_capture(name: str, tensor: Tensor) -> None:

@@ -36,7 +36,7 @@ class Leftovers:
             return
         now, held = self._sampled(), self._sample != 0
         same = (held & (now == self._sample)).sum()
-        # Backward has barely begun, but a fused product may have added to some of them already.
+        # Backward has barely begun, but a fused GEMM may have added to some of them already.
         gone = (held & (now == 0 if in_backward else now != self._sample)).sum()
         self.were_kept = held.any() & (same >= gone)
 

@@ -24,7 +24,7 @@ Step = Callable[[Tensor], Tensor]
 
 
 @dataclasses.dataclass(eq=False)
-class Product:
+class Gemm:
     """What some logits, and their scaled or widened copies, are made from."""
 
     hidden: Tensor  # of every token. Its gradient is this shard's part.
@@ -54,20 +54,20 @@ class Product:
 
 
 class LazyLogits(Tensor):
-    product: Product
+    gemm: Gemm
     scale: float | None
-    _steps: tuple[Step, ...]  # from the product to these
+    _steps: tuple[Step, ...]  # from the GEMM to these
     _computed: Tensor | None
     _history: tuple[Any, bool]
 
     @classmethod
     def make(
-        cls, product: Product, dtype: torch.dtype, scale: float | None, steps: tuple[Step, ...]
+        cls, gemm: Gemm, dtype: torch.dtype, scale: float | None, steps: tuple[Step, ...]
     ) -> "LazyLogits":
-        shape = *product.hidden.shape[:-1], len(product.weight)
-        self = tensor_without_memory(cls, shape, dtype, product.hidden.device)
-        self.product, self.scale, self._steps, self._computed = product, scale, steps, None
-        product.tensors.append(weakref.ref(self))
+        shape = *gemm.hidden.shape[:-1], len(gemm.weight)
+        self = tensor_without_memory(cls, shape, dtype, gemm.hidden.device)
+        self.gemm, self.scale, self._steps, self._computed = gemm, scale, steps, None
+        gemm.tensors.append(weakref.ref(self))
         return self
 
     def sealed(self) -> "LazyLogits":
@@ -75,21 +75,21 @@ class LazyLogits(Tensor):
         return self
 
     def is_untouched(self) -> bool:
-        """Whether a loss on the product has the value and the gradients of one on this tensor."""
-        same_mode = torch.is_grad_enabled() == self.product.with_gradients
+        """Whether a loss on the GEMM has the value and the gradients of one on this tensor."""
+        same_mode = torch.is_grad_enabled() == self.gemm.with_gradients
         same_history = self._history == (self.grad_fn, self.requires_grad)
-        return same_mode and same_history and not self.product.is_read
+        return same_mode and same_history and not self.gemm.is_read
 
     def computed(self) -> Tensor:
         """Outside autograd."""
         if self._computed is None:
-            self.product.is_read = True
+            self.gemm.is_read = True
             with torch.inference_mode(self.is_inference()):
-                self._computed = self._of(self.product.hidden)
+                self._computed = self._of(self.gemm.hidden)
         return self._computed
 
     def _of(self, hidden: Tensor) -> Tensor:
-        logits = self.product.of(hidden)
+        logits = self.gemm.of(hidden)
         for step in self._steps:
             logits = step(logits)
         return logits
@@ -99,15 +99,15 @@ class LazyLogits(Tensor):
         first = args[0] if args else None
         if isinstance(first, cls) and torch.Tag.inplace_view in operator.tags:
             _refuse(f"changed the shape or memory of its logits in place, with {operator}")
-        if operator in _MAXIMA and not first.product.is_read and args[1:] in ((-1,), (2,)):  # type: ignore[union-attr]
+        if operator in _MAXIMA and not first.gemm.is_read and args[1:] in ((-1,), (2,)):  # type: ignore[union-attr]
             maxima = first._maxima()  # type: ignore[union-attr]
             return maxima if operator is _MAXIMA[0] else maxima[1]
         return operator(*_read(args), **{k: _read(v) for k, v in (kwargs or {}).items()})
 
     def _maxima(self) -> tuple[Tensor, ...]:
         """For accuracies, such as MTP's, which need no more than a chunk at a time."""
-        rows = self.product.hidden.detach().flatten(0, -2)
-        chunk = rows_per_chunk(len(rows), self.product.weight, self.dtype)
+        rows = self.gemm.hidden.detach().flatten(0, -2)
+        chunk = rows_per_chunk(len(rows), self.gemm.weight, self.dtype)
         parts = [self._of(some).max(-1) for some in rows.split(chunk)]
         return tuple(torch.cat(each).view(self.shape[:-1]) for each in zip(*parts, strict=True))
 
@@ -144,7 +144,7 @@ class LazyLogits(Tensor):
         super().retain_grad()
 
     def _needs_the_gradient(self) -> None:
-        if self.product.is_fused:
+        if self.gemm.is_fused:
             _refuse("asked for its logits' gradient after it had taken their loss")
         self.computed()
 
@@ -156,7 +156,7 @@ class LazyLogits(Tensor):
     def data(self, new: Tensor) -> None:
         if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
             _refuse("gave its logits data of another shape, type or device")
-        self._computed, self.product.is_read = new.detach().contiguous(), True
+        self._computed, self.gemm.is_read = new.detach().contiguous(), True
 
 
 def _forward_to_the_values(name: str) -> None:
@@ -191,10 +191,10 @@ class _Linear(torch.autograd.Function):
     """Its backward runs only for logits that were read."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, product: Product) -> LazyLogits:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, gemm: Gemm) -> LazyLogits:
         ctx.save_for_backward(hidden, weight)
-        ctx.weight, ctx.fusion = weight, product.accumulation_fusion  # saving may drop attributes
-        return LazyLogits.make(product, product.dtype, None, ())
+        ctx.weight, ctx.fusion = weight, gemm.accumulation_fusion  # saving may drop attributes
+        return LazyLogits.make(gemm, gemm.dtype, None, ())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -218,7 +218,7 @@ class _Step(torch.autograd.Function):
     ) -> LazyLogits:
         ctx.step = step
         scale = logits.scale if factor is None else float(factor) * (logits.scale or 1.0)
-        return LazyLogits.make(logits.product, dtype, scale, (*logits._steps, step))
+        return LazyLogits.make(logits.gemm, dtype, scale, (*logits._steps, step))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

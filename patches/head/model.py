@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._engine import Record
 from ...ops._collectives import shard_of
 from ...ops.head.chunks import exceeds_budget
-from ...ops.head.linear import check_head, head_for, product_type
+from ...ops.head.linear import check_head, gemm_dtype, head_for
 from ...ops.head.per_token import PerToken
 from .._megatron import verify
 from .._megatron.loss import MTP, options_of
@@ -63,7 +63,7 @@ def _is_large(model: Any, labels: Tensor) -> bool:
     """It asks nothing of the output layer, which one rank may have wrapped."""
     width = model.vocab_size // shard_of(model.pg_collection.tp)[1]
     matrix = next((each for each in model.parameters() if each.dim() > 1), None)
-    dtype = model.config.params_dtype if matrix is None else product_type(matrix)
+    dtype = model.config.params_dtype if matrix is None else gemm_dtype(matrix)
     return exceeds_budget(labels.numel() * width, dtype)
 
 

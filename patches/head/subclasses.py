@@ -18,9 +18,9 @@ from ..._engine.stock import STOCK
 from ...kernels.internals import saved_tensors_are_hooked
 from ...ops._collectives import shard_of
 from ...ops._packed import gather_texts
-from ...ops.head.linear import product_type
+from ...ops.head.linear import gemm_dtype
 from .._megatron.overrides import overriding
-from .lazy_logits import LazyLogits, Product
+from .lazy_logits import Gemm, LazyLogits
 from .model import IS_SETTLED, fused_loss, is_wanted
 from .stock_cases import is_capturing, stock_reason
 
@@ -82,10 +82,10 @@ def _run(method: Any, model: Any, call: dict[str, Any], args: Any, kwargs: Any) 
         overriding(model, **{_LOSS: steps.loss, IS_SETTLED: True}),
     ):
         result = method(model, *args, **kwargs)
-    for product in steps.products:
-        if product.compute_what_is_held() and product.is_fused:
+    for gemm in steps.gemms:
+        if gemm.compute_what_is_held() and gemm.is_fused:
             _RECORD.note("the logits were made whole after their loss, as the model uses them")
-    steps.products.clear()
+    steps.gemms.clear()
     return result
 
 
@@ -106,17 +106,17 @@ class _Steps:
     def __init__(self, model: Any) -> None:
         self._layer, self._stock_loss = model.output_layer, getattr(model, _LOSS)
         self._stock_projection = self._layer._forward_impl
-        self.products: list[Product] = []
+        self.gemms: list[Gemm] = []
 
     def project(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         from megatron.core import tensor_parallel
 
-        dtype, group = product_type(weight), self._layer.tp_group
+        dtype, group = gemm_dtype(weight), self._layer.tp_group
         # The model's code decides this, and is the same on every rank.
         if (
             torch.compiler.is_compiling()
             or _may_be_recomputed()
-            or (input.dim(), product_type(input)) != (3, dtype)
+            or (input.dim(), gemm_dtype(input)) != (3, dtype)
             or options.get("output_dtype") not in (None, dtype)
         ):
             return self._stock_projection(input=input, weight=weight, **options)
@@ -127,17 +127,17 @@ class _Steps:
             hidden = input.clone()  # the model may change its own before it reads the logits
             if options["allreduce_dgrad"]:
                 hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
-        product = Product(hidden, weight, dtype, options["gradient_accumulation_fusion"])
-        self.products.append(product)
-        return product.logits()
+        gemm = Gemm(hidden, weight, dtype, options["gradient_accumulation_fusion"])
+        self.gemms.append(gemm)
+        return gemm.logits()
 
     def loss(self, labels: Tensor, logits: Any, *more: Any, **options: Any) -> Any:
         if not torch.compiler.is_compiling():
             plain = not more and not options
             if _RECORD.takes(self._agreed(plain and _can_be_fused(labels, logits), logits)):
-                product = logits.product
-                product.is_fused = True
-                inputs = labels, product.hidden, product.weight, logits.scale
+                gemm = logits.gemm
+                gemm.is_fused = True
+                inputs = labels, gemm.hidden, gemm.weight, logits.scale
                 return fused_loss(_RECORD, self._layer, *inputs, sums_shards=False)[0]
         if isinstance(logits, LazyLogits):
             logits = logits.view_as(logits)  # an ordinary tensor, with the same history
@@ -161,5 +161,5 @@ def _can_be_fused(labels: Tensor, logits: Any) -> bool:
         isinstance(logits, LazyLogits)
         and logits.is_untouched()
         and labels.shape[::-1] == logits.shape[:-1]
-        and product_type(logits.product.weight) == logits.product.dtype  # autocast may have ended
+        and gemm_dtype(logits.gemm.weight) == logits.gemm.dtype  # autocast may have ended
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from .._megatron.modes import is_traced, megatron
-from . import exchange, partial_graphs, stock_cases
+from . import dispatch, partial_graphs, stock_cases
 from .local_experts import LocalExperts
 from .router import route
 
@@ -64,7 +64,7 @@ def _compute(
         weights, chosen = route(layer.router, hidden_states, padding_mask, record, **routing)
     if config.moe_latent_size:
         hidden_states, _ = layer.fc1_latent_proj(hidden_states)
-    output = exchange.through_experts(
+    output = dispatch.through_experts(
         layer.token_dispatcher, experts, hidden_states, weights, chosen
     )
     if config.moe_latent_size:

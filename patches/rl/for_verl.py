@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops._collectives import Group, shard_of
-from ...ops.head.linear import product_type
+from ...ops.head.linear import gemm_dtype
 from ...ops.rl import policy
 from .._megatron.loss import tensor_parallel_group
 from .serving import Choice, entropy_type
@@ -144,9 +144,7 @@ def chunked_head(original: Function, record: Record) -> Function:
         if (backend := getattr(self, "impl_backend", "torch")) != "torch":
             reason = f"the backend is {backend}"
         stock = functools.partial(original, self, temperature=temperature)
-        call = Choice(
-            record, None, stock, ours, reason, torch.finfo(product_type(hidden_states)).eps
-        )
+        call = Choice(record, None, stock, ours, reason, torch.finfo(gemm_dtype(hidden_states)).eps)
         return call.on_hidden(hidden_states, vocab_weights, input_ids)
 
     return forward

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ops._collectives import shard_of
 from ...ops._device import FLOAT_TYPES
 from ...ops._packed import gather_texts
-from ...ops.head.linear import product_type
+from ...ops.head.linear import gemm_dtype
 from .._megatron import bypass, verify
 from .._megatron.loss import needs_stock_arithmetic
 from .._megatron.taking_part import is_expected
@@ -80,6 +80,6 @@ def _misshapen(logits: Tensor, *per_token: Tensor) -> str | None:
 def _unfit(hidden: Tensor, weight: Tensor, labels: Tensor) -> str | None:
     if weight.shape[1:] != hidden.shape[-1:] or labels.numel() != hidden.shape[:-1].numel():
         return "the shapes of the hidden states, the weight and the labels do not match"
-    if weight.dtype not in FLOAT_TYPES or product_type(hidden) != product_type(weight):
+    if weight.dtype not in FLOAT_TYPES or gemm_dtype(hidden) != gemm_dtype(weight):
         return f"the hidden states are {hidden.dtype} and the weight is {weight.dtype}"
     return None

@@ -31,7 +31,7 @@ class Rivals(NamedTuple):
     stock: Callable[..., Any]
     ours: Callable[..., Any]
     reason: str | None = None  # why the framework's other arguments need its own code
-    rounding: float = 0.0  # the epsilon to which stock's own product rounds its logits
+    rounding: float = 0.0  # the epsilon to which stock's own GEMM rounds its logits
 
 
 def compared(call: Rivals, inputs: Sequence[Tensor], per_token: Sequence[Tensor]) -> Any:

@@ -21,7 +21,7 @@ _SERVED_BY = {
     "fused_residual_rmsnorm": "our norm",
     "use_te_activation_func": "our activations, or Megatron's",
     "use_transformer_engine_op_fuser": "the separate layers",
-    "moe_use_grouped_tensor": "our grouped products, or one for each expert",
+    "moe_use_grouped_tensor": "our grouped GEMMs, or one for each expert",
     "moe_permute_fusion": "our sort, or Megatron's unfused permutation",
     "moe_router_fusion": "our router's kernels, or Megatron's unfused router",
     "moe_router_aux_loss_fusion": "our router's kernels, or Megatron's unfused loss",

@@ -37,7 +37,7 @@ def core(kind=DotProductAttention, mask_type="causal", heads=6, groups=2, built=
 
 
 def inputs(queries, keys=None, batch=2, heads=6, groups=2, sizes=(SIZE, SIZE), dtype=torch.float32):
-    """Queries, keys and values, the last two as slices of one product, and an upstream gradient."""
+    """Queries, keys and values, the last two as slices of one GEMM, and an upstream gradient."""
     generator = torch.Generator().manual_seed(queries)
 
     def random(*shape):

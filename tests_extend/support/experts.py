@@ -99,7 +99,7 @@ def check(it, kernels):
         output = run(it)
         trained = [each for each in leaves(it) if each.requires_grad]
         found = [output.detach(), *torch.autograd.grad(output, trained, it.upstream)]
-    assert calls["activated_product"] == calls["activation_backward"] == 1
+    assert calls["gemm_and_activation"] == calls["activation_backward"] == 1
     needed = [True, *(each.requires_grad for each in leaves(it))]
     wanted = [each for each, kept in zip(expected(it), needed, strict=True) if kept]
     assert output.dtype == it.tokens.dtype

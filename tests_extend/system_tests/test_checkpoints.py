@@ -17,7 +17,7 @@ NEEDS_TE = pytest.mark.skipif(not HAS_TE, reason="needs Transformer Engine and a
 NAMES = {"stock": ON_STOCK, "te": MODELS}
 CASES = [pytest.param("stock", name, marks=pytest.mark.slow) for name in ON_STOCK]
 CASES += [pytest.param("te", name, marks=NEEDS_TE) for name in MODELS]
-# Transformer Engine would round fp32 products to tf32. Compiling takes longer than the models do.
+# Transformer Engine would round fp32 GEMMs to tf32. Compiling takes longer than the models do.
 VARIABLES = {"TORCH_COMPILE_DISABLE": "1"}
 
 

@@ -114,7 +114,7 @@ def test_a_rival_that_trains_otherwise_or_never_ran_stops_the_run():
 def test_speeds_are_paired_by_round_and_idle_time_is_what_no_kernel_covers():
     spans = [("nvjet_tst", 0, 30_000), ("nccl_reduce", 20_000, 20_000), ("odd", 70_000, 10_000)]
     profile = kernel_kinds.summary(spans)
-    assert profile["kinds"] == {"products": 30, "collectives": 20, "other": 10}
+    assert profile["kinds"] == {"GEMMs": 30, "collectives": 20, "other": 10}
     te, pip, ours = rows = [read_row(name) for name in ("te", "pip", "pip+us")]
     taken = {te: {0: turn(100), 1: turn(50)}, pip: {0: turn(400)}, ours: {0: turn(190, 200, 900)}}
     sizes, profiles = dict.fromkeys(rows, 32), dict.fromkeys(rows, profile)

@@ -2,7 +2,7 @@
 
 Forward keeps each query's log-sum-exp, in base 2. Backward makes the probabilities P again, twice:
 with dS = P · (dO Vᵀ - rowsum(dO · O)), one kernel sums dQ = dS K, one dK = dSᵀ Q and dV = Pᵀ dO.
-That is nine products where atomic adds would need seven, and it gives the same bits every time.
+That is nine GEMMs where atomic adds would need seven, and it gives the same bits every time.
 
 Inputs are [tokens, batch, heads, SIZE] with any outer strides. What is written is contiguous.
 """

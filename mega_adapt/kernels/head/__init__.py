@@ -1,1 +1,1 @@
-"""The head's product with the loss in its epilogue, so that no logit is read from memory."""
+"""The head's GEMM with the loss in its epilogue, so that no logit is read from memory."""

@@ -1,4 +1,4 @@
-"""The logits' gradient: from a second product, or from the exponentials that forward stored.
+"""The logits' gradient: from a second GEMM, or from the exponentials that forward stored.
 
 The formula is the loss's. Away from the label it is exp(x - peak) times a factor for each row, to
 which the entropy adds a multiple of x - peak.
@@ -19,7 +19,7 @@ from ..persistent import programs
 from . import labels, tiles
 from .forward import anchor_of
 from .tiles import (
-    ROWS,
+    BLOCK_M,
     corner,
     count_tiles,
     load_or_one,
@@ -30,7 +30,7 @@ from .tiles import (
 )
 
 # A factor between this and its inverse leaves 2**54 of fp32's range for the upstream gradient and
-# the product's other operand.
+# the GEMM's other operand.
 _LARGEST_FACTOR = tl.constexpr(2.0**72)
 _LANES = 128
 
@@ -45,7 +45,7 @@ def _with_z_loss(
 
 
 @tiles.kernel
-def _gradient_product_kernel(
+def _gradient_gemm_kernel(
     target: tl.tensor,
     temperature: tl.tensor,
     normalizer: tl.tensor,
@@ -71,7 +71,7 @@ def _gradient_product_kernel(
     done = tl.program_id(0) - PROGRAMS  # as in forward, and so are the early loads
     for tile in tl.range(tl.program_id(0), count, PROGRAMS, flatten=True):
         row, column = corner(tile, tokens, width, SIZE)
-        rows = tl.minimum(row + tl.arange(0, ROWS), tokens - 1)[:, None]
+        rows = tl.minimum(row + tl.arange(0, BLOCK_M), tokens - 1)[:, None]
         label, divisor = tl.load(target + rows), load_or_one(temperature, rows)
         of_loss, of_entropy = load_or_one(upstream, rows), load_or_one(entropy_upstream, rows)
         peak = tl.load(normalizer + rows * NORMALIZER + PEAK)
@@ -117,7 +117,7 @@ def _factor_kernel(
     tl.store(lost + rows, ~(_in_range(to_probability) & _in_range(factor)))
 
 
-_product_launcher = Launcher(_gradient_product_kernel, **tiles.TILED)
+_gemm_launcher = Launcher(_gradient_gemm_kernel, **tiles.TILED)
 _factor_launcher = Launcher(_factor_kernel, num_warps=4, **EXACT)
 
 
@@ -128,7 +128,7 @@ def _project(
     sizes = tokens, len(weight), tiles.real_width_of(weight, options)
     terms = options.ignore_index, options.scale, options.z_loss
     scalars = *sizes, *terms, size, options.unrounded, grid
-    _product_launcher(grid, (*vectors, *tiles.descriptors(hidden, weight, out)), scalars)
+    _gemm_launcher(grid, (*vectors, *tiles.descriptors(hidden, weight, out)), scalars)
 
 
 def gradient(
@@ -159,7 +159,7 @@ def factors(
     found, lost = samples.new_empty(tokens), samples.new_empty(tokens, dtype=torch.bool)
     scalars = tokens, options.scale, options.z_loss, _LANES
     _factor_launcher(-(-tokens // _LANES), (samples, normalizer, found, lost), scalars)
-    again = lost.any()  # only the device knows, so the product is always launched
+    again = lost.any()  # only the device knows, so the GEMM is always launched
     _project(hidden, weight, (*per_token, again), options, exponentials)
     labels.store_gradients(exponentials, samples, found.masked_fill_(again, 1), per_token, options)
     return found

@@ -1,9 +1,9 @@
-"""The statistics of rows of logits, taken as the product makes them.
+"""The statistics of rows of logits, taken as the GEMM makes them.
 
 Each tile writes a few partial sums for each row, and a last kernel merges them in a fixed order.
 So a row's statistics have the same bits in any chunk, whatever else is stored.
 
-The product can also store exp(x - anchor), before the row's peak is known. bf16 has fp32's range,
+The GEMM can also store exp(x - anchor), before the row's peak is known. bf16 has fp32's range,
 so any anchor near the peak gives these the same relative precision.
 """
 
@@ -19,8 +19,8 @@ from ..loss.options import Options
 from ..persistent import programs
 from . import labels, tiles
 from .tiles import (
-    COLUMNS,
-    ROWS,
+    BLOCK_M,
+    BLOCK_N,
     corner,
     count_tiles,
     load_or_one,
@@ -60,8 +60,8 @@ def _statistics_kernel(
     done = tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), count_tiles(tokens, width), PROGRAMS, flatten=True):
         row, column = corner(tile, tokens, width, SIZE)
-        # Loaded ahead of the product, which hides their latency.
-        safe_rows = tl.minimum(row + tl.arange(0, ROWS), tokens - 1)
+        # Loaded ahead of the GEMM, which hides their latency.
+        safe_rows = tl.minimum(row + tl.arange(0, BLOCK_M), tokens - 1)
         divisor = load_or_one(temperature, safe_rows[:, None])
         highest_sample = load_or_one(samples, 2 * safe_rows + 1)
         logits = logits_at(hidden, weight, row, column, SIZE, UNROUNDED)
@@ -69,13 +69,13 @@ def _statistics_kernel(
         row, column = corner(done, tokens, width, SIZE)
         if out is not None and samples is None:
             store_tile(out, row, column, logits)
-        rows = row + tl.arange(0, ROWS)
+        rows = row + tl.arange(0, BLOCK_M)
         present = rows < tokens
         x = without_padding(tempered(logits, scale, divisor), column, real_width, -float("inf"))
         peak = tl.maximum(tl.max(x, 1), LOWEST)
         below = x - peak[:, None]
         terms = exp(below)
-        mine = partials + (column // COLUMNS * (2 + ENTROPY)).to(tl.int64) * tokens + rows
+        mine = partials + (column // BLOCK_N * (2 + ENTROPY)).to(tl.int64) * tokens + rows
         tl.store(mine, peak, present)
         tl.store(mine + tokens, tl.sum(terms, 1), present)
         if ENTROPY:
@@ -107,10 +107,10 @@ def _merge_kernel(
     peaks = tl.full([TILES, LANES], LOWEST, tl.float32)
     totals = tl.full([TILES, LANES], 0.0, tl.float32)
     moments = tl.full([TILES, LANES], 0.0, tl.float32)
-    for start in range(0, real_width, TILES * COLUMNS):
-        columns = start + tl.arange(0, TILES)[:, None] * COLUMNS + tl.full([1, LANES], 0, tl.int32)
+    for start in range(0, real_width, TILES * BLOCK_N):
+        columns = start + tl.arange(0, TILES)[:, None] * BLOCK_N + tl.full([1, LANES], 0, tl.int32)
         real = columns < real_width
-        mine = partials + (columns // COLUMNS * (2 + ENTROPY)).to(tl.int64) * tokens + rows[None, :]
+        mine = partials + (columns // BLOCK_N * (2 + ENTROPY)).to(tl.int64) * tokens + rows[None, :]
         peak, total, moment = tl.load(mine, real, LOWEST), tl.load(mine + tokens, real, 0.0), 0.0
         if ENTROPY:
             moment = tl.load(mine + 2 * tokens, real, 0.0)
@@ -151,7 +151,7 @@ def statistics(
     """
     (tokens, size), width, entropy = hidden.shape, len(weight), int(options.entropy)
     samples, grid = labels.sample(hidden, weight, target, options), programs(hidden.get_device())
-    partials = samples.new_empty((-(-width // COLUMNS.value), 2 + entropy, tokens))
+    partials = samples.new_empty((-(-width // BLOCK_N.value), 2 + entropy, tokens))
     sizes = tokens, width, tiles.real_width_of(weight, options)
     vectors = partials, temperature, samples if exponentials else None
     matrices = tiles.descriptors(hidden, weight, out)

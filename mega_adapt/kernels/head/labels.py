@@ -6,14 +6,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ..gemm.main_loop import gathered, main_loop
 from ..launch import Launcher
 from ..loss.backward import gradient_of
 from ..loss.logits import EXACT, is_ignored
 from ..loss.options import Options
 from . import tiles
-from .tiles import DEPTH, rounded
+from .tiles import BLOCK_K, rounded
 
-_LANES = 64  # the fewest rows for which a product takes the tiles' instruction
+_LANES = 64  # the fewest rows for which a GEMM takes the tiles' instruction
 
 
 @tiles.kernel
@@ -34,12 +35,9 @@ def _sample_kernel(
     rows = tl.minimum(tl.program_id(0).to(tl.int64) * LANES + lanes, tokens - 1)
     # Another shard's label, or an ignored one, stands for some column of this shard.
     columns = ((tl.load(target + rows).to(tl.int64) - shard_start) % choices + choices) % choices
-    sums = tl.full([LANES, LANES], 0.0, tl.float32)
-    for start in range(0, SIZE, DEPTH):
-        depth = start + tl.arange(0, DEPTH)[None, :]
-        left = tl.load(hidden + rows[:, None] * SIZE + depth, depth < SIZE, 0.0)
-        right = tl.load(weight + columns[:, None] * SIZE + depth, depth < SIZE, 0.0)
-        sums = tl.dot(left, right.T, sums)
+    sums = main_loop(
+        gathered, (hidden, rows), gathered, (weight, columns), 0, SIZE, LANES, LANES, BLOCK_K
+    )
     logits = rounded(sums, hidden.dtype.element_ty, UNROUNDED)
     own = lanes[:, None] == lanes[None, :]
     tl.store(samples + 2 * rows, tl.sum(tl.where(own, logits, 0.0), 1))

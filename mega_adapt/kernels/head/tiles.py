@@ -9,11 +9,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..gemm.main_loop import by_tma, main_loop
+from ..gemm.tiles import pieces_of
 from ..loss.logits import EXACT
 from ..loss.options import Options
 
 # Kernels may read only constexpr globals.
-ROWS, COLUMNS, DEPTH = map(tl.constexpr, (128, 256, 64))
+BLOCK_M, BLOCK_N, BLOCK_K = map(tl.constexpr, (128, 256, 64))
 TILED = {"num_warps": 8, "num_stages": 4, **EXACT}
 
 
@@ -32,8 +34,8 @@ def kernel(function: Callable[..., None]) -> Any:
 def descriptors(
     hidden: Tensor, weight: Tensor, out: Tensor | None
 ) -> tuple[TensorDescriptor | None, ...]:
-    """The copy engine reads zeros past a matrix's edges, and drops what is written there."""
-    blocks = (ROWS, DEPTH), (COLUMNS, DEPTH), (ROWS, COLUMNS // 2)
+    """TMA reads zeros past a matrix's edges, and drops what is written there."""
+    blocks = (BLOCK_M, BLOCK_K), (BLOCK_N, BLOCK_K), (BLOCK_M, BLOCK_N // 2)
     return tuple(
         None if matrix is None else TensorDescriptor.from_tensor(matrix, [n.value for n in block])
         for matrix, block in zip((hidden, weight, out), blocks, strict=True)
@@ -47,7 +49,7 @@ def real_width_of(weight: Tensor, options: Options) -> int:
 
 @triton.jit
 def count_tiles(tokens: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return (tokens + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS)
+    return (tokens + BLOCK_M - 1) // BLOCK_M * ((width + BLOCK_N - 1) // BLOCK_N)
 
 
 @triton.jit
@@ -56,10 +58,10 @@ def corner(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tile's first row and column. A band of rows shares each read of the weight."""
     band: tl.constexpr = 32 if SIZE <= 1024 else 16  # its hidden states must stay in the L2 cache
-    per_band = band * ((width + COLUMNS - 1) // COLUMNS)
+    per_band = band * ((width + BLOCK_N - 1) // BLOCK_N)
     first = tile // per_band * band
-    height = tl.minimum((tokens + ROWS - 1) // ROWS - first, band)
-    return (first + tile % per_band % height) * ROWS, tile % per_band // height * COLUMNS
+    height = tl.minimum((tokens + BLOCK_M - 1) // BLOCK_M - first, band)
+    return (first + tile % per_band % height) * BLOCK_M, tile % per_band // height * BLOCK_N
 
 
 @triton.jit
@@ -82,10 +84,10 @@ def logits_at(
     SIZE: tl.constexpr,
     UNROUNDED: tl.constexpr,
 ) -> tl.tensor:
-    sums = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    for start in range(0, SIZE, DEPTH):
-        sums = tl.dot(hidden.load([row, start]), weight.load([column, start]).T, sums)
-    # Keep this ahead of any branch: Triton 3.6 waits for the product only where it is first used.
+    sums = main_loop(
+        by_tma, (hidden, row), by_tma, (weight, column), 0, SIZE, BLOCK_M, BLOCK_N, BLOCK_K
+    )
+    # Keep this ahead of any branch: Triton 3.6 waits for the GEMM only where it is first used.
     return rounded(sums, hidden.dtype, UNROUNDED)
 
 
@@ -108,15 +110,14 @@ def tempered(values: tl.tensor, scale: tl.tensor, temperature: tl.tensor) -> tl.
 def without_padding(
     values: tl.tensor, column: tl.tensor, real_width: tl.tensor, FILL: tl.constexpr
 ) -> tl.tensor:
-    if column + COLUMNS > real_width:
-        values = tl.where(tl.arange(0, COLUMNS)[None, :] < real_width - column, values, FILL)
+    if column + BLOCK_N > real_width:
+        values = tl.where(tl.arange(0, BLOCK_N)[None, :] < real_width - column, values, FILL)
     return values
 
 
 @triton.jit
 def store_tile(out: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor) -> None:
     """In halves, which leaves shared memory for a fourth stage of loads."""
-    halves = tl.reshape(values.to(out.dtype), [ROWS, 2, COLUMNS // 2])
-    left, right = tl.split(tl.permute(halves, [0, 2, 1]))
+    left, right = pieces_of(values.to(out.dtype), 2)
     out.store([row, column], left)
-    out.store([row, column + COLUMNS // 2], right)
+    out.store([row, column + BLOCK_N // 2], right)

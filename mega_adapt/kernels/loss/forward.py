@@ -29,7 +29,7 @@ BAD_TEMPERATURE = tl.constexpr(layout.BAD_TEMPERATURE)
 
 # `debug` keeps device_assert in the kernel. It would also check every integer operation.
 CHECKED = {"debug": True, "sanitize_overflow": False, **EXACT}
-_DEPTH, _LANES = 8, 1024
+_PER_LANE, _LANES = 8, 1024
 
 
 @triton.jit
@@ -152,7 +152,7 @@ def scan_kernel(
     z_loss: tl.tensor,
     ENTROPY: tl.constexpr,
     PADDED: tl.constexpr,
-    DEPTH: tl.constexpr,
+    PER_LANE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -169,8 +169,8 @@ def scan_kernel(
     picked = transformed(tl.load(logits + column, mask=here, other=0.0), scale, softcap)
 
     # Each lane keeps its own peak, so threads exchange nothing until the row ends. A lane takes
-    # DEPTH logits at a time, to share the cost of rescaling its total.
-    tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+    # PER_LANE logits at a time, to share the cost of rescaling its total.
+    tile = tl.arange(0, PER_LANE)[:, None] * LANES + tl.arange(0, LANES)[None, :]
     peaks = tl.full([LANES], LOWEST, tl.float32)
     totals = tl.zeros([LANES], tl.float32)
     moments = tl.zeros([LANES], tl.float32)
@@ -199,7 +199,7 @@ def scan_kernel(
             gaps -= tl.sum(tl.where(real, below * (1.0 / vocab_size), 0.0), 0)
             shares += tl.sum(real.to(tl.float32), 0)
         peaks = new_peaks
-        start += DEPTH * LANES
+        start += PER_LANE * LANES
 
     peak, total, moment = _merge(peaks, totals, moments, ENTROPY)
     gap = 0.0
@@ -268,7 +268,7 @@ def _results(target: Tensor, options: Options) -> Results:
 def _scan(options: Options, logits: Tensor, target: Tensor, *tensors: Tensor | None) -> None:
     logits, rows = addressed_by_row(logits)
     padded = options.shard_start + rows[-1] > options.vocab_size
-    scalars = *rows, *options.terms, options.entropy, padded, _DEPTH, _LANES
+    scalars = *rows, *options.terms, options.entropy, padded, _PER_LANE, _LANES
     _scan_launcher(target.numel(), (logits, target, *tensors), scalars)
 
 

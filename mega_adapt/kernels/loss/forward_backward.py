@@ -16,7 +16,7 @@ from .forward import CHECKED, scan_kernel, whole_loss
 from .options import Options
 
 # So wide that few rows are under way at a time. More would not fit the cache.
-_DEPTH, _WARPS = 4, 16 if torch.version.hip else 32  # 1024 threads, as AMD's warps have 64
+_PER_LANE, _WARPS = 4, 16 if torch.version.hip else 32  # 1024 threads, as AMD's warps have 64
 # Shorter rows measured no faster than two launches, and fp32 ones would crowd the cache.
 _NARROWEST = 100_000
 
@@ -36,23 +36,23 @@ def _forward_backward_kernel(
     softcap: tl.tensor,
     z_loss: tl.tensor,
     PADDED: tl.constexpr,
-    DEPTH: tl.constexpr,
+    PER_LANE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     scan_kernel(
         logits, target, None, None, loss, normalizer, None, None, width, None, width,
         vocab_size, 0, ignore_index, smoothing, scale, softcap, z_loss,
-        False, PADDED, DEPTH, LANES,
+        False, PADDED, PER_LANE, LANES,
     )  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
-    start = (width - 1) // (DEPTH * LANES) * (DEPTH * LANES)
-    tile = tl.arange(0, DEPTH * LANES)
+    start = (width - 1) // (PER_LANE * LANES) * (PER_LANE * LANES)
+    tile = tl.arange(0, PER_LANE * LANES)
     ahead = tl.load(logits + start + tile, start + tile < width, 0.0, eviction_policy="evict_first")
     tl.debug_barrier()  # one thread stored the normalizer, and all of them read it
     while start >= 0:
         columns, values = start + tile, ahead
-        start -= DEPTH * LANES
+        start -= PER_LANE * LANES
         more = start + 0 * tile >= 0  # Triton 3.9's interpreter cannot broadcast a scalar mask
         ahead = tl.load(logits + start + tile, more, 0.0, eviction_policy="evict_first")
         result = gradient_of(
@@ -74,7 +74,7 @@ def loss_and_gradient(logits: Tensor, target: Tensor, upstream: Tensor, options:
         return loss
     loss, normalizer = upstream.new_empty(tokens), upstream.new_empty(tokens, layout.NORMALIZER)
     terms = options.ignore_index, options.smoothing, options.scale, options.softcap, options.z_loss
-    tile = width > options.vocab_size, _DEPTH, 256 * _WARPS
+    tile = width > options.vocab_size, _PER_LANE, 256 * _WARPS
     scalars = width, options.vocab_size, *terms, *tile
     _launcher(tokens, (logits, target, upstream, loss, normalizer), scalars)
     return loss

@@ -1,7 +1,7 @@
 """The experts' activations, whose formula is in options.Activation.
 
-Forward is a part of the first product. Backward is a pass of its own, which is no slower. It reads
-`before` and `d_after`, and writes `d_before`, and `after` again for the second matrices' gradients.
+Forward is a part of the first GEMM. Backward is a pass of its own, which is no slower. It reads
+`preact` and `d_postact`, and writes `d_preact`, and `postact` again for a weight gradient.
 """
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ..activation.in_triton import value_and_slope
 from ..activation.options import Activation
+from ..gemm.tiles import pieces_of, wrapped
 from ..launch import Launcher
 from .options import Sorting
-from .tiling import pieces_of, wrapped
 
-_ROWS, _COLUMNS = 4, 256
+_BLOCK_M, _BLOCK_N = 4, 256
 
 
 @triton.jit
@@ -60,16 +60,16 @@ def activate(
 
 @triton.jit
 def store_activated(
-    total: tl.tensor,  # a tile of the first product: the gate's columns, and then their partners
+    total: tl.tensor,  # a tile of the first GEMM: the gate's columns, and then their partners
     cell: tl.tensor,
     first_column: tl.tensor,
     weights: tl.tensor,
     slot_of_row: tl.tensor,
     biases: tl.tensor,
-    after: tl.tensor,
-    before: tl.tensor,  # None keeps nothing for backward
+    postact: tl.tensor,
+    preact: tl.tensor,  # None keeps nothing for backward
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     CLAMP: tl.constexpr,
@@ -77,40 +77,40 @@ def store_activated(
 ) -> None:
     parts: tl.constexpr = 2 if GATED else 1
     if biases is not None:
-        place = lanes_of(first_column, WIDTH, COLUMNS, parts)
+        place = lanes_of(first_column, WIDTH, BLOCK_N, parts)
         total += tl.load(biases + tl.load(cell) * (parts * WIDTH) + place)[None, :]
-    pieces = pieces_of(total.to(after.dtype.element_ty), 2 * parts)  # as backward will see them
+    pieces = pieces_of(total.to(postact.dtype.element_ty), 2 * parts)  # as backward will see them
     row, end = tl.load(cell + 1) + tl.arange(0, total.shape[0]), tl.load(cell + 2)
     slot = tl.load(slot_of_row + tl.minimum(row, end - 1))
     line, weight = row.to(tl.int64)[:, None], tl.load(weights + slot).to(tl.float32)[:, None]
     for i in tl.static_range(2):
         a, b = pieces[i], pieces[i + 2 * parts - 2]
-        column = first_column + i * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+        column = first_column + i * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
         inside = (row < end)[:, None] & (column < WIDTH)
-        if before is not None:
-            tl.store(before + line * (parts * WIDTH) + column, a, mask=inside)
+        if preact is not None:
+            tl.store(preact + line * (parts * WIDTH) + column, a, mask=inside)
             if GATED:
-                tl.store(before + line * (parts * WIDTH) + WIDTH + column, b, mask=inside)
+                tl.store(preact + line * (parts * WIDTH) + WIDTH + column, b, mask=inside)
         value = activate(a.to(tl.float32), b.to(tl.float32), FUNCTION, GATED, CLAMP, OFFSET)[0]
-        tl.store(after + line * WIDTH + column, value * weight, mask=inside)
+        tl.store(postact + line * WIDTH + column, value * weight, mask=inside)
 
 
 @triton.jit
 def lanes_of(
-    first_column: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr
+    first_column: tl.tensor, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, PARTS: tl.constexpr
 ) -> tl.tensor:
     """The rows of the first matrix that make such a tile."""
-    lane = tl.arange(0, PARTS * COLUMNS)
-    return wrapped(first_column + lane % COLUMNS, WIDTH, COLUMNS) + lane // COLUMNS * WIDTH
+    lane = tl.arange(0, PARTS * BLOCK_N)
+    return wrapped(first_column + lane % BLOCK_N, WIDTH, BLOCK_N) + lane // BLOCK_N * WIDTH
 
 
 @triton.jit
 def _activation_backward_kernel(
-    after: tl.tensor,  # arrives holding d_after
-    before: tl.tensor,
+    postact: tl.tensor,  # arrives holding d_postact
+    preact: tl.tensor,
     weights: tl.tensor,
     slot_of_row: tl.tensor,
-    d_before: tl.tensor,
+    d_preact: tl.tensor,
     d_weights: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
@@ -118,26 +118,26 @@ def _activation_backward_kernel(
     GATED: tl.constexpr,
     CLAMP: tl.constexpr,
     OFFSET: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     slot = tl.load(slot_of_row + row, mask=row < count, other=-1)
     weight = tl.load(weights + slot, mask=slot >= 0, other=0.0).to(tl.float32)
-    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, WIDTH, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
+    d_weight = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, WIDTH, BLOCK_N):
+        column = start + tl.arange(0, BLOCK_N)[None, :]
         inside = (slot >= 0) & (column < WIDTH)
         place = row * (2 * WIDTH if GATED else WIDTH) + column
-        d_after = tl.load(after + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-        a = tl.load(before + place, mask=inside, other=0.0).to(tl.float32)
-        b = tl.load(before + place + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else a
+        d_postact = tl.load(postact + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+        a = tl.load(preact + place, mask=inside, other=0.0).to(tl.float32)
+        b = tl.load(preact + place + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else a
         value, along_a, along_b = activate(a, b, FUNCTION, GATED, CLAMP, OFFSET)
-        d_weight += d_after * value
-        tl.store(d_before + place, d_after * weight * along_a, mask=inside)
+        d_weight += d_postact * value
+        tl.store(d_preact + place, d_postact * weight * along_a, mask=inside)
         if GATED:
-            tl.store(d_before + place + WIDTH, d_after * weight * along_b, mask=inside)
-        tl.store(after + row * WIDTH + column, value * weight, mask=inside)
+            tl.store(d_preact + place + WIDTH, d_postact * weight * along_b, mask=inside)
+        tl.store(postact + row * WIDTH + column, value * weight, mask=inside)
     tl.store(d_weights + slot, tl.sum(d_weight, 1)[:, None], mask=slot >= 0)
 
 
@@ -145,14 +145,14 @@ _activation_backward = Launcher(_activation_backward_kernel, num_warps=4)
 
 
 def activation_backward(
-    d_after: Tensor, before: Tensor, weights: Tensor, sorting: Sorting, activation: Activation
+    d_postact: Tensor, preact: Tensor, weights: Tensor, sorting: Sorting, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`d_before`, `d_weights`, and `after`, which takes the memory of `d_after`."""
-    (count, width), d_before = d_after.shape, torch.empty_like(before)
+    """`d_preact`, `d_weights`, and `postact`, which takes the memory of `d_postact`."""
+    (count, width), d_preact = d_postact.shape, torch.empty_like(preact)
     d_weights = torch.zeros_like(weights)
     _activation_backward(
-        -(-count // _ROWS),
-        (d_after, before, weights, sorting.slot_of_row, d_before, d_weights),
-        (count, width, *activation, _ROWS, _COLUMNS),
+        -(-count // _BLOCK_M),
+        (d_postact, preact, weights, sorting.slot_of_row, d_preact, d_weights),
+        (count, width, *activation, _BLOCK_M, _BLOCK_N),
     )
-    return d_before, d_weights, d_after
+    return d_preact, d_weights, d_postact

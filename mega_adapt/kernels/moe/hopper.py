@@ -1,6 +1,6 @@
-"""The products and the weight gradients on Hopper, where the copy engine (TMA) moves tiles.
+"""The GEMMs and the weight gradients on Hopper, where TMA moves tiles.
 
-The engine sees all experts' matrices as one tensor, whose first index is a distance in UNITs from
+TMA sees all experts' matrices as one tensor, whose first index is a distance in UNITs from
 the lowest of them. It loads zeros from past a tensor's edges, and stores nothing there. It cannot
 gather, so tokens come by plain loads.
 """
@@ -11,31 +11,41 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..activation.options import Activation
+from ..gemm.main_loop import by_tma, gathered, main_loop
+from ..gemm.tiles import pieces_of, wrapped
+from ..hardware import is_hopper
 from ..internals import triton_is_known
 from ..launch import Launcher, Tensors
 from ..persistent import programs
 from .activation import store_activated
-from .options import TILE_ROWS, Sorting
+from .options import BLOCK_M, Sorting
 from .table import UNIT, Table
-from .tiling import indirect, is_hopper, pieces_of, tile_of, token_of, wrapped
+from .tiling import indirect, tile_of, token_of
 
-_LINES, _COLUMNS, _DEPTH, _STAGES = 128, 256, 64, 4
-_FEW_ROWS = 2048  # an expert, below which the total's traffic rivals the product
+_WGRAD_BLOCK_M, _BLOCK_N, _BLOCK_K, _STAGES = 128, 256, 64, 4
+_FEW_ROWS = 2048  # an expert, below which the total's traffic rivals the GEMM
 
 
 @triton.jit
-def _gathered(
-    tokens: tl.tensor, token: tl.tensor, done: tl.tensor, HIDDEN: tl.constexpr, DEPTH: tl.constexpr
+def _both_parts(
+    operand: tl.tuple, k: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    along = done + tl.arange(0, DEPTH)[None, :]
-    # Flattening forgets these two facts, and without them the loads would not run ahead.
-    place = tl.multiple_of(token[:, None].to(tl.int64) * HIDDEN + along, [1, 16])
-    place = tl.max_contiguous(place, [1, DEPTH])
-    if HIDDEN % DEPTH == 0:
-        tile = tl.load(tokens + place)
-    else:
-        tile = tl.load(tokens + place, mask=along < HIDDEN, other=0.0)
-    return tile
+    """The same rows of an expert's gate and of its partner."""
+    matrices, matrix, row = operand
+    tile = matrices.load([matrix, 0, row, k])
+    return tile.reshape(tile.numel // BLOCK_K, BLOCK_K)
+
+
+@triton.jit
+def _rows(operand: tl.tuple, k: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    matrices, matrix, row = operand
+    return matrices.load([matrix, row, k]).reshape(matrices.block_shape[1], BLOCK_K)
+
+
+@triton.jit
+def _columns(operand: tl.tuple, k: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    matrices, matrix, column = operand
+    return matrices.load([matrix, k, column]).reshape(BLOCK_K, matrices.block_shape[2]).T
 
 
 @triton.jit
@@ -43,14 +53,14 @@ def _hopper_activated_kernel(
     tokens: tl.tensor,
     weights: tl.tensor,
     biases: tl.tensor,
-    after: tl.tensor,
-    before: tl.tensor,
+    postact: tl.tensor,
+    preact: tl.tensor,
     slot_of_row: tl.tensor,
     tiles: tl.tensor,
     tiles_used: tl.tensor,
     distances: tl.tensor,
     matrices: tl.tensor_descriptor,
-    K: tl.constexpr,
+    TOPK: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -58,79 +68,81 @@ def _hopper_activated_kernel(
     CLAMP: tl.constexpr,
     OFFSET: tl.constexpr,
     UNIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """A program takes tile after tile, and loads its next tile as it stores the last."""
-    lanes: tl.constexpr = 2 * COLUMNS if GATED else COLUMNS
-    count = tl.load(tiles_used) * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    count = tl.load(tiles_used) * ((WIDTH + BLOCK_N - 1) // BLOCK_N)
     finished = tl.program_id(0) - tl.num_programs(0)  # or the next tile's loads would wait for it
     for work in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
-        cell, first_column = tile_of(tiles, work, WIDTH, COLUMNS)
-        row = tl.minimum(tl.load(cell + 1) + tl.arange(0, ROWS), tl.load(cell + 2) - 1)
+        cell, first_column = tile_of(tiles, work, WIDTH, BLOCK_N)
+        row = tl.minimum(tl.load(cell + 1) + tl.arange(0, BLOCK_M), tl.load(cell + 2) - 1)
         matrix = (tl.load(distances + tl.load(cell)) // UNIT).to(tl.int32)
-        token = token_of(slot_of_row, row, K)
-        total = tl.zeros((ROWS, lanes), tl.float32)
-        for done in range(0, HIDDEN, DEPTH):
-            a = _gathered(tokens, token, done, HIDDEN, DEPTH)
-            b = matrices.load([matrix, 0, first_column, done]).reshape(lanes, DEPTH)
-            total = tl.dot(a, b.T, total)
+        a, b = (tokens, token_of(slot_of_row, row, TOPK)), (matrices, matrix, first_column)
+        total = main_loop(
+            gathered,
+            a,
+            _both_parts,
+            b,
+            0,
+            HIDDEN,
+            BLOCK_M,
+            2 * BLOCK_N if GATED else BLOCK_N,
+            BLOCK_K,
+        )
         finished += tl.num_programs(0)
-        cell, first_column = tile_of(tiles, finished, WIDTH, COLUMNS)
+        cell, first_column = tile_of(tiles, finished, WIDTH, BLOCK_N)
         store_activated(
-            total, cell, first_column, weights, slot_of_row, biases, after, before,
-            WIDTH, COLUMNS, FUNCTION, GATED, CLAMP, OFFSET,
+            total, cell, first_column, weights, slot_of_row, biases, postact, preact,
+            WIDTH, BLOCK_N, FUNCTION, GATED, CLAMP, OFFSET,
         )  # fmt: skip
 
 
 @triton.jit
-def _hopper_product_kernel(
+def _hopper_grouped_gemm_kernel(
     tiles: tl.tensor,
     tiles_used: tl.tensor,
     distances: tl.tensor,
     slot_of_row: tl.tensor,
-    source: tl.tensor,  # tokens with K slots each; if K is None, a descriptor of rows
+    source: tl.tensor,  # tokens with TOPK slots each; if TOPK is None, a descriptor of rows
     matrices: tl.tensor_descriptor,
-    products: tl.tensor_descriptor,  # after ROWS spare rows, as a store takes no negative index
-    K: tl.constexpr,
+    out: tl.tensor_descriptor,  # after BLOCK_M spare rows, as a store takes no negative index
+    TOPK: tl.constexpr,
     LENGTH: tl.constexpr,
     WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     UNIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """As above, a program takes tile after tile."""
-    count = tl.load(tiles_used) * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    LOAD_B: tl.constexpr = _rows if TRANSPOSED else _columns
+    count = tl.load(tiles_used) * ((WIDTH + BLOCK_N - 1) // BLOCK_N)
     finished = tl.program_id(0) - tl.num_programs(0)
     for work in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
-        cell, first_column = tile_of(tiles, work, WIDTH, COLUMNS)
+        cell, first_column = tile_of(tiles, work, WIDTH, BLOCK_N)
         start, end = tl.load(cell + 1), tl.load(cell + 2)
         matrix = (tl.load(distances + tl.load(cell)) // UNIT).to(tl.int32)
-        if K is not None:
-            token = token_of(slot_of_row, tl.minimum(start + tl.arange(0, ROWS), end - 1), K)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for done in range(0, LENGTH, DEPTH):
-            if K is None:
-                a = source.load([start, done])
-            else:
-                a = _gathered(source, token, done, LENGTH, DEPTH)
-            if TRANSPOSED:
-                b = matrices.load([matrix, first_column, done]).reshape(COLUMNS, DEPTH).T
-            else:
-                b = matrices.load([matrix, done, first_column]).reshape(DEPTH, COLUMNS)
-            total = tl.dot(a, b, total)
-        if K is not None:
+        b = matrices, matrix, first_column
+        if TOPK is None:
+            total = main_loop(
+                by_tma, (source, start), LOAD_B, b, 0, LENGTH, BLOCK_M, BLOCK_N, BLOCK_K
+            )
+        else:
+            token = token_of(slot_of_row, tl.minimum(start + tl.arange(0, BLOCK_M), end - 1), TOPK)
+            total = main_loop(
+                gathered, (source, token), LOAD_B, b, 0, LENGTH, BLOCK_M, BLOCK_N, BLOCK_K
+            )
             finished += tl.num_programs(0)
-            cell, first_column = tile_of(tiles, finished, WIDTH, COLUMNS)
+            cell, first_column = tile_of(tiles, finished, WIDTH, BLOCK_N)
             start, end = tl.load(cell + 1), tl.load(cell + 2)
-        halves = pieces_of(total.to(products.dtype), 2)
-        lacking = tl.maximum(start + ROWS - end, 0)  # these rows fall off the window's end
+        halves = pieces_of(total.to(out.dtype), 2)
+        lacking = tl.maximum(start + BLOCK_M - end, 0)  # these rows fall off the window's end
         for i in tl.static_range(2):
-            corner = [start + ROWS - lacking, lacking, first_column + i * (COLUMNS // 2)]
-            products.store(corner, halves[i].reshape(1, ROWS, COLUMNS // 2))
+            corner = [start + BLOCK_M - lacking, lacking, first_column + i * (BLOCK_N // 2)]
+            out.store(corner, halves[i].reshape(1, BLOCK_M, BLOCK_N // 2))
 
 
 @triton.jit
@@ -148,13 +160,39 @@ def _runs(
     left: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
     """Where each run of 128 numbers of a tile begins in its matrix, and whether it lies inside."""
-    run = tl.arange(0, LINES * COLUMNS // 128)
-    line, column = top + run // (COLUMNS // 128), left + run % (COLUMNS // 128) * 128
+    run = tl.arange(0, BLOCK_M * BLOCK_N // 128)
+    line, column = top + run // (BLOCK_N // 128), left + run % (BLOCK_N // 128) * 128
     return line * WIDTH + column, (line < HEIGHT) & (column + 128 <= WIDTH)
+
+
+@triton.jit
+def _tokens(
+    operand: tl.tuple, first: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    tokens, slot_of_row, ahead, _, _, _ = operand
+    TOPK: tl.constexpr = operand[3]
+    HIDDEN: tl.constexpr = operand[4]
+    PREFETCH: tl.constexpr = operand[5]
+    if PREFETCH:
+        runs, inside, steps_left = ahead
+        _prefetch_512_bytes(runs, inside & (steps_left == (end - first) // BLOCK_K))
+    row = first + tl.minimum(end - first - BLOCK_K, 0) + tl.arange(0, BLOCK_K)[:, None]
+    token = token_of(slot_of_row, tl.maximum(row, 0), TOPK)
+    return tl.load(tokens + token.to(tl.int64) * HIDDEN, mask=row >= first, other=0.0).T
+
+
+@triton.jit
+def _window(
+    operand: tl.tuple, first: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """A last step begins with zeros, as it does in `_tokens`."""
+    rows, column = operand
+    tile = rows.load([first, tl.minimum(end - first - BLOCK_K, 0), column])
+    return tile.reshape(BLOCK_K, rows.block_shape[2]).T
 
 
 @triton.jit
@@ -166,45 +204,46 @@ def _hopper_weight_gradients_kernel(
     tokens: tl.tensor,
     rows: tl.tensor_descriptor,
     totals: tl.tensor_descriptor,
-    K: tl.constexpr,
+    TOPK: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ADD: tl.constexpr,
     PREFETCH: tl.constexpr,
     UNIT: tl.constexpr,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1)
     start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
     distance = tl.load(distances + expert)
     if (distance < 0) | ((start == end) & ADD):
         return
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    line, column = tl.program_id(0) // across * LINES, tl.program_id(0) % across * COLUMNS
-    tokens += wrapped(line + tl.arange(0, LINES), HIDDEN, LINES)[None, :]
+    across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    line, column = tl.program_id(0) // across * BLOCK_M, tl.program_id(0) % across * BLOCK_N
+    tokens += wrapped(line + tl.arange(0, BLOCK_M), HIDDEN, BLOCK_M)[None, :]
     if TRANSPOSED:
         top, left = column, line
-        run, inside = _runs(top, left, WIDTH, HIDDEN, COLUMNS, LINES)
+        run, inside = _runs(top, left, WIDTH, HIDDEN, BLOCK_N, BLOCK_M)
     else:
         top, left = line, column
-        run, inside = _runs(top, left, HIDDEN, WIDTH, LINES, COLUMNS)
+        run, inside = _runs(top, left, HIDDEN, WIDTH, BLOCK_M, BLOCK_N)
     # An eighth of the total a step, so that the operands never queue behind it for long.
-    steps_left = tl.minimum(1 + tl.arange(0, run.shape[0]) % 8, (end - start) // DEPTH)
+    steps_left = tl.minimum(1 + tl.arange(0, run.shape[0]) % 8, (end - start) // BLOCK_K)
 
-    gradient = tl.zeros((LINES, COLUMNS), tl.float32)
-    for first in range(start, end, DEPTH):
-        if PREFETCH:
-            due = inside & (steps_left == (end - first) // DEPTH)
-            _prefetch_512_bytes(lowest + distance + run, due)
-        short = tl.minimum(end - first - DEPTH, 0)  # a last step begins with that many zeros
-        row = first + short + tl.arange(0, DEPTH)[:, None]
-        token = token_of(slot_of_row, tl.maximum(row, 0), K)
-        a = tl.load(tokens + token.to(tl.int64) * HIDDEN, mask=row >= first, other=0.0)
-        b = rows.load([first, short, column]).reshape(DEPTH, COLUMNS)
-        gradient = tl.dot(a.T, b, gradient)
+    ahead = lowest + distance + run, inside, steps_left
+    gradient = main_loop(
+        _tokens,
+        (tokens, slot_of_row, ahead, TOPK, HIDDEN, PREFETCH),
+        _window,
+        (rows, column),
+        start,
+        end,
+        BLOCK_M,
+        BLOCK_N,
+        BLOCK_K,
+    )
     tile = gradient.to(lowest.dtype.element_ty)
     if TRANSPOSED:
         tile = tile.T
@@ -216,7 +255,7 @@ def _hopper_weight_gradients_kernel(
 
 
 _activated = Launcher(_hopper_activated_kernel, num_warps=8, num_stages=_STAGES)
-_product = Launcher(_hopper_product_kernel, num_warps=8, num_stages=_STAGES)
+_grouped_gemm = Launcher(_hopper_grouped_gemm_kernel, num_warps=8, num_stages=_STAGES)
 _weight_gradients = Launcher(
     _hopper_weight_gradients_kernel, num_warps=8, num_stages=indirect(_STAGES)
 )
@@ -229,13 +268,13 @@ def serves(rows: Tensor, matrix: Tensor, table: Table) -> bool:
     return aligned and fits and dense and is_hopper(rows.get_device()) and triton_is_known()
 
 
-def activated_product(
+def gemm_and_activation(
     tensors: Tensors, sorting: Sorting, lowest: Tensor, table: Table, activation: Activation
 ) -> None:
     """`tensors` are the kernel's first five."""
     parts = 1 + activation.gated
-    width, hidden, columns = lowest.size(0) // parts, lowest.size(1), _COLUMNS // parts
-    matrices = _all(lowest.view(parts, width, hidden), table, parts, columns, _DEPTH)
+    width, hidden, columns = lowest.size(0) // parts, lowest.size(1), _BLOCK_N // parts
+    matrices = _all(lowest.view(parts, width, hidden), table, parts, columns, _BLOCK_K)
     _activated(
         programs(lowest.get_device()),
         (
@@ -246,24 +285,29 @@ def activated_product(
             table.distances,
             matrices,
         ),
-        (sorting.k, hidden, width, *activation, UNIT, TILE_ROWS, columns, _DEPTH),
+        (sorting.k, hidden, width, *activation, UNIT, BLOCK_M, columns, _BLOCK_K),
     )
 
 
-def product(
-    source: Tensor, k: int | None, sorting: Sorting, lowest: Tensor, table: Table, transposed: bool
+def grouped_gemm(
+    source: Tensor,
+    topk: int | None,
+    sorting: Sorting,
+    lowest: Tensor,
+    table: Table,
+    transposed: bool,
 ) -> Tensor:
     length, width = source.size(1), lowest.size(0 if transposed else 1)
-    products = source.new_empty(TILE_ROWS + sorting.slot_of_row.size(0), width)
-    left = source if k else TensorDescriptor.from_tensor(source, [TILE_ROWS, _DEPTH])
-    right = _all(lowest, table, *((_COLUMNS, _DEPTH) if transposed else (_DEPTH, _COLUMNS)))
+    out = source.new_empty(BLOCK_M + sorting.slot_of_row.size(0), width)
+    left = source if topk else TensorDescriptor.from_tensor(source, [BLOCK_M, _BLOCK_K])
+    right = _all(lowest, table, *((_BLOCK_N, _BLOCK_K) if transposed else (_BLOCK_K, _BLOCK_N)))
     places = sorting.tiles, sorting.tiles_used, table.distances, sorting.slot_of_row
-    _product(
+    _grouped_gemm(
         programs(source.get_device()),
-        (*places, left, right, _windows(products, TILE_ROWS, _COLUMNS // 2)),
-        (k, length, width, transposed, UNIT, TILE_ROWS, _COLUMNS, _DEPTH),
+        (*places, left, right, _windows(out, BLOCK_M, _BLOCK_N // 2)),
+        (topk, length, width, transposed, UNIT, BLOCK_M, _BLOCK_N, _BLOCK_K),
     )
-    return products[TILE_ROWS:]
+    return out[BLOCK_M:]
 
 
 def weight_gradients(
@@ -277,12 +321,25 @@ def weight_gradients(
 ) -> None:
     hidden, (count, width), experts = tokens.size(1), rows.shape, sorting.counts.size(0)
     prefetch = add and lowest.itemsize == 4 and lowest.is_cuda and count < _FEW_ROWS * experts
-    totals = _all(lowest, table, *((_COLUMNS, _LINES) if transposed else (_LINES, _COLUMNS)))
+    totals = _all(
+        lowest, table, *((_BLOCK_N, _WGRAD_BLOCK_M) if transposed else (_WGRAD_BLOCK_M, _BLOCK_N))
+    )
     places = sorting.offsets, table.distances, sorting.slot_of_row
     _weight_gradients(
-        (-(-hidden // _LINES) * -(-width // _COLUMNS), experts),
-        (lowest, *places, tokens, _windows(rows, _DEPTH, _COLUMNS), totals),
-        (sorting.k, hidden, width, transposed, add, prefetch, UNIT, _LINES, _COLUMNS, _DEPTH),
+        (-(-hidden // _WGRAD_BLOCK_M) * -(-width // _BLOCK_N), experts),
+        (lowest, *places, tokens, _windows(rows, _BLOCK_K, _BLOCK_N), totals),
+        (
+            sorting.k,
+            hidden,
+            width,
+            transposed,
+            add,
+            prefetch,
+            UNIT,
+            _WGRAD_BLOCK_M,
+            _BLOCK_N,
+            _BLOCK_K,
+        ),
     )
 
 

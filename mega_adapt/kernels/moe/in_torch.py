@@ -38,41 +38,43 @@ def combine(rows: Tensor, row_of_slot: Tensor) -> Tensor:
     return _with_zero_row(rows)[row_of_slot].float().sum(1).to(rows.dtype)
 
 
-def activated_product(
+def gemm_and_activation(
     tokens: Tensor,
     weights: Tensor,
     sorting: Sorting,
     matrices: Sequence[Tensor],
     biases: Tensor | None,
     activation: Activation,
-    keep_input: bool,
+    keep_preact: bool,
 ) -> tuple[Tensor, Tensor | None]:
     rows = gather(tokens, sorting.slot_of_row, sorting.row_of_slot)
-    before = _grouped(rows, sorting, matrices, transposed=True)
+    preact = _grouped(rows, sorting, matrices, transposed=True)
     if biases is not None:
         for bias, span in zip(biases, _spans(sorting), strict=True):
-            before[span] += bias
-    before = before.to(tokens.dtype)
-    after = _activate(before.float(), activation) * _of_rows(weights, sorting)
-    return after.to(tokens.dtype), before if keep_input else None
+            preact[span] += bias
+    preact = preact.to(tokens.dtype)
+    postact = _activate(preact.float(), activation) * _of_rows(weights, sorting)
+    return postact.to(tokens.dtype), preact if keep_preact else None
 
 
 def activation_backward(
-    d_after: Tensor, before: Tensor, weights: Tensor, sorting: Sorting, activation: Activation
+    d_postact: Tensor, preact: Tensor, weights: Tensor, sorting: Sorting, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor]:
-    leaves = before.detach().float(), _of_rows(weights.detach(), sorting)
+    leaves = preact.detach().float(), _of_rows(weights.detach(), sorting)
     with torch.enable_grad():
-        after = _activate(leaves[0].requires_grad_(), activation) * leaves[1].requires_grad_()
-    d_before, d_weights = torch.autograd.grad(after, leaves, d_after.float())
+        postact = _activate(leaves[0].requires_grad_(), activation) * leaves[1].requires_grad_()
+    d_preact, d_weights = torch.autograd.grad(postact, leaves, d_postact.float())
     d_weights = _with_zero_row(d_weights)[sorting.row_of_slot, 0]
-    return d_before.to(before.dtype), d_weights, after.detach().to(before.dtype)
+    return d_preact.to(preact.dtype), d_weights, postact.detach().to(preact.dtype)
 
 
-def product(rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool) -> Tensor:
+def grouped_gemm(
+    rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
+) -> Tensor:
     return _grouped(rows, sorting, matrices, transposed).to(rows.dtype)
 
 
-def gathered_product(tokens: Tensor, sorting: Sorting, matrices: Sequence[Tensor]) -> Tensor:
+def gathered_gemm(tokens: Tensor, sorting: Sorting, matrices: Sequence[Tensor]) -> Tensor:
     rows = gather(tokens, sorting.slot_of_row, sorting.row_of_slot)
     return _grouped(rows, sorting, matrices, transposed=False).to(tokens.dtype)
 
@@ -110,17 +112,17 @@ def _grouped(
     rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
 ) -> Tensor:
     width = matrices[0].size(0 if transposed else 1)
-    products = rows.new_zeros(len(rows), width, dtype=torch.float32)
+    out = rows.new_zeros(len(rows), width, dtype=torch.float32)
     for matrix, span in zip(matrices, _spans(sorting), strict=True):
-        products[span] = rows[span].float() @ (matrix.t() if transposed else matrix).float()
-    return products
+        out[span] = rows[span].float() @ (matrix.t() if transposed else matrix).float()
+    return out
 
 
-def _activate(before: Tensor, activation: Activation) -> Tensor:
+def _activate(preact: Tensor, activation: Activation) -> Tensor:
     function, gated, clamp, offset = activation
     if not gated:
-        return _FUNCTIONS[function](before)
-    a, b = before.chunk(2, -1)
+        return _FUNCTIONS[function](preact)
+    a, b = preact.chunk(2, -1)
     if clamp is not None:
         a, b = a.clamp(max=clamp), b.clamp(-clamp, clamp)
     return _FUNCTIONS[function](a) * (b + offset)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-TILE_ROWS = 128  # the sorted rows that one program multiplies, all of one expert
+BLOCK_M = 128  # the sorted rows that one program multiplies, all of one expert
 
 
 class Sorting(NamedTuple):

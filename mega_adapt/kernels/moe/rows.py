@@ -11,13 +11,13 @@ _BLOCK = 1024
 
 @triton.jit
 def _block(
-    count: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
+    count: tl.tensor, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
     """This program's tokens and columns, and which of them exist."""
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    lines: tl.constexpr = BLOCK // COLUMNS
+    across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    lines: tl.constexpr = BLOCK // BLOCK_N
     line = (tl.program_id(0) // across).to(tl.int64) * lines + tl.arange(0, lines)[:, None]
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    column = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     return line, column, (line < count) & (column < WIDTH)
 
 
@@ -29,15 +29,15 @@ def _gather_rows_kernel(
     rows: tl.tensor,
     row_count: tl.tensor,
     count: tl.tensor,
-    K: tl.constexpr,
+    TOPK: tl.constexpr,
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, column, inside = _block(count, WIDTH, COLUMNS, BLOCK)
+    token, column, inside = _block(count, WIDTH, BLOCK_N, BLOCK)
     values = tl.load(tokens + token * WIDTH + column, mask=inside)
-    for j in tl.static_range(K):
-        slot = token * K + j
+    for j in tl.static_range(TOPK):
+        slot = token * TOPK + j
         row = tl.load(row_of_slot + slot, mask=token < count, other=-1).to(tl.int64)
         tl.store(rows + row * WIDTH + column, values, mask=inside & (row >= 0) & (row < row_count))
         # The row with this slot's number may be one that no slot fills.
@@ -51,15 +51,15 @@ def _combine_rows_kernel(
     row_of_slot: tl.tensor,
     tokens: tl.tensor,
     count: tl.tensor,
-    K: tl.constexpr,
+    TOPK: tl.constexpr,
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, column, inside = _block(count, WIDTH, COLUMNS, BLOCK)
+    token, column, inside = _block(count, WIDTH, BLOCK_N, BLOCK)
     total = tl.zeros(inside.shape, tl.float32)
-    for j in tl.static_range(K):
-        row = tl.load(row_of_slot + token * K + j, mask=token < count, other=-1).to(tl.int64)
+    for j in tl.static_range(TOPK):
+        row = tl.load(row_of_slot + token * TOPK + j, mask=token < count, other=-1).to(tl.int64)
         values = tl.load(rows + row * WIDTH + column, mask=inside & (row >= 0), other=0.0)
         total += values.to(tl.float32)
     tl.store(tokens + token * WIDTH + column, total, mask=inside)
@@ -84,7 +84,7 @@ def combine(rows: Tensor, row_of_slot: Tensor) -> Tensor:
 
 
 def _blocks(row_of_slot: Tensor, width: int) -> tuple[int, tuple[int, ...]]:
-    count, k = row_of_slot.shape
+    count, topk = row_of_slot.shape
     columns = min(1 << (width - 1).bit_length(), _BLOCK)
     programs = -(-count // (_BLOCK // columns)) * -(-width // columns)
-    return programs, (count, k, width, columns, _BLOCK)
+    return programs, (count, topk, width, columns, _BLOCK)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import Launcher
-from .options import TILE_ROWS, Sorting
+from .options import BLOCK_M, Sorting
 
 _PROGRAMS = 256  # at most, since each reads the counts of all
 _CELLS = 8192  # of a table of slots by experts, which stays in registers
@@ -59,7 +59,7 @@ def _place_kernel(
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
     program, programs = tl.program_id(0), tl.num_programs(0)
     expert, lane = tl.arange(0, BINS), tl.arange(0, BLOCK)
@@ -85,7 +85,7 @@ def _place_kernel(
         next_row += tl.sum(matches, 0)
 
     # Tiles that no expert needs get zeros, and so no rows.
-    needed = tl.where(expert < EXPERTS, (count + TILE_ROWS - 1) // TILE_ROWS, 0)
+    needed = tl.where(expert < EXPERTS, (count + BLOCK_M - 1) // BLOCK_M, 0)
     first_tile = tl.cumsum(needed, 0) - needed
     tl.store(tiles_used, tl.sum(needed), mask=program == 0)
     for start in range(program * BLOCK, tile_count, programs * BLOCK):
@@ -93,7 +93,7 @@ def _place_kernel(
         nth = tile[:, None] - first_tile
         owns, cell = ((nth >= 0) & (nth < needed)).to(tl.int32), tiles + 3 * tile
         tl.store(cell, tl.sum(owns * expert, 1), mask=tile < tile_count)
-        tl.store(cell + 1, tl.sum(owns * (offset + nth * TILE_ROWS), 1), mask=tile < tile_count)
+        tl.store(cell + 1, tl.sum(owns * (offset + nth * BLOCK_M), 1), mask=tile < tile_count)
         tl.store(cell + 2, tl.sum(owns * (offset + count), 1), mask=tile < tile_count)
 
 
@@ -107,10 +107,10 @@ def sort(chosen: Tensor, experts: int) -> Sorting:
     block = min(max(_CELLS // bins, 1), 256)
     run = block * max(-(-slots // (block * _PROGRAMS)), 1)
     programs = max(-(-slots // run), 1)
-    tile_count = min(slots // TILE_ROWS + experts, slots)
+    tile_count = min(slots // BLOCK_M + experts, slots)
     shapes = (programs, bins), experts, experts + 1, slots, chosen.shape, (tile_count, 3), 1
     run_counts, *results = (chosen.new_empty(shape, dtype=torch.int32) for shape in shapes)
     sizes = experts, bins, block
     _count(programs, (chosen, run_counts), (slots, run, *sizes))
-    _place(programs, (chosen, run_counts, *results), (slots, run, tile_count, *sizes, TILE_ROWS))
+    _place(programs, (chosen, run_counts, *results), (slots, run, tile_count, *sizes, BLOCK_M))
     return Sorting(*results)

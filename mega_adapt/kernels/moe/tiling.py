@@ -1,4 +1,4 @@
-"""How the products are cut into tiles, on each kind of GPU."""
+"""How the GEMMs are cut into tiles, on each kind of GPU."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,12 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..hardware import is_hopper
 from ..launch import Launcher
 
 
 class Tiling(NamedTuple):
-    columns: int
-    depth: int  # of one step along the summed dimension
+    block_n: int
+    block_k: int
     warps: int
     stages: int
 
@@ -22,13 +23,6 @@ _HOPPER = Tiling(256, 64, 8, 4)
 # These fit in 64 KiB of shared memory.
 _ELSEWHERE = Tiling(128, 32, 8, 4)
 _FP32 = Tiling(64, 16, 8, 3)
-
-
-@functools.cache
-def is_hopper(device: int) -> bool:
-    return (
-        device >= 0 and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
-    )
 
 
 @functools.cache
@@ -51,44 +45,18 @@ def tiled(kernel: Any, operand: Tensor, is_indirect: bool = False) -> tuple[Laun
 
 
 @triton.jit
-def token_of(slot_of_row: tl.tensor, row: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def token_of(slot_of_row: tl.tensor, row: tl.tensor, TOPK: tl.constexpr) -> tl.tensor:
     """Unsigned, since that divides in fewer steps."""
-    return tl.load(slot_of_row + row).to(tl.uint32) // K
+    return tl.load(slot_of_row + row).to(tl.uint32) // TOPK
 
 
 @triton.jit
 def tile_of(
-    tiles: tl.tensor, work: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+    tiles: tl.tensor, work: tl.tensor, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
     """Its line in `Sorting.tiles`, and its first column.
 
     Neighbouring tiles share their rows and their expert, which the cache then holds.
     """
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    return tiles + 3 * (work // across), work % across * COLUMNS
-
-
-@triton.jit
-def wrapped(column: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Past the edge, a tile loads other columns again, and needs no mask."""
-    return column if WIDTH % COLUMNS == 0 else column % WIDTH
-
-
-@triton.jit
-def _halves(tile: tl.tensor) -> tl.tuple:
-    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
-
-
-@triton.jit
-def pieces_of(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """Splits the columns in 1, 2 or 4, for free. What follows then needs fewer registers."""
-    if COUNT == 1:
-        pieces = (tile,)
-    elif COUNT == 2:
-        pieces = _halves(tile)
-    else:
-        left, right = _halves(tile)
-        a, b = _halves(left)
-        c, d = _halves(right)
-        pieces = a, b, c, d  # type: ignore[assignment]
-    return pieces
+    across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    return tiles + 3 * (work // across), work % across * BLOCK_N

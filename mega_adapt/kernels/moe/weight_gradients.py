@@ -11,12 +11,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..gemm.main_loop import main_loop
+from ..gemm.tiles import pieces_of, wrapped
 from . import hopper
 from .options import Sorting
 from .table import located
-from .tiling import pieces_of, tiled, token_of, wrapped
+from .tiling import tiled, token_of
 
-_LINES, _PIECE = 128, 64
+_WGRAD_BLOCK_M, _PIECE = 128, 64
+
+
+@triton.jit
+def _columns(operand: tl.tuple, k: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Addresses in a first row, and the rows' width. With slots and TOPK, of the rows' tokens."""
+    row = k + tl.arange(0, BLOCK_K)
+    line = row
+    if len(operand) > 2:
+        line = token_of(operand[2], tl.minimum(row, end - 1), operand[3])
+    columns, width = operand[0], operand[1]
+    return tl.load(columns + line[None, :].to(tl.int64) * width, mask=row[None, :] < end, other=0.0)
 
 
 @triton.jit
@@ -27,15 +40,15 @@ def _weight_gradients_kernel(
     offsets: tl.tensor,
     totals: tl.tensor,
     distances: tl.tensor,
-    K: tl.constexpr,
+    TOPK: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ADD: tl.constexpr,
     MULTIPLE: tl.constexpr,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1)
@@ -43,24 +56,25 @@ def _weight_gradients_kernel(
     distance = tl.multiple_of(tl.load(distances + expert), MULTIPLE)
     if (distance < 0) | ((start == end) & ADD):
         return
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    line = tl.program_id(0) // across * LINES + tl.arange(0, LINES)
-    first_column = tl.program_id(0) % across * COLUMNS
-    tokens += wrapped(line, HIDDEN, LINES)[:, None]
-    rows += wrapped(first_column + tl.arange(0, COLUMNS), WIDTH, COLUMNS)[None, :]
+    across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    line = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)
+    first_column = tl.program_id(0) % across * BLOCK_N
+    tokens += wrapped(line, HIDDEN, BLOCK_M)[:, None]
+    rows += wrapped(first_column + tl.arange(0, BLOCK_N), WIDTH, BLOCK_N)[:, None]
 
-    gradient = tl.zeros((LINES, COLUMNS), tl.float32)
-    for first in range(start, end, DEPTH):
-        row = first + tl.arange(0, DEPTH)
-        token = token_of(slot_of_row, tl.minimum(row, end - 1), K)
-        a = tl.load(
-            tokens + token[None, :].to(tl.int64) * HIDDEN, mask=row[None, :] < end, other=0.0
-        )
-        b = tl.load(rows + row[:, None].to(tl.int64) * WIDTH, mask=row[:, None] < end, other=0.0)
-        gradient = tl.dot(a, b, gradient, input_precision="ieee")
-
-    pieces = pieces_of(gradient, COLUMNS // PIECE)
-    for i in tl.static_range(COLUMNS // PIECE):
+    gradient = main_loop(
+        _columns,
+        (tokens, HIDDEN, slot_of_row, TOPK),
+        _columns,
+        (rows, WIDTH),
+        start,
+        end,
+        BLOCK_M,
+        BLOCK_N,
+        BLOCK_K,
+    )
+    pieces = pieces_of(gradient, BLOCK_N // PIECE)
+    for i in tl.static_range(BLOCK_N // PIECE):
         column = first_column + i * PIECE + tl.arange(0, PIECE)[None, :]
         place = column * HIDDEN + line[:, None] if TRANSPOSED else line[:, None] * WIDTH + column
         total = totals + distance + place
@@ -83,10 +97,10 @@ def weight_gradients(
         return hopper.weight_gradients(tokens, rows, sorting, lowest, table, transposed, add)
     hidden, width = tokens.size(1), rows.size(1)
     launch, tiling = tiled(_weight_gradients_kernel, rows, is_indirect=True)
-    columns = min(tiling.columns, max(1 << (width - 1).bit_length(), 16))
+    columns = min(tiling.block_n, max(1 << (width - 1).bit_length(), 16))
     sizes = sorting.k, hidden, width, transposed, add, table.multiple
     launch(
-        (-(-hidden // _LINES) * -(-width // columns), len(totals)),
+        (-(-hidden // _WGRAD_BLOCK_M) * -(-width // columns), len(totals)),
         (tokens, rows, sorting.slot_of_row, sorting.offsets, lowest, table.distances),
-        (*sizes, _LINES, columns, tiling.depth, min(_PIECE, columns)),
+        (*sizes, _WGRAD_BLOCK_M, columns, tiling.block_k, min(_PIECE, columns)),
     )

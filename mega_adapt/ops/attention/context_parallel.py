@@ -1,6 +1,6 @@
 """Context parallelism by all-to-all: a rank trades its tokens of all heads for all tokens of some.
 
-Between the two exchanges the sequence is whole and in order, so any kernel and any mask serve.
+Between the two all-to-alls the sequence is whole and in order, so any kernel and any mask serve.
 """
 
 from dataclasses import dataclass
@@ -56,12 +56,12 @@ class Sharding:
         if spare := -heads % ranks:
             tensors = [pad(tensor, (0, 0, 0, spare)) for tensor in tensors]
         parts = [t.unflatten(2, (ranks, -1)).flatten(3).permute(2, 0, 1, 3) for t in tensors]
-        whole = _Exchange.apply(torch.cat(parts, 3).flatten(0, 1), self, True)
+        whole = _AllToAll.apply(torch.cat(parts, 3).flatten(0, 1), self, True)
         received = whole.split([part.size(3) for part in parts], 2)
         return [r.unflatten(2, (-1, t.size(3))) for r, t in zip(received, tensors, strict=True)]
 
     def to_tokens(self, output: Tensor, heads: int) -> Tensor:
-        by_rank = _Exchange.apply(output, self, False).unflatten(
+        by_rank = _AllToAll.apply(output, self, False).unflatten(
             0, (dist.get_world_size(self.group), -1)
         )
         return by_rank.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :heads]
@@ -88,7 +88,9 @@ class Sharding:
     def agree_to_gather(self, gathers: bool) -> None:
         """Ranks that disagree on calling `whole_mask` would hang. The host does not wait."""
         count = self.places.new_full((1,), gathers)
-        dist.all_reduce(count, group=self.group)  # as the exchanges: in every layer, on every rank
+        dist.all_reduce(
+            count, group=self.group
+        )  # as the all-to-alls: in every layer, on every rank
         assert_on_device(
             count % dist.get_world_size(self.group) == 0,
             "Only some context-parallel ranks gave this layer another attention_mask than the "
@@ -121,7 +123,7 @@ def sharding_of(
     return Sharding(group, places, places.argsort())
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """Each direction is the other's gradient."""
 
     @staticmethod
@@ -135,4 +137,4 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return _Exchange.apply(upstream, ctx.sharding, not ctx.to_heads), None, None
+        return _AllToAll.apply(upstream, ctx.sharding, not ctx.to_heads), None, None

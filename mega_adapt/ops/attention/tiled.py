@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.hardware import is_hopper
 from .._device import HAS_TRITON, kernels_for
 from .._library import step
 from .masks import Mask
@@ -26,13 +27,12 @@ def serves(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float) 
 
 def _is_tuned_for(query: Tensor) -> bool:
     fits = query.dtype.itemsize == 2 and query.size(3) in (64, 128)
-    return fits and query.is_cuda and _is_hopper(query.get_device())
+    return fits and query.is_cuda and _runs_on(query.get_device())
 
 
 @torch.compiler.assume_constant_result
-def _is_hopper(device: int) -> bool:
-    major, _ = torch.cuda.get_device_capability(device)
-    return HAS_TRITON and torch.version.hip is None and major == 9
+def _runs_on(device: int) -> bool:
+    return HAS_TRITON and is_hopper(device)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float) -> Tensor:

@@ -9,7 +9,7 @@ from ..._engine import settings
 
 ALL = slice(None)
 _FEWEST_ROWS = 8
-_TILE = 128  # the rows of a matrix product's tile
+_TILE = 128  # the rows of a GEMM's tile
 
 
 def exceeds_budget(logits: int, dtype: torch.dtype) -> bool:
@@ -49,7 +49,7 @@ def wanted_first(
 ) -> Iterator[Tensor]:
     """Chunks of row numbers: `first` rows, wanted or not, and then the wanted ones that are left.
 
-    Only the host can size a matrix product, and only the device knows how many rows are wanted.
+    Only the host can size a GEMM, and only the device knows how many rows are wanted.
     So the count travels at once, and is read after the first chunk's work is queued behind it: the
     host waits for the count, but the GPU never waits for the host. Unless they are to be `even`,
     the last chunks are full.

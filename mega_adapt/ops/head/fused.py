@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ...kernels.hardware import is_hopper
 from .._device import HAS_TRITON, kernels_for
 from ..linear.wgrad import add_weight_gradient
 from ..loss import rows as loss
@@ -27,10 +28,10 @@ _FEWEST_COLUMNS_PER_HIDDEN = 16
 
 @functools.cache
 def _is_tuned_for(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.hip is not None or not HAS_TRITON:
+    if device.type != "cuda" or not HAS_TRITON or not is_hopper(device.index):
         return False
     release = tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
-    return torch.cuda.get_device_capability(device) == (9, 0) and release >= (3, 6)
+    return release >= (3, 6)
 
 
 def is_faster(tokens: int, chunk: int, weight: Tensor) -> bool:
@@ -45,7 +46,7 @@ def _is_aligned(matrix: Tensor) -> bool:
 
 
 def _can_fuse(weight: Tensor, head: Head) -> bool:
-    """The copy engine moves rows of whole 16 bytes. A soft cap would take the epilogue too long."""
+    """TMA moves rows of whole 16 bytes. A soft cap would take the epilogue too long."""
     plain = head.options.softcap is None and head.options.smoothing is None and not head.with_peaks
     whole_rows = all(size % 8 == 0 for size in weight.shape)
     return plain and head.dtype.itemsize == 2 and whole_rows and _is_aligned(weight)

@@ -17,7 +17,7 @@ from .weighted_sum import WeightedSum
 _REDUCTIONS = ("none", "sum", "mean")
 
 
-def product_type(tensor: Tensor) -> torch.dtype:
+def gemm_dtype(tensor: Tensor) -> torch.dtype:
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
@@ -33,7 +33,7 @@ def check_head(
             f"hidden is on {hidden.device}, weight on {weight.device} and target on "
             f"{target.device}; move them to one device."
         )
-    if product_type(hidden) != product_type(weight):
+    if gemm_dtype(hidden) != gemm_dtype(weight):
         raise TypeError(
             f"hidden is {hidden.dtype} and weight is {weight.dtype}; cast one, or use autocast."
         )
@@ -58,7 +58,7 @@ def check_head(
 def head_for(
     hidden: Tensor, weight: Tensor, target: Tensor, options: Options, group: Group, split: bool
 ) -> Head:
-    dtype, training = product_type(weight), torch.is_grad_enabled()
+    dtype, training = gemm_dtype(weight), torch.is_grad_enabled()
     # An unrounded logit takes 4 bytes, and its gradient 2 more.
     chunk = rows_per_chunk(target.numel(), weight, torch.float64 if options.unrounded else dtype)
     gradients = training and hidden.requires_grad, training and weight.requires_grad

@@ -1,4 +1,4 @@
-"""The head's three matrix products, a chunk of tokens at a time, and their collectives.
+"""The head's three GEMMs, a chunk of tokens at a time, and their collectives.
 
 Every rank of the group reaches those: they depend on the call's arguments alone, and on whether
 the hidden states, which the ranks share, need a gradient. Megatron's linear layer assumes the same.
@@ -27,7 +27,7 @@ class Head(NamedTuple):
     options: Options
     group: Group  # never a group of one
     sequence_parallel: bool  # never without a group
-    dtype: torch.dtype  # of the products
+    dtype: torch.dtype  # of the GEMMs
     chunk: int  # the most rows at a time
     of_hidden: bool  # the gradients that are needed
     of_weight: bool
@@ -77,7 +77,7 @@ class Projection:
 
     def logits(self, inputs: Tensor) -> Tensor:
         if self.head.options.unrounded:
-            return weight_gradient(self.weight.t(), inputs.t())  # a product into fp32
+            return weight_gradient(self.weight.t(), inputs.t())  # a GEMM into fp32
         return torch.mm(inputs, self.weight.t(), out=self.space[: len(inputs)])
 
     def statistics(
@@ -109,7 +109,7 @@ class Projection:
     def add_gradients(
         self, rows: Rows, inputs: Tensor, gradient: Tensor, factors: Tensor | None = None
     ) -> None:
-        """The rows' factors go into the products' small operand and small result."""
+        """The rows' factors go into the GEMMs' small operand and small result."""
         if self.head.of_weight:
             if factors is not None:
                 inputs = torch.mul(inputs, factors[:, None], out=self._copies[: len(inputs)])

@@ -1,4 +1,4 @@
-"""A linear layer's weight gradient, summed in fp32 inside the matrix product."""
+"""A linear layer's weight gradient, summed in fp32 inside the GEMM."""
 
 import functools
 import logging

@@ -1,14 +1,15 @@
-"""All of a rank's experts as one operation: sort, two grouped products, and combine."""
+"""All of a rank's experts as one operation: sort, two grouped GEMMs, and combine."""
 
 import operator
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...kernels.activation.options import Activation
+from ...kernels.hardware import is_hopper
 from ...kernels.internals import assert_on_device, bare_apply, triton_is_known
 from ...kernels.moe import in_torch
 from ...kernels.moe.options import Sorting
@@ -35,7 +36,7 @@ def run_experts(
 
     `tokens` is [tokens, hidden]. `weights` and `chosen` are [tokens, k], and an id e outside
     range(len(first)) marks an empty slot. `fusion` is Megatron's `gradient_accumulation_fusion`.
-    `biases` follow the first and the second product, and the second are weighted too. A caller who
+    `biases` follow the first and the second GEMM, and the second are weighted too. A caller who
     knows that at most `rows` slots are full saves the memory of the others.
     """
     if tokens.dim() != 2 or weights.shape != chosen.shape or chosen.shape[:1] != tokens.shape[:1]:
@@ -62,17 +63,10 @@ def run_experts(
 
 def why_no_tma(tokens: Tensor) -> str | None:
     """Why `run_experts` is slower on these tokens than their GPU allows."""
-    return _why_no_tma(tokens.get_device()) if tokens.is_cuda and tokens.itemsize == 2 else None
-
-
-@cache
-def _why_no_tma(device: int) -> str | None:
+    if tokens.itemsize != 2 or not is_hopper(tokens.get_device()) or triton_is_known():
+        return None
     import triton
 
-    from ...kernels.moe import tiling
-
-    if triton_is_known() or not tiling.is_hopper(device):
-        return None
     return (
         f"the experts use slower kernels, since those with TMA need Triton 3.6 (torch 2.10 or "
         f"2.11), and this is Triton {triton.__version__}"
@@ -134,20 +128,22 @@ class _Experts(torch.autograd.Function):
         sorting, ctx.activation, ctx.fusion, tracked = settings
         kernels, keep = kernels_for("moe", tokens), tracked and any(ctx.needs_input_grad)
         first, second = _matrices(parameters, tokens, ctx.activation)
-        after, before = kernels.activated_product(
+        postact, preact = kernels.gemm_and_activation(
             tokens, weights, sorting, first, biases, ctx.activation, keep
         )
         if keep:
-            ctx.save_for_backward(tokens, weights, before, biases, *parameters)
+            ctx.save_for_backward(tokens, weights, preact, biases, *parameters)
             # Saved-tensor hooks hand back copies, which lack main_grad.
             ctx.parameters, ctx.sorting = parameters, sorting
             uncopied = all(map(operator.is_, (*first, *second), parameters))
             ctx.checked_at = list(map(Tensor.data_ptr, parameters)) if uncopied else None
-        return kernels.combine(kernels.product(after, sorting, second, True), sorting.row_of_slot)
+        return kernels.combine(
+            kernels.grouped_gemm(postact, sorting, second, True), sorting.row_of_slot
+        )
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, weights, before, biases, *saved = ctx.saved_tensors
+        tokens, weights, preact, biases, *saved = ctx.saved_tensors
         if torch.is_grad_enabled():  # under `create_graph`
             return None, *_with_a_graph(ctx, (tokens, weights, biases, *saved), upstream)
         sorting: Sorting = ctx.sorting
@@ -161,20 +157,20 @@ class _Experts(torch.autograd.Function):
             compute = partial(kernels.weight_gradients, by_token, by_row, sorting, half == 0)
             return deliver(parameters, needed, ctx.fusion, compute)
 
-        d_before, d_weights, after = kernels.activation_backward(
-            kernels.gathered_product(upstream, sorting, second),
-            before,
+        d_preact, d_weights, postact = kernels.activation_backward(
+            kernels.gathered_gemm(upstream, sorting, second),
+            preact,
             weights,
             sorting,
             ctx.activation,
         )
-        d_second = gradients(1, upstream, after)
-        del after
-        d_first, d_tokens = gradients(0, tokens, d_before), None
+        d_second = gradients(1, upstream, postact)
+        del postact
+        d_first, d_tokens = gradients(0, tokens, d_preact), None
         if for_tokens:
-            d_rows = kernels.product(d_before, sorting, first, False)
+            d_rows = kernels.grouped_gemm(d_preact, sorting, first, False)
             d_tokens = kernels.combine(d_rows, sorting.row_of_slot)
-        d_biases = _sums_by_expert(d_before, sorting) if for_biases else None
+        d_biases = _sums_by_expert(d_preact, sorting) if for_biases else None
         return None, d_tokens, d_weights if for_weights else None, d_biases, *d_first, *d_second
 
 
@@ -187,16 +183,18 @@ def _with_a_graph(ctx: Any, inputs: tuple[Any, ...], upstream: Tensor) -> list[T
 
     def in_a_loop(tokens: Tensor, weights: Tensor, biases: Any, *matrices: Tensor) -> Tensor:
         first, second = _halves(matrices)
-        after, _ = in_torch.activated_product(
+        postact, _ = in_torch.gemm_and_activation(
             tokens, weights, sorting, first, biases, activation, False
         )
-        return in_torch.combine(in_torch.product(after, sorting, second, True), sorting.row_of_slot)
+        return in_torch.combine(
+            in_torch.grouped_gemm(postact, sorting, second, True), sorting.row_of_slot
+        )
 
     return differentiable_gradients(in_a_loop, inputs, ctx.needs_input_grad[1:], upstream)
 
 
 def _sums_by_expert(rows: Tensor, sorting: Sorting) -> Tensor:
-    """A bias is the weight of an input that is always 1. The narrowest product has 16 of those."""
+    """A bias is the weight of an input that is always 1. The narrowest GEMM has 16 of those."""
     ones = rows.new_ones(sorting.row_of_slot.size(0), 16)
     sums = rows.new_empty(sorting.counts.size(0), 16, rows.size(1))
     kernels_for("moe", rows).weight_gradients(ones, rows, sorting, False, sums.unbind(), False)

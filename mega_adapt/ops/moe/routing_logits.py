@@ -1,6 +1,6 @@
 """A router's fp32 logits from bf16 tokens and weights, with no fp32 copy of the tokens.
 
-The product of two bf16 numbers is exact in fp32, so forward is one product that sums in fp32.
+The product of two bf16 numbers is exact in fp32, so forward is one GEMM that sums in fp32.
 Backward writes the fp32 gradient as the sum of two bf16 halves. They keep 16 of its bits, where
 Transformer Engine's TF32 keeps 11.
 """

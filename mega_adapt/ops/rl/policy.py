@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...kernels.loss.options import Options
 from .._collectives import Group
-from ..head.linear import head_for, product_type
+from ..head.linear import gemm_dtype, head_for
 from ..head.per_token import PerToken
 from ..loss.autograd import differentiable_loss, nobody_else_reads
 from ..loss.checks import checked_options, with_entropy
@@ -47,7 +47,7 @@ def from_hidden(
     options, group = _options(len(weight), group)
     target, known = _within_vocabulary(labels, options)
     temperatures, options = with_entropy(options, temperature, target)
-    options = options._replace(unrounded=not rounded and product_type(weight).itemsize == 2)
+    options = options._replace(unrounded=not rounded and gemm_dtype(weight).itemsize == 2)
     head = head_for(hidden, weight, target, options, group, False)._replace(sums_shards=False)
     loss, entropy = PerToken.apply(hidden, weight, target, temperatures, head)
     return (-loss).where(known, 0.0), entropy

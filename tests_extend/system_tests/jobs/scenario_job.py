@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks import apex_product
+from benchmarks import apex_wgrad
 from tests_extend.harness.sharing import share_a_gpu
 from tests_extend.system_tests.jobs.scenarios import ADAM, MODEL, SCENARIOS, SETTINGS, settings_of
 
@@ -28,7 +28,7 @@ if SIDE == "ours":
 elif not TE and "MEGA_ADAPT_CPU" in os.environ:
     import mega_adapt  # for the cpu feature; every other is disabled
 else:
-    apex_product.provide()
+    apex_wgrad.provide()
 
 from megatron.core import distributed, optimizer, parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
@@ -38,7 +38,7 @@ from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.utils import unwrap_model  # noqa: E402
 
 from benchmarks import te_graphs  # noqa: E402
-from tests_extend.support.gpt import tiny_gpt
+from tests_extend.support.gpt import tiny_gpt  # noqa: E402
 from tests_extend.system_tests.parity.model import Microbatch  # noqa: E402
 from tests_extend.system_tests.parity.recording import Recorder, place_of  # noqa: E402
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks import apex_product
+from benchmarks import apex_wgrad
 from tests_extend.harness.sharing import share_a_gpu
 
 FOLDER, SIDE, PEER, *NAMES = Path(sys.argv[1]), *sys.argv[2:]
 if SIDE == "te":
-    apex_product.provide()
+    apex_wgrad.provide()
 else:
     sys.modules["transformer_engine"] = None
 if SIDE == "ours" or "MEGA_ADAPT_CPU" in os.environ:

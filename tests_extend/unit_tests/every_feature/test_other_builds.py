@@ -7,7 +7,7 @@ import pytest
 import torch
 from mega_adapt import ops
 from mega_adapt.ops import _device, buckets
-from mega_adapt.ops.linear import wgrad as products
+from mega_adapt.ops.linear import wgrad
 from mega_adapt.patches._megatron.loss import needs_stock_arithmetic
 
 from tests_extend.harness.machine import DEVICE
@@ -22,10 +22,10 @@ class OnCuda(torch.Tensor):
 
 def test_without_out_dtype_weight_gradients_are_rounded_first_and_say_so(caplog):
     inputs, gradient = torch.randn(2, 9, 16, device=DEVICE).bfloat16()
-    products._tell_of_rounding.cache_clear()
-    with mock.patch.object(products, "_HAS_OUT_DTYPE", False), caplog.at_level(logging.WARNING):
-        total = products.weight_gradient(inputs.as_subclass(OnCuda), gradient)
-        products.add_weight_gradient(inputs, gradient, total)
+    wgrad._tell_of_rounding.cache_clear()
+    with mock.patch.object(wgrad, "_HAS_OUT_DTYPE", False), caplog.at_level(logging.WARNING):
+        total = wgrad.weight_gradient(inputs.as_subclass(OnCuda), gradient)
+        wgrad.add_weight_gradient(inputs, gradient, total)
     true = 2 * gradient.double().T @ inputs.double()
     assert total.dtype == torch.float32
     assert (total - true).norm() < 2**-8 * true.norm()

@@ -50,7 +50,7 @@ class TestInAModel(DistributedTest):
         ("tied", "dtype", "in_fp32", "tolerance"),
         [
             (False, torch.float32, True, 1e-5),
-            (True, torch.bfloat16, True, 2**-8),  # stock rounds each product to bf16
+            (True, torch.bfloat16, True, 2**-8),  # stock rounds each GEMM to bf16
             (False, torch.bfloat16, False, 2**-7),
         ],
     )

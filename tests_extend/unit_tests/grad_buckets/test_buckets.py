@@ -7,7 +7,7 @@ import pytest
 import torch
 from mega_adapt.kernels.buckets import in_triton
 from mega_adapt.ops import buckets
-from mega_adapt.ops.linear import wgrad as products
+from mega_adapt.ops.linear import wgrad
 
 from tests_extend.harness.machine import DEVICE, ON_GPU
 from tests_extend.support.buckets import assert_sum, bucket_kernel_calls, random_gradient
@@ -103,7 +103,7 @@ def test_weight_gradients_add_up_in_fp32(dtype, tokens):
     for microbatch in range(3):
         inputs = random_gradient((*tokens, 17), dtype, "in", microbatch)
         gradient = random_gradient((*tokens, 24), dtype, "out", microbatch)
-        products.add_weight_gradient(inputs, gradient, total)
+        wgrad.add_weight_gradient(inputs, gradient, total)
         pairs = zip(gradient.flatten(0, -2).double(), inputs.flatten(0, -2).double(), strict=True)
         terms += [torch.outer(*pair) for pair in pairs]
     assert_sum(total, terms, 1)

@@ -1,4 +1,4 @@
-"""The fused head's memory and matrix products, counted and never timed."""
+"""The fused head's memory and GEMMs, counted and never timed."""
 
 import itertools
 from unittest import mock
@@ -24,7 +24,7 @@ from tests_extend.support.reference import policy, running
 aten = torch.ops.aten
 
 
-class Products(TorchDispatchMode):
+class Gemms(TorchDispatchMode):
     """Counts multiplications, and notes the largest tensor made."""
 
     multiplications = largest = 0
@@ -39,11 +39,11 @@ class Products(TorchDispatchMode):
         return result
 
 
-def products(mib, reduction, ignored=slice(0), unweighted=slice(0)):
+def gemms(mib, reduction, ignored=slice(0), unweighted=slice(0)):
     hidden, weight, target, upstream = head_problem(1024, vocab=1008)
     target[ignored], upstream[unweighted] = -100, 0
     options = {} if reduction == "none" else {"reduction": reduction, "token_weights": upstream}
-    with budget(mib), running(KERNELS), Products() as seen:
+    with budget(mib), running(KERNELS), Gemms() as seen:
         loss = ops.linear_cross_entropy(*leaves(hidden, weight), target, **options)
         loss.backward(upstream if reduction == "none" else None)
     assert seen.largest <= mib * 2**20
@@ -51,15 +51,15 @@ def products(mib, reduction, ignored=slice(0), unweighted=slice(0)):
 
 
 def test_only_chunks_that_were_not_kept_are_projected_again():
-    assert products(4, "none") == products(4, "sum") == products(0.5, "sum") == 3
-    assert products(0.5, "none") == 3 + 7 / 8
+    assert gemms(4, "none") == gemms(4, "sum") == gemms(0.5, "sum") == 3
+    assert gemms(0.5, "none") == 3 + 7 / 8
 
 
 def test_two_chunks_project_only_the_excess_again_and_count_no_rows():
     with mock.patch.object(
         per_token, "wanted_first", side_effect=AssertionError("the host would wait")
     ):
-        assert products(3, "none") == products(3, "none", ignored=slice(512)) == 3 + 1 / 4
+        assert gemms(3, "none") == gemms(3, "none", ignored=slice(512)) == 3 + 1 / 4
 
 
 @pytest.mark.parametrize("tokens", [9, 13, 16])
@@ -72,14 +72,14 @@ def test_two_chunks_match_float64(kernels, tokens):
 
 def test_masked_rows_are_skipped():
     half = slice(0, None, 2)
-    assert products(0.5, "sum", ignored=half) == products(0.5, "sum", unweighted=half) == 1.5
-    assert products(0.5, "none", ignored=half) == 1.5 + 3 / 8
-    assert products(0.5, "none", unweighted=half) == 1 + 2 / 8 + 3 * 7 / 16
+    assert gemms(0.5, "sum", ignored=half) == gemms(0.5, "sum", unweighted=half) == 1.5
+    assert gemms(0.5, "none", ignored=half) == 1.5 + 3 / 8
+    assert gemms(0.5, "none", unweighted=half) == 1 + 2 / 8 + 3 * 7 / 16
 
 
 def test_chunks_fit_the_budget_and_cover_the_tokens():
     weight = torch.empty(1000, 24)
-    for tokens, mib in itertools.product([1, 9, 129, 1000, 4097], [0.04, 0.3, 0.5, 3.9, 100]):
+    for tokens, mib in itertools.gemm([1, 9, 129, 1000, 4097], [0.04, 0.3, 0.5, 3.9, 100]):
         with budget(mib):
             rows = rows_per_chunk(tokens, weight, torch.float32)
         assert 0 < rows <= tokens

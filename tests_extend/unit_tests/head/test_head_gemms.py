@@ -1,4 +1,4 @@
-"""The head with the loss in its product's epilogue."""
+"""The head with the loss in its GEMM's epilogue."""
 
 import random
 from functools import partial
@@ -173,7 +173,7 @@ def test_exponentials_keep_their_precision_or_are_made_again(kernels, kind):
 
 
 def test_each_rows_gradient_sums_to_zero(kernels):
-    """Logits near 100, whose sums round: the two products would differ by 0.5 if they differed."""
+    """Logits near 100, whose sums round: the two GEMMs would differ by 0.5 if they differed."""
     hidden, weight, _, upstream = head_problem(24, size=72, vocab=296, dtype=BF16)
     hidden[:, 0], weight[:, 0] = 100, 1  # so this column of hidden's gradient is that sum
     target = (hidden.float() @ weight.float().T).argmax(-1)
@@ -310,7 +310,7 @@ class TestShards(DistributedTest):
     world_size = 2
 
     @pytest.mark.slow_when_interpreted
-    def test_ranks_may_take_either_product(self, kernels):
+    def test_ranks_may_take_either_gemm(self, kernels):
         group, problem = dist.group.WORLD, exact_problem(24, vocab=2 * 296)
         problem[2] %= 300  # the second shard has four real columns
         problem[2][:3] = torch.tensor([-100, 296, 299])
@@ -359,7 +359,7 @@ def test_a_real_size_has_the_same_bits_twice(call):
 @needs_gpu
 @pytest.mark.parametrize("mib", [4500, 9000])
 def test_offsets_past_2_to_the_31(mib):
-    """With the smaller budget, it is the second product that writes so far."""
+    """With the smaller budget, it is the second GEMM that writes so far."""
     tokens = 15000 if mib == 9000 else 30000
     hidden, weight, target, upstream = exact_problem(tokens, vocab=151936)
     with budget(mib), fusing("triton") as calls:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from mega_adapt.kernels.activation.options import Activation
 from mega_adapt.kernels.internals import triton_is_known
-from mega_adapt.kernels.moe import hopper, tiling
+from mega_adapt.kernels.moe import hopper
 from mega_adapt.ops.moe import experts as operation
 from mega_adapt.ops.moe.experts import run_experts
 from mega_adapt.ops.moe.sorting import combine_rows, gather_rows, gather_weights, sort_by_expert
@@ -246,9 +246,9 @@ class TestWhereTheMatricesLie:
     def test_hoppers_copy_engine_reaches_them_all(self, activation):
         count, width = (900, 144) if ON_GPU else (300, 48)  # an expert has more than one tile
         it = in_one_buffer(layer(count, hidden=272, width=width, activation=activation))
-        with counting(hopper, ["activated_product", "product", "weight_gradients"]) as calls:
+        with counting(hopper, ["gemm_and_activation", "grouped_gemm", "weight_gradients"]) as calls:
             check(it, "triton")
-        assert calls == {"activated_product": 1, "product": 3, "weight_gradients": 2}
+        assert calls == {"gemm_and_activation": 1, "grouped_gemm": 3, "weight_gradients": 2}
         if not ON_GPU:  # the interpreter cannot add through a descriptor
             return
         as_ddp_does(it)
@@ -463,13 +463,9 @@ class TestMainGradWithoutFusion:
     ],
 )
 def test_a_triton_that_costs_hopper_its_tma_is_named(monkeypatch, version, on_hopper, dtype, told):
-    class OnCuda(torch.Tensor):
-        is_cuda = True
-
     monkeypatch.setattr("triton.__version__", version)
-    monkeypatch.setattr(tiling, "is_hopper", lambda device: on_hopper)
-    monkeypatch.setattr(operation, "_why_no_tma", operation._why_no_tma.__wrapped__)
-    reason = operation.why_no_tma(torch.zeros(1, dtype=dtype).as_subclass(OnCuda))
+    monkeypatch.setattr(operation, "is_hopper", lambda device: on_hopper)
+    reason = operation.why_no_tma(torch.zeros(1, dtype=dtype))
     assert f"this is Triton {version}" in reason if told else reason is None
 
 

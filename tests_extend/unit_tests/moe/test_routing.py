@@ -1,4 +1,4 @@
-"""The routing kernels and the gating product, against float64."""
+"""The routing kernels and the gating GEMM, against float64."""
 
 from tests_extend.harness.machine import DEVICE, ON_GPU
 

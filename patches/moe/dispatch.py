@@ -74,7 +74,7 @@ def _by_all_to_all(
     _hold_back(shared)
     rows = _all_to_all(dispatcher, rows, received, sent)
     # Releases differ in where this goes, and that decides the order of backward's collectives.
-    if early := shared is not None and _overlaps_first_exchange(dispatcher):
+    if early := shared is not None and _overlaps_dispatch(dispatcher):
         shared.linear_fc1_forward_and_act(rows)
     row_weights = _all_to_all(dispatcher, row_weights, received, sent)
     if shared is not None and not early:
@@ -135,7 +135,7 @@ def _hold_back(shared: Any) -> None:
         shared.wait_current_stream()
 
 
-def _overlaps_first_exchange(dispatcher: Any) -> bool:
+def _overlaps_dispatch(dispatcher: Any) -> bool:
     code = inspect.unwrap(type(dispatcher).token_dispatch).__code__
     return "linear_fc1_forward_and_act" in code.co_names
 
@@ -153,5 +153,5 @@ def _gathered(mine: Tensor, group: Any, **sizes: list[int]) -> Tensor:
 def _all_to_all(dispatcher: Any, rows: Tensor, received: list[int], sent: list[int]) -> Tensor:
     # Newer releases ask for NCCL's own stream while shared experts overlap with it.
     options = {"use_nccl_stream": True} if getattr(dispatcher, "use_nccl_stream", False) else {}
-    exchange = megatron("transformer.moe.token_dispatcher").all_to_all
-    return exchange(dispatcher.ep_group, rows, received, sent, **options)  # type: ignore[no-any-return]
+    all_to_all = megatron("transformer.moe.token_dispatcher").all_to_all
+    return all_to_all(dispatcher.ep_group, rows, received, sent, **options)  # type: ignore[no-any-return]

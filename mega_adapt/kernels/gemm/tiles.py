@@ -1,0 +1,30 @@
+"""A tile's columns."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def wrapped(column: tl.tensor, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Past the edge, a tile loads other columns again, and needs no mask."""
+    return column if WIDTH % BLOCK_N == 0 else column % WIDTH
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def pieces_of(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """Splits the columns in 1, 2 or 4, for free. What follows then needs fewer registers."""
+    if COUNT == 1:
+        pieces = (tile,)
+    elif COUNT == 2:
+        pieces = _halves(tile)
+    else:
+        left, right = _halves(tile)
+        a, b = _halves(left)
+        c, d = _halves(right)
+        pieces = a, b, c, d  # type: ignore[assignment]
+    return pieces
