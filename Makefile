@@ -13,7 +13,7 @@ ON_RELEASES := sh scripts/test_releases.sh $(BIN)/python
 
 # Every test process imports torch, so what it imports is compiled once, on first use.
 unexport PYTHONDONTWRITEBYTECODE
-# Megatron builds an extension. In a shared folder, torch 2.11 waits forever on 2.14's lock file.
+# Stock builds an extension. In a shared folder, torch 2.11 waits forever on 2.14's lock file.
 export TORCH_EXTENSIONS_DIR := $(abspath $(VENV))/torch_extensions
 
 .PHONY: demo test test-all parity test-oldest releases torches test-oldest-torch test-newest-torch lint bench clean
@@ -52,23 +52,23 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.loss
-	$(BIN)/python -m benchmarks.entropy
-	$(BIN)/python -m benchmarks.head
-	$(BIN)/python -m benchmarks.buckets
-	$(BIN)/python -m benchmarks.attention
-	$(BIN)/python -m benchmarks.layer_kernels
-	$(BIN)/python -m benchmarks.optimizer
-	$(BIN)/python -m benchmarks.nan_check
-	$(BIN)/python -m benchmarks.step
-	$(BIN)/python -m benchmarks.layers
-	$(BIN)/python -m benchmarks.aux_losses
-	$(BIN)/python -m benchmarks.moe_layer
-	$(BIN)/python -m benchmarks.moe
-	$(BIN)/python -m benchmarks.router
-	$(BIN)/python -m benchmarks.curves
-	$(ON_RELEASES) 0.19.2 $(BIN)/python -m benchmarks.rl  # verl's engine imports on none newer
-	$(BIN)/python -m benchmarks.curves --experts 8 --layers 2 --seq-length 512 --vocab-size 8192 --steps 400
+	$(BIN)/python -m benchmarks.kernels.loss
+	$(BIN)/python -m benchmarks.kernels.entropy
+	$(BIN)/python -m benchmarks.kernels.head
+	$(BIN)/python -m benchmarks.kernels.buckets
+	$(BIN)/python -m benchmarks.kernels.attention
+	$(BIN)/python -m benchmarks.kernels.layer_kernels
+	$(BIN)/python -m benchmarks.training.optimizer
+	$(BIN)/python -m benchmarks.training.nan_check
+	$(BIN)/python -m benchmarks.training.step
+	$(BIN)/python -m benchmarks.training.layers
+	$(BIN)/python -m benchmarks.kernels.aux_losses
+	$(BIN)/python -m benchmarks.training.moe_layer
+	$(BIN)/python -m benchmarks.kernels.moe
+	$(BIN)/python -m benchmarks.kernels.router
+	$(BIN)/python -m benchmarks.training.curves
+	$(ON_RELEASES) 0.19.2 $(BIN)/python -m benchmarks.training.rl  # verl's engine imports on none newer
+	$(BIN)/python -m benchmarks.training.curves --experts 8 --layers 2 --seq-length 512 --vocab-size 8192 --steps 400
 
 clean:
 	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist results *.egg-info

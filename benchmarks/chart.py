@@ -3,13 +3,17 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.harness.models import MODELS
+from benchmarks.harness.recipes import RECIPES
+from benchmarks.tables.results import Results, card_of, why_no_figure
+
 OURS, VARIANT, OTHERS = "#1f6feb", "#bc4c00", "#9aa4af"
-STACKS = {"te": "With Transformer Engine", "pip": "With nothing but pip"}
-SIDES = ("", "stock", OTHERS), ("+us", "with mega_adapt", OURS)
+SIDES = ("te+us", "TE with mega_adapt", VARIANT), ("pip+us", "pip alone with mega_adapt", OURS)
 
 
 def draw_losses(path: Path) -> None:
@@ -29,32 +33,40 @@ def draw_losses(path: Path) -> None:
     figure.savefig(path.with_suffix(".png"), dpi=130)
 
 
-def draw_steps(paths: list[Path]) -> None:
-    """Each row's speed against the TE stack's, from a file for each model."""
-    reports = {report["model"]: report for report in map(json.loads, map(Path.read_text, paths))}
-    figure = Figure(figsize=(11, 3.7), layout="constrained")
-    cards = " or ".join(sorted({report["device"].split()[1] for report in reports.values()}))
+def draw_steps(results: Results) -> None:
+    """Each recipe's speed against the TE stack's, by the clock and by the GPU's own time."""
+    reports = [each for each in results.steps() if each["model"] in set(MODELS) - {"MoE-128"}]
+    figure = Figure(figsize=(11, 1.4 + 0.45 * len(reports)), layout="constrained")
+    cards = " or ".join(sorted(set(map(card_of, reports))))
     figure.suptitle(f"Training speed against Megatron with Transformer Engine (TE), on one {cards}")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    places = np.arange(len(reports))
-    fastest = max(row["speed"] for report in reports.values() for row in report["rows"].values())
-    for axes, (stack, title) in zip(panels, STACKS.items(), strict=True):
-        for shift, (suffix, label, colour) in zip((-0.2, 0.2), SIDES, strict=True):
-            speeds = [
-                report["rows"].get(stack + suffix, {}).get("speed", np.nan)
-                for report in reports.values()
+    for axes, by_gpu in zip(panels, (False, True), strict=True):
+        for shift, (name, label, colour) in zip((-0.2, 0.2), SIDES, strict=True):
+            speeds = [_speed(report["rows"], name, by_gpu) for report in reports]
+            bars = axes.barh(
+                np.arange(len(reports)) + shift, speeds, 0.38, color=colour, label=label
+            )
+            texts = [
+                f"{speed:.2f}" if speed else why_no_figure(report, name) or "not timed"
+                for speed, report in zip(speeds, reports, strict=True)
             ]
-            bars = axes.barh(places + shift, speeds, 0.38, color=colour, label=label)
-            axes.bar_label(bars, fmt="%.3f", padding=3, fontsize=9)
-        axes.set_title(title, fontsize=10)
+            axes.bar_label(bars, texts, padding=3, fontsize=9)
+        axes.set_title("The GPU's own time" if by_gpu else "The whole step", fontsize=10)
         axes.axvline(1, color="black", linewidth=0.6, zorder=0)
-        axes.set(xlim=(0, fastest * 1.12), xlabel="times the TE stack's speed, higher is better")
+        axes.set(xmargin=0.12, xlabel="times the TE stack's speed, higher is better")
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(places, list(reports))
+    titles = [f"{RECIPES[each['recipe']].title}, {each['model']}" for each in reports]
+    panels[0].set_yticks(range(len(reports)), titles)
     panels[0].invert_yaxis()
     handles, _ = panels[0].get_legend_handles_labels()
     figure.legend(handles=handles, frameon=False, loc="outside lower center", ncols=2)
-    figure.savefig(paths[0].with_name("step.png"), dpi=130)
+    figure.savefig(results.folder / "step.png", dpi=130)
+
+
+def _speed(rows: dict[str, Any], name: str, by_gpu: bool) -> float:
+    if name not in rows:
+        return 0.0
+    return rows["te"]["gpu_ms"] / rows[name]["gpu_ms"] if by_gpu else rows[name]["speed"]
 
 
 def running_mean(values: list[float], window: int) -> np.ndarray:
@@ -87,10 +99,7 @@ def draw_curves(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    files = parser.parse_args().files
-    if steps := [path for path in files if path.name.startswith("step-")]:
-        draw_steps(steps)
-    for path in set(files) - set(steps):
+    for path in parser.parse_args().files:
         (draw_losses if "shapes" in json.loads(path.read_text()) else draw_curves)(path)
 
 

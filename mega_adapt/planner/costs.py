@@ -1,7 +1,7 @@
 """Predicts the time of each part of a model, forward and backward, on one H100 in bf16.
 
 A part's time is its GEMMs, its attention and its memory traffic, each over a rate. The
-rates are fitted to a profile of `benchmarks.step`. Communication is left out.
+rates are fitted to a profile of `benchmarks.training.step`. Communication is left out.
 
 These rates are frozen. A change would move `auto` splits, and some checkpoints load only under the
 split that they were saved with.

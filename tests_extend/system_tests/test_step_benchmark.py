@@ -1,6 +1,8 @@
 """The step benchmark's arithmetic and its model. Nothing here is timed."""
 
+import contextlib
 import json
+import math
 import os
 from concurrent.futures import Future
 from unittest import mock
@@ -11,14 +13,18 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import kernel_kinds, lora, step, step_report, turns
-from benchmarks.models import Model
-from benchmarks.processes import Processes
-from benchmarks.rows import read_row
-from benchmarks.trainer import Trainer
-from benchmarks.turns import Turn
+from benchmarks.harness import kernel_kinds, lora, turns
+from benchmarks.harness.models import Model
+from benchmarks.harness.processes import Processes
+from benchmarks.harness.recipes import RECIPES
+from benchmarks.harness.rows import read_row
+from benchmarks.harness.trainer import Trainer
+from benchmarks.harness.turns import Turn
+from benchmarks.tables import steps
+from benchmarks.tables.results import Results
+from benchmarks.training import step, step_report
 from tests_extend.commons import initialize_model_parallel
-from tests_extend.harness.machine import ROOT
+from tests_extend.harness.machine import HAS_TE, ROOT
 from tests_extend.unit_tests.common import DistributedTest
 
 TINY = Model(2, 32, 48, 4, 2, 16, 128, 16, microbatch=32, microbatches=2)
@@ -26,6 +32,10 @@ TINY = Model(2, 32, 48, 4, 2, 16, 128, 16, microbatch=32, microbatches=2)
 
 def turn(*ms, loss=10.0, norm=1.0, ran=()):
     return Turn([(loss, norm)], list(ms), 2.0, 1.0, list(ran))
+
+
+def matrices(linear):
+    return [weight for weight in linear.parameters() if weight.dim() == 2]
 
 
 class TestTrainer(DistributedTest):
@@ -47,9 +57,11 @@ class TestTrainer(DistributedTest):
         assert with_te_flags.config.transformer_impl == "transformer_engine"
         assert with_te_flags.step() == pytest.approx(whole, rel=2e-3)
 
-    def test_the_lora_recipe_trains_only_the_adapters_as_merged_weights_would(self):
+    @pytest.mark.parametrize("experts", [None, 4])
+    def test_the_lora_recipe_trains_only_the_adapters_as_merged_weights_would(self, experts):
         initialize_model_parallel()
-        model, row = TINY._replace(head_size=64, microbatches=1), read_row("pip+us")
+        model = TINY._replace(head_size=64, microbatches=1, experts=experts, top_k=experts or 1)
+        row = read_row("pip+us")
         trainer = Trainer(model._replace(recipe="lora"), row, 32)
         (batch,), (packing,), gpt = trainer.batches, trainer.packings, trainer.ddp.module.module
         assert batch.shape == (1, 33)
@@ -58,15 +70,30 @@ class TestTrainer(DistributedTest):
         assert len(adapters) == 4 * model.layers
         assert sum(weight.requires_grad for weight in gpt.parameters()) == 2 * len(adapters)
 
-        merged = Trainer(model, row, 32)
-        merged.batches, merged.packings = trainer.batches, trainer.packings
-        linears = {name: merged.ddp.module.module.get_submodule(name) for name in adapters}
+        merged = Trainer(model._replace(recipe="sft"), row, 32)
+        assert merged.config.recompute_granularity == "full"
+        weights = {
+            name: matrices(merged.ddp.module.module.get_submodule(name)) for name in adapters
+        }
         for name, each in adapters.items():
-            linears[name].weight.data.copy_(each.linear.weight + each.up.weight @ each.down.weight)
+            for weight, frozen in zip(weights[name], matrices(each.linear), strict=True):
+                weight.data.copy_(frozen + each.up.weight @ each.down.weight)
+        for name, weight in gpt.named_parameters():  # the others were drawn by the same names
+            assert "linear" in name or weight.equal(merged.ddp.module.module.get_parameter(name))
         assert trainer.step()[0] == pytest.approx(merged.step()[0], rel=2e-3)
         for name, each in adapters.items():
-            true = linears[name].weight.main_grad @ each.down.weight.float().T
+            true = sum(weight.main_grad for weight in weights[name]) @ each.down.weight.float().T
             assert torch.cosine_similarity(each.up.weight.main_grad.ravel(), true.ravel(), 0) > 0.99
+
+    @pytest.mark.skipif(HAS_TE, reason="Transformer Engine serves them")
+    def test_a_recipe_trains_or_is_refused_by_name(self):
+        initialize_model_parallel()
+        for name, recipe in RECIPES.items():
+            model = TINY._replace(head_size=64, recipe=name)
+            refusal = pytest.raises(turns.Refused, match="Transformer Engine")
+            outcome = refusal if recipe.needs_te else contextlib.nullcontext()
+            with outcome, turns._trainer(model, read_row("pip+us"), 32) as trainer:
+                assert trainer.step()[0] == pytest.approx(math.log(TINY.vocabulary), 0.01)
 
     @pytest.mark.skipif(
         not hasattr(TransformerConfig, "moe_router_force_biased"), reason="needs megatron-core 0.17"
@@ -128,7 +155,7 @@ def test_speeds_are_paired_by_round_and_idle_time_is_what_no_kernel_covers():
     assert "30.00  nvjet_tst" in step_report.table(found, kernels=1)
 
 
-def test_every_model_is_timed_before_any_is_profiled_and_a_full_gpu_halves_the_microbatch(tmp_path):
+def test_all_models_are_timed_before_any_profile_and_a_full_gpu_halves_the_microbatch(tmp_path):
     calls = []
 
     def call(self, function, model, row, microbatch=None, seconds=None):
@@ -142,7 +169,7 @@ def test_every_model_is_timed_before_any_is_profiled_and_a_full_gpu_halves_the_m
             future.set_result(turn(100, ran=row.features))
         return future
 
-    flags = f"step --models 0.5B 1.2B --rows pip+us pip --rounds 1 --out {tmp_path}".split()
+    flags = f"step --recipes plain --models 0.5B 1.2B --rows pip+us pip --rounds 1 --out {tmp_path}".split()
     with (
         mock.patch.multiple(Processes, call=call, replace=mock.DEFAULT),
         mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_name=lambda: "GPU"),
@@ -153,3 +180,29 @@ def test_every_model_is_timed_before_any_is_profiled_and_a_full_gpu_halves_the_m
     rows = json.loads((tmp_path / "step-1.2B.json").read_text())["rows"]
     assert [row["microbatch"] for row in rows.values()] == [16384, 4096]
     assert (rows["pip"]["activation_mib"], rows["pip"]["activation_share"]) == (1, 1)
+
+
+def test_a_row_that_is_refused_or_never_returns_is_published_as_such(tmp_path):
+    def call(self, function, model, row, microbatch=None, seconds=None):
+        future = Future()
+        if function is turns.profile:
+            future.set_result(kernel_kinds.summary([("gemm", 0, 50_000)]))
+        elif function is turns.take and row.name == "pip+us" and model.recipe == "offload":
+            future.set_exception(turns.Refused("it needs TE"))
+        elif function is turns.rehearse or not (row.name == "te" and model.experts):
+            future.set_result(turn(100, ran=row.features))
+        return future
+
+    flags = ["step", "--recipes", "Offload,", "small microbatch", "--rows", "te", "pip+us"]
+    with (
+        mock.patch.multiple(Processes, call=call, kill=mock.DEFAULT) as mocks,
+        mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_name=lambda: "A GPU"),
+        mock.patch.object(step, "is_installed", return_value=True),
+        mock.patch("sys.argv", [*flags, "--timeout", "0.01", "--out", str(tmp_path)]),
+    ):
+        step.main()
+    mocks["kill"].assert_called_once_with(read_row("te"))
+    assert list(steps.recipes(Results(tmp_path)))[1:] == [
+        ["offload", "1.2B", "GPU", "100 (50)", "", "refused", "2, -, -"],
+        ["small microbatch", "MoE-16", "GPU", "no result", "", "", "-, -, -"],
+    ]

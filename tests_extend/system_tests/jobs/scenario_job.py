@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks import apex_wgrad
+from benchmarks.harness import apex_wgrad
 from tests_extend.harness.sharing import share_a_gpu
 from tests_extend.system_tests.jobs.scenarios import ADAM, MODEL, SCENARIOS, SETTINGS, settings_of
 
@@ -37,7 +37,7 @@ from megatron.core.transformer.module import Float16Module  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.utils import unwrap_model  # noqa: E402
 
-from benchmarks import te_graphs  # noqa: E402
+from benchmarks.harness import te_graphs  # noqa: E402
 from tests_extend.support.gpt import tiny_gpt  # noqa: E402
 from tests_extend.system_tests.parity.model import Microbatch  # noqa: E402
 from tests_extend.system_tests.parity.recording import Recorder, place_of  # noqa: E402

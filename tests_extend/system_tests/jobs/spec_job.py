@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks import apex_wgrad
+from benchmarks.harness import apex_wgrad
 from tests_extend.harness.sharing import share_a_gpu
 
 FOLDER, SIDE, PEER, *NAMES = Path(sys.argv[1]), *sys.argv[2:]

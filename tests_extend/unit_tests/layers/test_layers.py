@@ -20,9 +20,9 @@ from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_e
 from megatron.core.transformer import attention
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.models import Model
-from benchmarks.rows import read_row
-from benchmarks.trainer import Trainer
+from benchmarks.harness.models import Model
+from benchmarks.harness.rows import read_row
+from benchmarks.harness.trainer import Trainer
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.harness.machine import DEVICE, HAS_TE, ON_GPU
 from tests_extend.harness.processes import run_code

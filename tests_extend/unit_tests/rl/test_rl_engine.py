@@ -31,7 +31,7 @@ class TestEngine(DistributedTest):
 
     def test_a_step_gives_verls_results_from_one_pass(self):
         global actor
-        from benchmarks import verl_actor as actor
+        from benchmarks.training import verl_actor as actor
 
         for group in frameworks.tensor_parallel_groups():
             for sequence_parallel in {False, group.size() > 1}:

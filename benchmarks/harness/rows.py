@@ -1,5 +1,6 @@
 """A row of the step's table: a stack, and what is added to it, as in `te+us+head=2048`."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ HELP = (
     f"a stack ({' or '.join(STACKS)}), then any of: +us; +FEATURE, for that feature of ours "
     f"alone ({', '.join(FEATURES)}); +head=MIB, with +us; +no-check, without the NaN check; "
     "+graphs, with Megatron's CUDA graphs, or TE's on an MoE model; +fused-qkv, with Megatron's "
-    "fused_single_qkv_rope; and last @FOLDER, to take mega_adapt from another checkout"
+    "fused_single_qkv_rope; +cutlass, with TE's CUTLASS grouped GEMM; +one-thread, as under "
+    "torchrun; and last @FOLDER, to take mega_adapt from another checkout"
 )
 
 
@@ -25,12 +27,15 @@ class Row(NamedTuple):
     nan_check: bool
     graphs: bool
     fused_qkv: bool
+    cutlass: bool
+    threads: int  # for an offloaded optimizer
     checkout: str  # empty for this one
 
     @property
-    def rival(self) -> tuple[str, bool, bool, bool, str]:
+    def rival(self) -> tuple[object, ...]:
         """Rows that agree in this differ only in settings, and share a process."""
-        return self.stack, bool(self.features), self.graphs, self.has_te_flags, self.checkout
+        environment = self.stack, self.cutlass, self.threads, self.checkout
+        return *environment, bool(self.features), self.graphs, self.has_te_flags
 
     @property
     def has_te_flags(self) -> bool:
@@ -38,9 +43,9 @@ class Row(NamedTuple):
         return self.stack == "te" or {"layers", "attention"}.issubset(self.features)
 
     @property
-    def set_up(self) -> tuple[str, bool, bool, bool]:
+    def set_up(self) -> tuple[object, ...]:
         """What a row shares with its stock."""
-        return self.stack, self.nan_check, self.graphs, self.fused_qkv
+        return self.stack, self.nan_check, self.graphs, self.fused_qkv, self.cutlass, self.threads
 
 
 def read_row(text: str) -> Row:
@@ -48,7 +53,7 @@ def read_row(text: str) -> Row:
     stack, *words = (word.strip() for word in set_up.lower().split("+"))
     budgets = [word for word in words if word.startswith("head=")]
     features = FEATURES if "us" in words else tuple(word for word in words if word in FEATURES)
-    known = {"us", "no-check", "graphs", "fused-qkv", *FEATURES}
+    known = {"us", "no-check", "graphs", "fused-qkv", "cutlass", "one-thread", *FEATURES}
     known.update(budgets[:1] if "head" in features else ())
     if stack not in STACKS or not known.issuperset(words):
         raise ValueError(f"There is no row {text!r}. A row is {HELP}.")
@@ -62,5 +67,7 @@ def read_row(text: str) -> Row:
         nan_check="no-check" not in words,
         graphs="graphs" in words,
         fused_qkv="fused-qkv" in words,
+        cutlass="cutlass" in words,
+        threads=1 if "one-thread" in words else min(16, len(os.sched_getaffinity(0))),
         checkout=checkout,
     )

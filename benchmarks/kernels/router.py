@@ -16,7 +16,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import measure
+from benchmarks.harness import measure
 from examples import train_gpt
 
 CALLS = 10

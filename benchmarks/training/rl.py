@@ -13,9 +13,9 @@ from typing import Any
 import mega_adapt
 import torch
 
-from benchmarks import measure, turns
-from benchmarks.models import MODELS
-from benchmarks.rows import read_row
+from benchmarks.harness import measure, turns
+from benchmarks.harness.models import MODELS
+from benchmarks.harness.rows import read_row
 
 PROMPT, RESPONSE, TEMPERATURE = 512, 3584, 0.7
 # Whether it has us, and verl's `use_fused_kernels`.
@@ -31,8 +31,8 @@ class Steps:
     """Every row works on one model, one optimizer and one batch."""
 
     def __init__(self, tokens: int, layers: int) -> None:
-        from benchmarks import verl_actor
-        from benchmarks.trainer import Trainer
+        from benchmarks.harness.trainer import Trainer
+        from benchmarks.training import verl_actor
 
         model = MODELS["0.5B"]._replace(layers=layers, sequence=PROMPT + RESPONSE)
         trainer = Trainer(model, read_row("te"), model.microbatch)

@@ -17,10 +17,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import measure
-from benchmarks.models import MODELS, Model
-from benchmarks.processes import Processes
-from benchmarks.rows import HELP, Row, read_row
+from benchmarks.harness import measure
+from benchmarks.harness.models import MODELS, Model
+from benchmarks.harness.processes import Processes
+from benchmarks.harness.rows import HELP, Row, read_row
 
 CALLS = 4  # in a short turn, as a step has microbatches
 FLOOR = "six dense GEMMs"
@@ -76,7 +76,7 @@ def _built(model: Model, row: Row) -> Any:
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.transformer.spec_utils import build_module
 
-    from benchmarks.trainer import config_of, fill_weights
+    from benchmarks.harness.trainer import config_of, fill_weights
 
     gc.collect()
     if row.graphs:  # the default stream cannot be captured, and DDP's hooks remember theirs

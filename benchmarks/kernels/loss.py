@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import chart, measure, rivals
+from benchmarks import chart
+from benchmarks.harness import measure
+from benchmarks.kernels import rivals
 from examples.train_gpt import initialize
 
 SHAPES = ((8192, 128256), (8192, 16032), (4096, 50304), (1024, 6283))

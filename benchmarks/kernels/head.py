@@ -10,8 +10,9 @@ import torch
 from mega_adapt.ops.head import fused
 from torch import Tensor
 
-from benchmarks import head_rivals, measure
-from benchmarks.head_rivals import Head
+from benchmarks.harness import measure
+from benchmarks.kernels import head_rivals
+from benchmarks.kernels.head_rivals import Head
 
 # tokens, hidden size, vocabulary
 SHAPES = ((8192, 4096, 128256), (16384, 1024, 151936))

@@ -1,5 +1,7 @@
 """A training step made of Megatron's own layers, DDP, schedule and distributed optimizer."""
 
+import itertools
+import random
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,6 +17,7 @@ from megatron.core.distributed import (
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
@@ -23,15 +26,16 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from benchmarks import lora, te_graphs
-from benchmarks.models import Model
-from benchmarks.rows import Row
+from benchmarks.harness import lora, te_graphs
+from benchmarks.harness.models import Model
+from benchmarks.harness.recipes import RECIPES
+from benchmarks.harness.rows import Row
 
 
 def config_of(model: Model, row: Row) -> TransformerConfig:
     """Every fusion that the row can run is on."""
     te = row.has_te_flags
-    options: dict[str, Any] = {}
+    options = dict(RECIPES[model.recipe].config)
     if te:  # or Transformer Engine may fall back to unfused attention, without a word
         options.update(attention_backend=AttnBackend.fused)
     if model.experts:
@@ -50,8 +54,6 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
         options.update(moe_router_force_load_balancing=True)
     if model.routing == "skewed":  # and adds a fixed draw for each expert, of the same spread
         options.update(moe_router_force_biased=-1.0)
-    if model.recipe == "lora":
-        options.update(lora.RECOMPUTATION)
     if row.graphs:
         options.update(cuda_graph_impl="local", cuda_graph_warmup_steps=1)
     if row.graphs and model.experts:  # all that stock can capture: its experts wait for the GPU
@@ -97,6 +99,16 @@ def fill_weights(gpt: torch.nn.Module) -> None:
             weight.data.normal_(std=0.02)
 
 
+def _packing(tokens: int, seed: int) -> PackedSeqParams:
+    """Documents of log-normal lengths, none longer than a quarter of the row."""
+    draw, lengths = random.Random(seed), list[int]()
+    while left := tokens - sum(lengths):
+        lengths.append(min(round(draw.lognormvariate(7, 0.8)), tokens // 4, left))
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).cuda()
+    longest = max(lengths)
+    return PackedSeqParams("thd", offsets, offsets, max_seqlen_q=longest, max_seqlen_kv=longest)
+
+
 def _forward(batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
     def mean_loss(per_token: Tensor) -> tuple[Tensor, Tensor]:
         loss = per_token.mean()
@@ -113,6 +125,7 @@ class Trainer:
     def __init__(self, model: Model, row: Row, microbatch: int) -> None:
         tensor_parallel.model_parallel_cuda_manual_seed(0, te_rng_tracker=row.graphs)
         self.config = config = config_of(model, row)
+        recipe = RECIPES[model.recipe]
         gpt = GPTModel(
             config,
             get_gpt_decoder_block_spec(config, row.has_te_flags),
@@ -121,7 +134,7 @@ class Trainer:
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="rope",
         ).cuda()
-        if model.recipe == "lora":
+        if recipe.lora:
             lora.adapt(gpt)
         fill_weights(gpt)
         buckets = DistributedDataParallelConfig(
@@ -135,15 +148,19 @@ class Trainer:
         config.no_sync_func = self.ddp.no_sync
         # So small a rate that the experts' loads stay as they are while a row is timed.
         adam = OptimizerConfig(
-            lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
+            lr=1e-6,
+            bf16=True,
+            params_dtype=torch.bfloat16,
+            use_distributed_optimizer=True,
+            **recipe.optimizer,
         )
         self.optimizer = get_megatron_optimizer(adam, [self.ddp])
-        is_packed, count = model.recipe == "lora", model.tokens // microbatch
+        is_packed, count = recipe.packed, model.tokens // microbatch
         length = microbatch if is_packed else model.sequence
         shape = count, microbatch // length, length + 1
         draw = torch.Generator().manual_seed(0)
         self.batches = torch.randint(model.vocabulary, shape, generator=draw).cuda().unbind()
-        self.packings = [lora.packing(length, seed) if is_packed else None for seed in range(count)]
+        self.packings = [_packing(length, seed) if is_packed else None for seed in range(count)]
         self.has_stepped, self.graphs = False, None
 
     def step(self, microbatches: int | None = None) -> tuple[float, float]:

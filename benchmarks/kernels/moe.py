@@ -11,9 +11,9 @@ from mega_adapt.kernels.activation.options import Activation
 from mega_adapt.ops.moe.experts import run_experts
 from torch import Tensor
 
-from benchmarks import measure
-from benchmarks.models import MODELS, Model
-from benchmarks.moe_layer import CALLS, FLOOR, preferences, six_gemms
+from benchmarks.harness import measure
+from benchmarks.harness.models import MODELS, Model
+from benchmarks.training.moe_layer import CALLS, FLOOR, preferences, six_gemms
 
 OURS = "mega_adapt"
 ROUTINGS = "even", "skewed"

@@ -3,17 +3,17 @@
 import functools
 from typing import Any
 
-from benchmarks import measure
-from benchmarks.models import MODELS, Model
-from benchmarks.optimizer import free
-from benchmarks.processes import Processes
-from benchmarks.rows import STACKS, Row, read_row
+from benchmarks.harness import measure
+from benchmarks.harness.models import MODELS, Model
+from benchmarks.harness.processes import Processes
+from benchmarks.harness.rows import STACKS, Row, read_row
+from benchmarks.training.optimizer import free
 
 TOKENS = {"0.5B": 16384, "1.2B": 8192}
 
 
 def compare(model: Model, row: Row, tokens: int, rounds: int) -> dict[str, Any]:
-    from benchmarks.trainer import Trainer
+    from benchmarks.harness.trainer import Trainer
 
     trainer = Trainer(model, row, tokens)
 

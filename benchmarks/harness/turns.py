@@ -16,11 +16,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from benchmarks import apex_wgrad, kernel_kinds
-from benchmarks.models import Model
-from benchmarks.rows import FEATURES, Row
+from benchmarks.harness import apex_wgrad, kernel_kinds
+from benchmarks.harness.models import Model
+from benchmarks.harness.recipes import RECIPES
+from benchmarks.harness.rows import FEATURES, Row
 
 _NOT_IN_PIP = ("transformer_engine", "apex", "amp_C", "flash_attn", apex_wgrad.MODULE)
+
+
+class Refused(Exception):
+    """Without Transformer Engine, the recipe's flags are an error."""
 
 
 class Turn(NamedTuple):
@@ -38,6 +43,10 @@ class Turn(NamedTuple):
 
 def start(row: Row) -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    os.environ["NVTE_FP8_BLOCK_SCALING_FP32_SCALES"] = "1"  # as Megatron's recipes do on Hopper
+    os.environ["NVTE_USE_CUTLASS_GROUPED_GEMM"] = str(int(row.cutlass))
+    os.environ["OMP_NUM_THREADS"] = str(row.threads)
+    torch.set_num_threads(row.threads)
     warnings.simplefilter("ignore")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     if row.stack == "pip":
@@ -60,6 +69,8 @@ def rehearse(model: Model, row: Row) -> None:
     layers = model.layers if model.experts else 1  # the aux losses' tracker keeps its first size
     small = model._replace(layers=layers, hidden=256, ffn=256, vocabulary=1024, sequence=256)
     small = small._replace(experts=model.experts and 16, microbatch=512, microbatches=1)
+    if RECIPES[model.recipe].needs_te:
+        small = small._replace(recipe="plain")
     with _trainer(small, row, small.microbatch) as trainer:
         trainer.step()
 
@@ -69,7 +80,7 @@ def take(model: Model, row: Row, microbatch: int, seconds: float) -> Turn:
     with _trainer(model, row, microbatch) as trainer:
         # The optimizer makes its state in the first, and the allocator settles in the second.
         # Each packed row has a shape of its own, which attention must have met before it is timed.
-        count = None if model.recipe == "lora" else model.microbatch // microbatch
+        count = None if RECIPES[model.recipe].packed else model.microbatch // microbatch
         first_steps = [trainer.step(count) for _ in range(2)]
         torch.cuda.reset_peak_memory_stats()
         resting, ms = torch.cuda.memory_allocated(), list[float]()
@@ -98,13 +109,18 @@ def _forget_other_shapes(model: Model) -> None:
 
 @contextlib.contextmanager
 def _trainer(model: Model, row: Row, microbatch: int) -> Iterator[Any]:
-    from benchmarks.trainer import Trainer
+    from benchmarks.harness.trainer import Trainer
 
     _forget_other_shapes(model)
     if row.features:
         off = set(FEATURES) - set(row.features)
         sys.modules["mega_adapt"].configure(disable=off, head_memory_mib=row.head_memory_mib)
-    trainer = Trainer(model, row, microbatch)
+    try:
+        trainer = Trainer(model, row, microbatch)
+    except ValueError as error:
+        if row.stack == "pip" and RECIPES[model.recipe].needs_te:
+            raise Refused(str(error)) from None
+        raise
     try:
         yield trainer
     finally:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
 
-from benchmarks import measure
+from benchmarks.harness import measure
 
 try:
     from megatron.core.transformer.moe import moe_logging

@@ -19,7 +19,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
-from benchmarks import measure
+from benchmarks.harness import measure
 from examples.train_gpt import initialize
 
 TOKENS, CALLS = 16384, 4

@@ -10,8 +10,8 @@ import mega_adapt
 import torch
 from torch import Tensor
 
-from benchmarks import measure
-from benchmarks.loss import CALLS_IN_A_ROW, in_a_row
+from benchmarks.harness import measure
+from benchmarks.kernels.loss import CALLS_IN_A_ROW, in_a_row
 from examples.train_gpt import initialize
 
 TOKENS, VOCABULARY = 8192, 128256

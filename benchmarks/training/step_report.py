@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from benchmarks.models import Model
-from benchmarks.rows import Row
-from benchmarks.turns import Turn
+from benchmarks.harness.models import Model
+from benchmarks.harness.rows import Row
+from benchmarks.harness.turns import Turn
 
 Figures = dict[str, Any]
 Turns = Mapping[int, Turn]  # by round

@@ -12,9 +12,9 @@ import torch
 
 # The first pattern that is in a kernel's name gives its kind.
 KINDS = {
-    "attention": r"sdpa|flash|fmha|cudnn|softmax_warp|cunn_SoftMax|masked_fill",
-    "GEMMs": r"nvjet|gemm|cutlass|cublas|splitKreduce"
-    r"|_grouped_gemm_kernel|_weight_gradients|_activated_kernel",
+    "attention": r"sdpa|flash|fmha|cudnn|softmax_warp|cunn_SoftMax|masked_fill"
+    r"|^(forward|query_gradient|key_and_value_gradients|measure)$",
+    "GEMMs": r"nvjet|gemm|cutlass|cublas|splitKreduce|_weight_gradients|_activated_kernel",
     "loss": r"cross_entropy|online_softmax|^scan_kernel|^_gradient_kernel|^_combine_kernel",
     "NaN check": r"_scale_and_square|NormTwoOps",
     "optimizer": r"multi_tensor|adam|^cleanup|^_sum_of_squares",

@@ -9,7 +9,7 @@ from mega_adapt.patches.pipeline_layers.sizes import shape_of_config
 from mega_adapt.planner import balance, costs, splits
 from mega_adapt.planner.schedule import step_time
 
-from benchmarks import measure
+from benchmarks.harness import measure
 from examples.train_gpt import build_model, gpt_config, initialize
 
 ROW, ROWS = 4096, 4

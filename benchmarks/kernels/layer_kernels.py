@@ -20,8 +20,8 @@ from mega_adapt.ops.norm import norm_and_residual
 from mega_adapt.ops.rope import split_qkv
 from torch import Tensor
 
-from benchmarks import measure
-from benchmarks.models import MODELS, Model
+from benchmarks.harness import measure
+from benchmarks.harness.models import MODELS, Model
 
 BUFFERS = 6  # more than the L2 cache holds
 REPLAYS = 5

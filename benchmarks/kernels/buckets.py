@@ -8,7 +8,7 @@ import torch
 from mega_adapt.ops import buckets as _buckets
 from torch import Tensor
 
-from benchmarks import measure
+from benchmarks.harness import measure
 
 # Megatron's default bucket, and the 1.2B model's embedding
 LENGTHS = (40_000_000, 128256 * 2048)

@@ -20,7 +20,7 @@ class Model(NamedTuple):
     microbatches: int = 4
     # The pip stack stores every attention score, and needs fewer tokens to fit an 80 GB card.
     pip_microbatch: int = 8192
-    recipe: str = "plain"  # or "lora"
+    recipe: str = "plain"  # a key of RECIPES
 
     @property
     def tokens(self) -> int:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure
-from benchmarks.models import MODELS, Model
-from benchmarks.processes import Processes
-from benchmarks.rows import STACKS, Row, read_row
+from benchmarks.harness import measure
+from benchmarks.harness.models import MODELS, Model
+from benchmarks.harness.processes import Processes
+from benchmarks.harness.rows import STACKS, Row, read_row
 
 # The gradient's norm, and the bytes that a parameter then moves: 4 for the norm, and 30 for Adam.
 CASES = {"not clipped": (0.5, 34), "clipped": (2.0, 38)}
@@ -20,13 +20,13 @@ COPIED = 2**28  # fp32 elements
 
 
 def start(model: Model, row: Row) -> None:
-    import benchmarks.trainer  # noqa: F401
+    import benchmarks.harness.trainer  # noqa: F401
 
 
 def compare(model: Model, row: Row, rounds: int) -> dict[str, Any]:
     import mega_adapt
 
-    from benchmarks.trainer import Trainer
+    from benchmarks.harness.trainer import Trainer
 
     trainer = Trainer(model, row, model.microbatch)
     optimizer, weights = trainer.optimizer, list(trainer.ddp.parameters())

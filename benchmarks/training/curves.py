@@ -23,7 +23,8 @@ import mega_adapt
 import numpy as np
 import torch
 
-from benchmarks import chart, measure
+from benchmarks import chart
+from benchmarks.harness import measure
 
 WINDOW = 25  # steps in a running mean
 WARM_UP = 20
@@ -78,7 +79,7 @@ def train(run: Run, args: argparse.Namespace) -> dict[str, Any]:
     # Only now, so that nothing of ours is installed in a stock run.
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-    from benchmarks import corpus
+    from benchmarks.training import corpus
     from examples import train_gpt
 
     count = args.steps * args.micro_batch_size

@@ -5,20 +5,23 @@ losses and gradient norms must agree with the first row's, and is timed. Then it
 """
 
 import argparse
+import functools
 import importlib.util
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 
-from benchmarks import measure, rows, step_report, turns
-from benchmarks.models import MODELS, WITH_ROUTINGS, Model
-from benchmarks.processes import Processes
-from benchmarks.rows import Row
-from benchmarks.step_report import Figures
-from benchmarks.turns import Turn
+from benchmarks.harness import measure, rows, turns
+from benchmarks.harness.models import WITH_ROUTINGS, Model
+from benchmarks.harness.processes import Processes
+from benchmarks.harness.recipes import RECIPES, with_recipe
+from benchmarks.harness.rows import Row
+from benchmarks.harness.turns import Turn
+from benchmarks.training import step_report
+from benchmarks.training.step_report import Figures
 
 ROWS = ("te", "te+us", "pip+us", "pip")
 # Dense bf16, from NVIDIA's datasheets.
@@ -35,8 +38,10 @@ def is_installed(row: Row) -> bool:
 def can_run(model: Model, row: Row) -> bool:
     if refused := row.graphs and not (row.stack == "te" if model.experts else row.has_te_flags):
         print(f"  {row.name} is left out: graphs need TE's layer spec, and with experts TE itself")
-    elif refused := model.recipe == "lora" and (row.graphs or not row.has_te_flags):
-        print(f"  {row.name} is left out: the LoRA recipe needs TE's layer spec, and no graphs")
+    elif refused := model.recipe != "plain" and not row.has_te_flags:
+        print(f"  {row.name} is left out: the recipes need TE's layer spec")
+    elif refused := RECIPES[model.recipe].packed and row.graphs:
+        print(f"  {row.name} is left out: a graph cannot hold packed rows")
     return not refused
 
 
@@ -54,6 +59,7 @@ def require_ran(model: Model, row: Row, turn: Turn) -> None:
         expected.add("attention")
     if model.experts:
         expected.add("moe")
+    expected.difference_update(RECIPES[model.recipe].stock_serves)
     if idle := expected.intersection(row.features) - ran:
         sys.exit(
             f"In {row.name}, our {' and '.join(sorted(idle))} did not run: nothing to compare."
@@ -76,33 +82,52 @@ def schedule(field: list[Row], rounds: int, other_rounds: int) -> list[tuple[int
 class Comparison:
     """The rows' turns on one model, then their profiles."""
 
-    def __init__(self, model: Model, field: list[Row], processes: Processes) -> None:
-        self.model, self.field, self.processes = model, field, processes
+    def __init__(
+        self, model: Model, field: list[Row], processes: Processes, options: argparse.Namespace
+    ) -> None:
+        self.model, self.field, self.processes, self.options = model, field, processes, options
         self.taken: dict[Row, dict[int, Turn]] = {row: {} for row in field}
+        self.left_out: dict[str, str] = {}  # by row, why it has no figures
         self.sizes = {
             row: model.microbatch if row.has_te_flags else model.pip_microbatch for row in field
         }
 
-    def time(self, options: argparse.Namespace) -> None:
+    def time(self) -> None:
+        options, first = self.options, self.field[0]
         # Stock's experts multiply in hundreds of shapes, and cuBLAS plans each when it first meets
         # it. So an untimed turn goes first, through the very steps that the timed ones repeat.
+        stock_moe = "moe" in RECIPES[self.model.recipe].stock_serves
         for row in self.field:
-            if self.model.experts and "moe" not in row.features:
+            if self.model.experts and (stock_moe or "moe" not in row.features):
                 self._call(turns.take, row, 1.5 * options.seconds)
         for index, row in schedule(self.field, options.rounds, options.other_rounds):
-            turn = self.taken[row][index] = self._call(turns.take, row, options.seconds)
-            times, (loss, norm) = ", ".join(f"{ms:.0f}" for ms in turn.ms), turn.first_steps[-1]
-            print(f"  {row.name}: {times} ms; loss {loss:.5f}, norm {norm:.5g}", flush=True)
-            require_same_training(row.name, turn, self.taken[self.field[0]][0])
-            require_ran(self.model, row, turn)
+            if turn := self._call(turns.take, row, options.seconds):
+                self.taken[row][index], (loss, norm) = turn, turn.first_steps[-1]
+                times = ", ".join(f"{ms:.0f}" for ms in turn.ms)
+                print(f"  {row.name}: {times} ms; loss {loss:.5f}, norm {norm:.5g}", flush=True)
+                require_same_training(row.name, turn, self.taken[first][0])
+                require_ran(self.model, row, turn)
 
-    def figures(self, peak_tflops: float | None) -> dict[str, Figures]:
+    def figures(self) -> dict[str, Figures]:
         profiles = {row: self._call(turns.profile, row) for row in self.field}
-        return step_report.figures(self.model, self.taken, self.sizes, profiles, peak_tflops)
+        if self.field[0] not in self.taken:
+            return {}
+        # A model's FLOPs are those of a step that is neither packed nor recomputed.
+        peak = None if RECIPES[self.model.recipe].packed else self.options.peak_tflops
+        return step_report.figures(self.model, self.taken, self.sizes, profiles, peak)
 
     def _call(self, function: Callable[..., Any], row: Row, *more: Any) -> Any:
+        """None once this row, or the one that all are compared with, is left out."""
+        if row not in self.taken or self.field[0] not in self.taken:
+            return None
         try:
-            result = self.processes.call(function, self.model, row, self.sizes[row], *more).result()
+            call = self.processes.call(function, self.model, row, self.sizes[row], *more)
+            result = call.result(self.options.timeout)
+        except turns.Refused as error:
+            return self._leave_out(row, f"refused: {error}")
+        except TimeoutError:
+            self.processes.kill(row)
+            return self._leave_out(row, f"no result: a turn took over {self.options.timeout:g} s")
         except torch.OutOfMemoryError:
             if self.taken[row] or self.sizes[row] == self.model.sequence:
                 raise
@@ -114,44 +139,55 @@ class Comparison:
             self.processes.replace(row)
         return result
 
+    def _leave_out(self, row: Row, why: str) -> None:
+        print(f"  {row.name}, {why}", flush=True)
+        self.left_out[row.name] = why
+        del self.taken[row]
 
-def compare(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Figures]]]:
+
+def compare(options: argparse.Namespace) -> Iterator[tuple[str, Comparison]]:
+    """Each has been timed, and can be profiled until the next one is asked for."""
+    models = [
+        (name, with_recipe(WITH_ROUTINGS[name], recipe))
+        for recipe in options.recipes
+        for name in options.models or RECIPES[recipe].models
+    ]
     with Processes() as processes:
-        models = {n: WITH_ROUTINGS[n]._replace(recipe=options.recipe) for n in options.models}
-        first = models[options.models[0]]
-        lasting = (r for r in options.rows if not r.graphs or (first.experts and r.stack == "te"))
-        rivals = {row.rival: row for row in lasting if first.recipe == "plain" or row.has_te_flags}
-        for rehearsal in [processes.call(turns.rehearse, first, row) for row in rivals.values()]:
-            rehearsal.result()
-        comparisons = {}
-        for name, model in models.items():
-            print(f"{name} model", flush=True)
+        comparisons = []
+        for name, model in models:
+            print(f"{name} model, {model.recipe}", flush=True)
             if field := [row for row in options.rows if can_run(model, row)]:
-                comparisons[name] = Comparison(model, field, processes)
-                comparisons[name].time(options)
+                if not comparisons:
+                    _rehearse(model, field, processes)
+                comparisons.append((name, Comparison(model, field, processes, options)))
+                comparisons[-1][1].time()
         # The profiler slows later launches, so it waits until every model has been timed.
-        for name, comparison in reversed(comparisons.items()):
-            yield name, comparison.figures(options.peak_tflops)
+        yield from reversed(comparisons)
+
+
+def _rehearse(model: Model, field: list[Row], processes: Processes) -> None:
+    rivals = {row.rival: row for row in field if model.experts or not row.graphs}
+    for rehearsal in [processes.call(turns.rehearse, model, row) for row in rivals.values()]:
+        rehearsal.result()
 
 
 def parse_options() -> argparse.Namespace:
     parser = measure.options_parser(__doc__)
     add, usual = parser.add_argument, "(default: %(default)s)"
     routings = "an MoE model's name may end in -even or -skewed, for that routing"
-    add("--models", nargs="+", type=_model_name, default=list(MODELS), help=f"{routings} {usual}")
+    model, recipe = (functools.partial(_one_of, names) for names in (WITH_ROUTINGS, RECIPES))
+    add("--recipes", nargs="+", type=recipe, default=list(RECIPES), help=usual)
+    add("--models", nargs="+", type=model, help=f"{routings} (default: each recipe's own)")
     add("--rows", nargs="+", default=ROWS, help=f"each is {rows.HELP} {usual}")
-    recipes = "lora has packed rows, full recomputation, frozen weights and adapters"
-    add("--recipe", choices=("plain", "lora"), default="plain", help=f"{recipes} {usual}")
     add("--kernels", type=int, default=0, help="prints so many of each row's longest, up to 20")
     add("--rounds", type=int, default=5, help=f"turns of the first three rows {usual}")
     add("--other-rounds", type=int, default=2, help=f"turns of each other row {usual}")
     add("--seconds", type=float, default=2.5, help=f"timed in a turn, at the least {usual}")
+    add("--timeout", type=float, default=300, help=f"seconds, after which a turn is ended {usual}")
     add("--peak-tflops", type=float, help="the card's dense bf16 rate, if it is no H100 or H200")
     options = parser.parse_args()
-    if not min(options.rounds, options.other_rounds, options.seconds) > 0:
-        parser.error("--rounds, --other-rounds and --seconds must be above 0")
-    if options.recipe == "lora" and any(WITH_ROUTINGS[name].experts for name in options.models):
-        parser.error("--recipe lora needs --models without experts")
+    if not min(options.rounds, options.other_rounds, options.seconds, options.timeout) > 0:
+        parser.error("--rounds, --other-rounds, --seconds and --timeout must be above 0")
     try:
         options.rows = list(dict.fromkeys(map(rows.read_row, options.rows)))
     except ValueError as error:
@@ -159,25 +195,26 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def _model_name(text: str) -> str:
-    for name in WITH_ROUTINGS:
+def _one_of(names: Collection[str], text: str) -> str:
+    for name in names:
         if name.lower() == text.lower().strip(" ,").replace(" ", "-"):
             return name
-    raise argparse.ArgumentTypeError(f"the models are {', '.join(WITH_ROUTINGS)}, not {text!r}")
+    raise argparse.ArgumentTypeError(f"the choices are {', '.join(names)}, not {text!r}")
 
 
 def main() -> None:
     options = parse_options()
     measure.require_gpu()
     options.peak_tflops = options.peak_tflops or PEAK_TFLOPS.get(torch.cuda.get_device_name())
-    suffix = "" if options.recipe == "plain" else f"-{options.recipe}"
-    if suffix:  # a model's FLOPs are those of its plain step
-        options.peak_tflops = None
-    method = {name: vars(options)[name] for name in ("recipe", "rounds", "other_rounds", "seconds")}
+    method = {name: vars(options)[name] for name in ("rounds", "other_rounds", "seconds")}
     options.rows = list(filter(is_installed, options.rows))
-    for name, figures in compare(options):
-        print(f"{name} model\n{step_report.table(figures, options.kernels)}", flush=True)
-        measure.save(options.out / f"step-{name}{suffix}.json", model=name, **method, rows=figures)
+    for name, comparison in compare(options):
+        recipe, figures = comparison.model.recipe, comparison.figures()
+        if figures:
+            print(f"{name}, {recipe}\n{step_report.table(figures, options.kernels)}", flush=True)
+        path = options.out / f"step-{name}{'' if recipe == 'plain' else '-' + recipe}.json"
+        results = {"rows": figures, "left_out": comparison.left_out}
+        measure.save(path, model=name, recipe=recipe, **method, **results)
 
 
 if __name__ == "__main__":

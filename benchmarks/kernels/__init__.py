@@ -1,0 +1,1 @@
+"""Single operations, beside their peers."""

@@ -1,0 +1,157 @@
+"""Whole training steps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.harness.models import MODELS
+from benchmarks.harness.recipes import RECIPES
+from benchmarks.tables.results import Results, Table, card_of, why_no_figure
+
+ROWS = {"te": "TE", "te+us": "**TE with us**", "pip+us": "**pip with us**"}
+_GRAPHS = {"te": "TE", "te+graphs": "TE with graphs", "te+us": ROWS["te+us"]}
+_GRAPHS["te+us+graphs"] = "**TE with us and graphs**"
+_KINDS = "GEMMs", "attention", "activations", "norms", "rotary positions", "loss", "optimizer"
+
+
+def _rows(reports: list[Any], titles: dict[str, str]) -> Iterator[tuple[list[str], Any]]:
+    for report in reports:
+        for place, (name, title) in enumerate(titles.items()):
+            yield ["" if place else report["model"], title], report["rows"][name]
+
+
+def _plain(results: Results) -> list[Any]:
+    return [report for report in results.steps() if report["recipe"] == "plain"]
+
+
+def _speed(row: Any) -> str:
+    return "" if row["speed"] == 1 else f"{row['speed']:.3f}"
+
+
+def recipes(results: Results) -> Table:
+    yield [
+        *("recipe", "model", "card", "TE, ms (its GPU's)", "TE with us", "pip with us"),
+        "peak MiB, in the same order",
+    ]
+    for report in results.steps():
+        if report["recipe"] == "plain":
+            continue
+        rows, cells = report["rows"], []
+        for name in ROWS:
+            if (row := rows.get(name)) is None:
+                cells.append(why_no_figure(report, name))
+            elif name == "te":
+                cells.append(f"{row['ms']:.0f} ({row['gpu_ms']:.0f})")
+            else:
+                cells.append(
+                    f"**{row['speed']:.3f} ×** ({rows['te']['gpu_ms'] / row['gpu_ms']:.3f})"
+                )
+        peaks = ", ".join(str(rows.get(name, {}).get("peak_mib", "-")) for name in ROWS)
+        yield [RECIPES[report["recipe"]].title, report["model"], card_of(report), *cells, peaks]
+
+
+def plain(results: Results) -> Table:
+    yield [
+        *("model", "row", "ms", "× TE", "GPU ms", "GPU idle", "tokens/s", "of peak", "peak MiB"),
+        *("activation MiB", "of TE's"),
+    ]
+    for titles, row in _rows(_plain(results), ROWS):
+        yield [
+            *(*titles, f"{row['ms']:.0f}", _speed(row), f"{row['gpu_ms']:.0f}"),
+            *(f"{row['idle_share']:.0%}", f"{row['tokens_per_second']:,}"),
+            *(f"{row['share_of_peak']:.1%}", f"{row['peak_mib']:,}", f"{row['activation_mib']:,}"),
+            f"{row['activation_share']:.2f}",
+        ]
+
+
+def kinds(results: Results) -> Table:
+    yield ["model", "row", *_KINDS, "the rest"]
+    for titles, row in _rows([each for each in _plain(results) if each["model"] in MODELS], ROWS):
+        by_kind = row["profile"]["kinds"]
+        times = [by_kind.get(kind, 0) for kind in _KINDS]
+        yield [*titles, *(f"{ms:.0f}" for ms in (*times, sum(by_kind.values()) - sum(times)))]
+
+
+def graphs(results: Results) -> Table:
+    yield ["model", "row", "ms", "× TE", "GPU ms", "GPU idle", "peak MiB"]
+    for titles, row in _rows([results[f"h200/step-MoE-{n}"] for n in (16, 128)], _GRAPHS):
+        busy = f"{row['gpu_ms']:.0f}", f"{row['idle_share']:.0%}"
+        yield [*titles, f"{row['ms']:.0f}", _speed(row), *busy, f"{row['peak_mib']:,}"]
+
+
+def head_budgets(results: Results) -> Table:
+    yield ["`head_memory_mib`", "ms", "× TE", "peak MiB"]
+    for name, row in results["head_budgets"]["rows"].items():
+        budget = name.partition("=")[2] or "stock TE"
+        yield [budget, f"{row['ms']:.0f}", _speed(row), f"{row['peak_mib']:,}"]
+
+
+def models(_: Results) -> Table:
+    yield ["model", "layers", "hidden", "FFN", "heads, KV heads", "vocabulary", "sequence", "other"]
+    for name, m in MODELS.items():
+        ffn, other = str(m.ffn), "tied embeddings" if m.tied else ""
+        if m.experts:
+            ffn, other = f"{ffn} an expert", f"{m.experts} experts, top {m.top_k}, QK norm"
+        sizes = m.layers, m.hidden, ffn, f"{m.heads}, {m.kv_heads}", m.vocabulary, m.sequence
+        yield [name, *map(str, sizes), other]
+
+
+def verl(results: Results) -> Table:
+    yield ["engine", "scoring, ms", "update, ms", "both, ms", "speed", "peak MiB"]
+    rows = list(results["rl"]["rows"].values())
+    titles = "verl", "**verl with us**", "verl with `use_fused_kernels`", "**the same with us**"
+    for place, (title, row) in enumerate(zip(titles, rows, strict=True)):
+        times = (f"{each['ms']:.0f}" for each in (row["score"], row["update"], row))
+        speed = f"**{rows[place - 1]['ms'] / row['ms']:.2f} ×**" if place % 2 else ""
+        yield [title, *times, speed, f"{row['peak_mib']:,}"]
+
+
+def optimizer(results: Results) -> Table:
+    yield [
+        *("model, stack", "gradients", "stock, ms", "ours, ms", "speed", "of a copy's bandwidth"),
+        "extra MiB: stock, ours",
+    ]
+    for name, found in results["optimizer"]["steps"].items():
+        for gradients in "not clipped", "clipped":
+            row = found[gradients]
+            sides = row["stock"], row["ours"]
+            yield [
+                *(name.replace(", te", ", TE"), gradients, *(f"{s['ms']:.1f}" for s in sides)),
+                *(f"**{row['speedup']:.2f} ×**", f"{row['of_copy_bandwidth']:.0%}"),
+                ", ".join(f"{side['mib']:.0f}" for side in sides),
+            ]
+
+
+def nan_check(results: Results) -> Table:
+    yield ["model", "without the check, ms", "with it, ms", "added"]
+    for name, row in results["nan_check"]["steps"].items():
+        times = (f"{row[side]['ms']:.1f}" for side in ("unchecked", "checked"))
+        yield [name, *times, f"{row['added']:.1%}"]
+
+
+def planner_costs(results: Results) -> Table:
+    yield ["shape", "layer, ms", "head and loss, ms", "head / layer", "predicted"]
+    for name, row in results["layers"]["models"].items():
+        ratios = (f"{row[key]['head'] / row[key]['layer']:.2f}" for key in ("ms", "predicted_ms"))
+        yield [name, *(f"{ms:.1f}" for ms in row["ms"].values()), *ratios]
+
+
+def planner_gains(results: Results) -> Table:
+    yield ["shape", "PP4", "PP8", "PP4, two chunks"]
+    for name, row in results["layers"]["models"].items():
+        yield [name, *(f"{each['gain']:.2f} ×" for each in row["simulated"].values())]
+
+
+def _distances(report: Any) -> Table:
+    yield ["distance", "mean", "largest"]
+    gaps = {f"from stock on the same seed: {name}": gap for name, gap in report["gaps"].items()}
+    spread = {"the highest of three stock seeds from the lowest": report["spread"]}
+    for name, gap in (spread | gaps).items():
+        yield [name, f"{gap['mean']:.4f}", f"{gap['largest']:.4f}"]
+
+
+def dense_curves(results: Results) -> Table:
+    return _distances(results["curves"])
+
+
+def moe_curves(results: Results) -> Table:
+    return _distances(results["curves_moe"])

@@ -1,0 +1,1 @@
+"""Whole steps, layers and training runs, in Megatron's own modules."""
