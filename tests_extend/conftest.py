@@ -20,6 +20,8 @@ def pytest_collection_modifyitems(items):
         marked = item.get_closest_marker("slow_when_interpreted")
         if marked and not ON_GPU and item.callspec.params["kernels"] == "triton":
             item.add_marker("slow")
+        if (sample := item.get_closest_marker("slow_but")) and item.callspec.id not in sample.args:
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

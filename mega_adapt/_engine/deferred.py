@@ -13,7 +13,9 @@ class _Deferred:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            return getattr(importlib.import_module(self._module), name)(*args, **kwargs)
+            # torch.compile cannot trace an import.
+            module = sys.modules.get(self._module) or importlib.import_module(self._module)
+            return getattr(module, name)(*args, **kwargs)
 
         return call
 

@@ -56,6 +56,6 @@ if not ON_GPU:
         folder = importlib.import_module("mega_adapt.kernels").__path__
         for module in pkgutil.walk_packages(folder, "mega_adapt.kernels."):
             importlib.import_module(module.name)
-            if module.name.startswith("mega_adapt.kernels.moe."):
+            if module.name.startswith(("mega_adapt.kernels.moe.", "mega_adapt.kernels.gemm.")):
                 sys.modules[module.name].range = run_time_range
     _prepare_the_interpreter_once_per_launch()

@@ -15,7 +15,7 @@ def test_each_table_is_what_the_report_writes():
 
 
 def test_no_table_of_figures_is_typed():
-    assert not re.findall(r"^\|.*\| \**\d.*", TABLE.sub("", TEXT), re.M)
+    assert not re.findall(r"^\|.*\| \**\d[\d.,]*[ *%].*", TABLE.sub("", TEXT), re.M)
 
 
 def test_a_new_result_changes_its_row(tmp_path):

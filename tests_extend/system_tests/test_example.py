@@ -45,6 +45,7 @@ def example_on(ranks, tmp_path, flags, **settings):
     return under_torchrun(tmp_path, ranks, EXAMPLE, *flags, **settings)
 
 
+@pytest.mark.slow
 def test_tp2_pp2_under_torchrun_follows_stock(tmp_path):
     def train(**settings):
         return example_on(4, tmp_path, "--tp 2 --pp 2 --micro-batches 2 --steps 8", **settings)

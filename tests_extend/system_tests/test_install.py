@@ -77,6 +77,7 @@ def test_the_example_learns_after_a_plain_pip_install(installed, tmp_path):
 
 
 @pytest.mark.skipif(RELEASE < (0, 21), reason="the example needs megatron-core 0.21")
+@pytest.mark.slow
 def test_save_works_after_a_plain_pip_install(installed, tmp_path):
     script = shutil.copy(ROOT / "examples" / "pretrain.py", tmp_path)
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

@@ -113,6 +113,13 @@ def judge_of(case):
     )
 
 
+@pytest.mark.slow_but(
+    "0-Plain-4ranks",
+    "1-ProxiedGroups-4ranks",
+    "6-Subclassed-2ranks",
+    "9-ModuleHooks-4ranks",
+    "10-OwnLoss-3ranks",
+)
 def test_three_steps_give_the_losses_gradients_and_weights_of_float64(case):
     print(f"To repeat this case, pass --seeds {case.seed}.\n{pprint.pformat(case, width=100)}")
     steps, ranks = train_on_ranks(case, ours=True)
@@ -131,6 +138,7 @@ def test_three_steps_give_the_losses_gradients_and_weights_of_float64(case):
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.01), ("bfloat16", 1.1)])
+@pytest.mark.slow_but("float32-1.01")
 def test_the_judge_finds_one_gradient_that_is_off_on_one_rank(dtype, factor):
     def spoil(habit, model):
         if torch.distributed.get_rank() == 1:

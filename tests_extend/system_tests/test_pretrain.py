@@ -89,6 +89,7 @@ def test_a_run_handed_from_stock_to_us_and_back_follows_an_unbroken_one(tmp_path
     assert ran == ["", ""]
 
 
+@pytest.mark.slow
 def test_the_flags_of_the_llama_3_example_train_and_resume(tmp_path):
     flags = *LLAMA_3.split(), "--save-interval", 4, "--save", tmp_path / "saved"
     unbroken, ran, _ = train(tmp_path, 6, *flags)

@@ -42,6 +42,7 @@ NO_OTHER_HOST = """
     [("ray", "verl"), pytest.param(("unasked", "own_hook", "megatron"), marks=pytest.mark.slow)],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_actors_report_that_they_are_patched(tmp_path, drivers):
     if not (find_spec("ray") and find_spec("verl")):
         pytest.skip("needs Ray and verl")

@@ -169,7 +169,8 @@ def test_all_models_are_timed_before_any_profile_and_a_full_gpu_halves_the_micro
             future.set_result(turn(100, ran=row.features))
         return future
 
-    flags = f"step --recipes plain --models 0.5B 1.2B --rows pip+us pip --rounds 1 --out {tmp_path}".split()
+    text = "step --recipes plain --models 0.5B 1.2B --rows pip+us pip --rounds 1"
+    flags = [*text.split(), "--out", str(tmp_path)]
     with (
         mock.patch.multiple(Processes, call=call, replace=mock.DEFAULT),
         mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_name=lambda: "GPU"),

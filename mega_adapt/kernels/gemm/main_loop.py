@@ -54,4 +54,5 @@ def strided(operand: tl.tuple, k: tl.tensor, K: tl.constexpr, BLOCK_K: tl.conste
 def _load_up_to(
     at: tl.tensor, along: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(at) if K % BLOCK_K == 0 else tl.load(at, mask=along < K, other=0.0)
+    is_whole: tl.constexpr = K // BLOCK_K * BLOCK_K == K  # the interpreter lacks int % constexpr
+    return tl.load(at) if is_whole else tl.load(at, mask=along < K, other=0.0)

@@ -42,7 +42,7 @@ def placeholders(weights: Sequence[Any], fusion: bool) -> Sequence[Tensor | None
         return [None] * len(weights)
     if not fusion and len(weights) == 1:  # a head's, which is too large to keep zeros for
         return [first.new_zeros(()).expand(first.shape)]
-    if not fusion:
+    if len(weights) > 1:
         values = _zeros_like(first)
     elif any(getattr(each, "zero_out_wgrad", False) for each in weights):  # DDP adds these anyway
         values = first.new_zeros(first.shape)

@@ -88,6 +88,7 @@ def expected():
 class TestEightRanks(DistributedTest):
     world_size = 8
 
+    @pytest.mark.slow
     def test_an_uneven_split_with_empty_and_dense_stages_logs_the_pp1_values(self, expected):
         # The first stage holds layer 5 alone, so it has no router in the second and third models.
         initialize_model_parallel(2, 4, virtual_pipeline_model_parallel_size=2)

@@ -9,6 +9,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
+from mega_adapt._engine import owner
 from mega_adapt.patches import AUX_LOSSES
 from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
@@ -213,15 +214,15 @@ class TestTwoRanks(DistributedTest):
             targets += [(holder, "record"), (holder, "report"), (holder, "_sync_metrics")]
         else:
             targets += [(moe_utils, "reduce_aux_losses_tracker_across_ranks")]
-        for owner, name in targets:
-            calls, stock = [], inspect.unwrap(getattr(owner, name))
+        for holder, name in targets:
+            calls, stock = [], inspect.unwrap(getattr(holder, name))
 
             def theirs(*args, calls=calls, stock=stock, **kwargs):
                 calls.append(None)
                 return stock(*args, **kwargs)
 
             with mock.patch.object(
-                owner, name, theirs if dist.get_rank() else getattr(owner, name)
+                holder, name, theirs if dist.get_rank() else getattr(holder, name)
             ):
                 owner.review(AUX_LOSSES)
                 assert bool(AUX_LOSSES.aside) == bool(dist.get_rank())

@@ -138,6 +138,7 @@ class TestHookedOutputWeight(DistributedTest):
         assert status_of("GPTModel._postprocess").ran
 
 
+@pytest.mark.slow
 def test_the_buckets_step_aside_whole_for_a_library_that_wrapped_them_first(tmp_path):
     script = """
         from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as G

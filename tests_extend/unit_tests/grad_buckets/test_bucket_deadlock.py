@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests_extend.harness.processes import HERE, TORCHRUN, python
 
 JOB = """
@@ -59,6 +61,7 @@ step("small" if rank else None)
 """
 
 
+@pytest.mark.slow
 def test_every_rank_is_told_the_parameter_and_a_slow_job_is_left_alone(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     one_queue = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", **HERE}

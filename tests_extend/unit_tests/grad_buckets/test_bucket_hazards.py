@@ -269,6 +269,7 @@ class TestOtherLibraries(DistributedTest):
 
     @pytest.mark.parametrize("stages", [1, 2])
     @pytest.mark.parametrize("alone", [0, 1])
+    @pytest.mark.slow_but("1-1", "0-2")
     def test_a_method_replaced_on_one_rank_leaves_no_rank_waiting(self, stages, alone):
         initialize_model_parallel(1, stages)
         home = sys.modules[finalize_model_grads.__module__]

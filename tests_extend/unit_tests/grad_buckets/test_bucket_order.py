@@ -44,6 +44,7 @@ class TestAnyUse(DistributedTest):
     world_size = 4
 
     @pytest.mark.parametrize("mode", MODES)
+    @pytest.mark.slow_but("all-reduce")
     def test_each_rank_may_use_any_parameters_in_any_order_at_any_step(self, mode):
         options = {"overlap_grad_reduce": True, **MODES[mode]}
         instances = options.get("num_distributed_optimizer_instances", 1)

@@ -79,6 +79,7 @@ class TestEightRanks(DistributedTest):
             assert_sum(results[-1], [gradient[part] for gradient in everyones], 1 / 8)
         assert_equal(*results)
 
+    @pytest.mark.slow_but("all_reduce-dtype0", "distributed_optimizer-dtype1")
     def test_ddp_gives_the_mean_and_the_bits_of_stock(self, dtype, sharded):
         initialize_model_parallel()
         for overlap in False, True:
@@ -130,6 +131,9 @@ class TestModes(DistributedTest):
     world_size = 4
 
     @pytest.mark.parametrize("mode", MODES)
+    @pytest.mark.slow_but(
+        "fp32 accumulation", "two instances", "experts", "per-token loss", "frozen weights"
+    )
     def test_the_mean_and_the_bits_are_stocks_with_at_most_one_more_collective(self, mode):
         layout, module_options, options = MODES[mode]
         initialize_model_parallel(**layout)

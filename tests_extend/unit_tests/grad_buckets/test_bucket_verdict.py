@@ -97,6 +97,7 @@ class TestEightRanks(DistributedTest):
     world_size = 8
 
     @pytest.mark.parametrize("options", [{}, SHARDED], ids=["all_reduce", "distributed_optimizer"])
+    @pytest.mark.slow_but("distributed_optimizer")
     def test_a_nan_on_one_rank_in_any_bucket_leaves_every_ranks_weights(self, options):
         initialize_model_parallel()
         ddp = wrap(Known(), overlap_grad_reduce=True, **options)

@@ -79,7 +79,7 @@ def test_masked_rows_are_skipped():
 
 def test_chunks_fit_the_budget_and_cover_the_tokens():
     weight = torch.empty(1000, 24)
-    for tokens, mib in itertools.gemm([1, 9, 129, 1000, 4097], [0.04, 0.3, 0.5, 3.9, 100]):
+    for tokens, mib in itertools.product([1, 9, 129, 1000, 4097], [0.04, 0.3, 0.5, 3.9, 100]):
         with budget(mib):
             rows = rows_per_chunk(tokens, weight, torch.float32)
         assert 0 < rows <= tokens

@@ -58,6 +58,7 @@ class TestTwoRanks(DistributedTest):
         [{"tp": 2}, {"tp": 2, "sequence_parallel": True}, {"pp": 2}],
         ids=["TP2", "TP2 SP", "PP2"],
     )
+    @pytest.mark.slow_but("TP2-untied", "TP2 SP-tied", "PP2-tied")
     def test_training_equals_stocks(self, layout, tied):
         last = "pp" not in layout or dist.get_rank() == 1
 

@@ -109,6 +109,7 @@ class TestAgainstFloat64(DistributedTest):
 class TestAgainstTheModules(DistributedTest):
     @pytest.mark.parametrize("te_spec", [False, True])
     @pytest.mark.parametrize("sequence_parallel", [False, True])
+    @pytest.mark.slow_but("True-True", "False-False")
     def test_a_rank_that_calls_them_makes_the_same_collectives(self, te_spec, sequence_parallel):
         initialize_model_parallel(2)
 

@@ -186,6 +186,7 @@ class TestTwoShards(DistributedTest):
         assert (len(forward), backward) == (1, [])
         torch.testing.assert_close(results, policy(logits, target, temperature=0.5))
 
+    @pytest.mark.slow
     def test_a_full_vocabulary_in_column_slices_at_default_tolerances(self):
         initialize_model_parallel(2)
         logits, _, upstream = problem(256, 155136, spread=1.0)

@@ -67,6 +67,7 @@ class TestGraphs(DistributedTest):
         used = [call.kwargs["group"] for call in gather.call_args_list]
         assert used == (groups * 2 if len(ranks) > 1 else [])
 
+    @pytest.mark.slow_but("2ranks")
     def test_the_head_compiles_whole_for_one_two_and_many_chunks(self):
         group = dist.group.WORLD
         for reduction, split in ("none", True), ("mean", True), ("none", False):

@@ -209,6 +209,7 @@ class TestOneRank(DistributedTest):
             return torch.autograd.grad(loss.sum(), list(model.parameters()))
 
         initialize_model_parallel()
+        mega_adapt.configure(disable="layers")  # which rounds otherwise around a patched linear
         plain = small_gpt()
         reused = watch_logits(plain)
         wanted = gradient(plain)

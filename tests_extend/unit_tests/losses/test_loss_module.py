@@ -23,6 +23,7 @@ class TestAgainstTorch(DistributedTest):
     world_size = (1, 2, 4, 8)
 
     @pytest.mark.slow_when_interpreted
+    @pytest.mark.slow_but("1ranks-torch", "2ranks-torch")
     def test_every_dtype_smoothing_and_inplace(self, kernels):
         # The interpreter is slow, and on the CPU torch's own fp32 gradient misses the bounds.
         tokens, ignored = (1024, 10) if ON_GPU else {"torch": (32, 10), "triton": (3, 1)}[kernels]

@@ -243,7 +243,8 @@ class TestWhereTheMatricesLie:
 
     @pytest.mark.usefixtures("_on_hopper")
     @pytest.mark.parametrize("activation", [Activation("silu", True), Activation("gelu", False)])
-    def test_hoppers_copy_engine_reaches_them_all(self, activation):
+    @pytest.mark.slow_but("activation0")
+    def test_hoppers_tma_reaches_them_all(self, activation):
         count, width = (900, 144) if ON_GPU else (300, 48)  # an expert has more than one tile
         it = in_one_buffer(layer(count, hidden=272, width=width, activation=activation))
         with counting(hopper, ["gemm_and_activation", "grouped_gemm", "weight_gradients"]) as calls:

@@ -120,6 +120,8 @@ def run_cases(layout, ours):
                 continue
             options = {key: value for key, value in options.items() if key not in GROUPED}
             options |= {"recompute_modules": []} if name == "recomputed activation" else {}
+        if not ours and name == "clamped after the bias":  # its fused kernel clamps before
+            options = options | {"bias_activation_fusion": False}
         layer, ddp = build(config_of(layout, **options), **case.building)
         seen, hooked = [], case.hooked and dist.get_rank() == 0
         if hooked:
@@ -150,6 +152,7 @@ def together(ranks):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.slow_but("EP1", "EP2")
 def test_results_and_collectives_are_stocks_and_results_are_float64s(layout):
     job = functools.partial(run_cases, layout)
     stock = run_on_ranks(functools.partial(job, False), layout.ranks, MEGA_ADAPT_DISABLE="all")

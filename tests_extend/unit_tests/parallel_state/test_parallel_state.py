@@ -91,6 +91,7 @@ def assert_cleared():
 class TestEveryLayout(DistributedTest):
     world_size = (4, 8)
 
+    @pytest.mark.slow_but("4ranks")
     def test_with_no_split_a_split_of_0_and_one_in_the_middle(self):
         world = dist.get_world_size()
         assert_cleared()

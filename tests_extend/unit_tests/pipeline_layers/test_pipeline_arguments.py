@@ -144,6 +144,7 @@ def test_checkpoint_arguments_bring_their_noop_layers():
     assert args.noop_layers == {3}
 
 
+@pytest.mark.slow
 def test_tp2_pp4_trains_as_one_stage_does():
     def trained(flags):
         args = validated(parsed(f"--sequence-parallel {flags}"))

@@ -98,6 +98,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow_but(
+    "only the embedding, nothing, and only the loss",
+    "interleaved, tied, recomputed",
+    "a no-op last layer with MTP",
+)
 def test_losses_and_gradients_equal_one_stages(case):
     check_against_one_stage(**CASES[case])
 

@@ -27,6 +27,7 @@ class TestTorchNorms(DistributedTest):
         [{}, {"normalization": "RMSNorm"}, {"qk_layernorm": True}, {"mtp_num_layers": 1}],
         ids=str,
     )
+    @pytest.mark.slow_but("{}", "{'qk_layernorm': True}")
     def test_their_gradients_equal_tp1s(self, options):
         initialize_model_parallel(1)
         expected = norm_gradients(**options)

@@ -94,7 +94,7 @@ def wrappers():
 
 @pytest.mark.parametrize("name", OURS)
 def test_every_argument_of_megatrons_wrapper_is_taken_by_name(wrappers, name):
-    bases = [base for base in OURS[name].__mro__ if "without_te" in base.__module__]
+    bases = [base for base in OURS[name].__mro__ if "te_compat" in base.__module__]
     for function in "__init__", "forward":
         nodes = ast.walk(method(wrappers[name], function))
         theirs = next((it.args + it.kwonlyargs for it in nodes if type(it) is ast.arguments), [])
