@@ -8,6 +8,9 @@ PINS := 'torch==2.11.*'
 FRAMEWORKS := verl==0.9.1 ms-swift==4.6.0
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 SEEDS := 0-299
+TRAINERS := ms-swift bridge verl
+NO_DEPS_bridge := megatron-bridge==0.8.0
+NO_DEPS_verl := megatron-bridge==0.5.1
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 ON_RELEASES := sh scripts/test_releases.sh $(BIN)/python
 
@@ -16,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Stock builds an extension. In a shared folder, torch 2.11 waits forever on 2.14's lock file.
 export TORCH_EXTENSIONS_DIR := $(abspath $(VENV))/torch_extensions
 
-.PHONY: demo test test-all parity test-oldest releases torches test-oldest-torch test-newest-torch lint bench clean
+.PHONY: demo test test-all parity trainers trainer test-oldest releases torches test-oldest-torch test-newest-torch lint bench clean
 
 demo: $(READY)
 	$(BIN)/python examples/compare.py
@@ -29,6 +32,12 @@ test-all: $(READY)
 
 parity: $(READY)
 	$(PYTEST) tests_extend/system_tests/test_parity.py --seeds $(SEEDS)
+
+trainers: $(TRAINERS:%=$(VENV)-%/.ready)
+	$(PYTEST) tests_extend/trainers
+
+trainer: $(VENV)-ms-swift/.ready
+	$(BIN)/python -m pytest tests_extend/trainers -m 'not slow'
 
 test-oldest: $(READY)
 	$(ON_RELEASES) "$(firstword $(RELEASES))" $(PYTEST) -m 'not slow' $$(grep '^[^#]' scripts/oldest_tests.txt)
@@ -71,10 +80,19 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.training.curves --experts 8 --layers 2 --seq-length 512 --vocab-size 8192 --steps 400
 
 clean:
-	rm -rf $(VENV) $(VENV)-oldest $(VENV)-newest build dist results *.egg-info
+	rm -rf $(VENV) $(VENV)-* build dist results *.egg-info
 
 $(READY): pyproject.toml
 	python="$$(sh scripts/find_python.sh "$(PYTHON)")" && "$$python" -m venv --clear $(VENV)
 	$(BIN)/python -m pip install --no-compile --editable '.[dev]' $(PINS)
 	$(BIN)/python -m pip install --no-compile --no-deps --ignore-requires-python $(FRAMEWORKS)
+	touch $@
+
+# The README's install line in an empty environment. Only torch is linked in, as it takes minutes.
+$(VENV)-%/.ready: requirements/%.txt $(READY)
+	$(BIN)/python -m venv --clear $(@D)
+	cd $(@D)/lib/python*/site-packages && for name in torch nvidia cuda triton functorch; do \
+		ln -s $(abspath $(VENV))/lib/python*/site-packages/$$name* .; done
+	$(@D)/bin/python -m pip install --no-compile --editable . --requirement $< $(PINS)
+	$(if $(NO_DEPS_$*),$(@D)/bin/python -m pip install --no-compile --no-deps $(NO_DEPS_$*))
 	touch $@

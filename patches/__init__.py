@@ -18,9 +18,12 @@ from .pipeline_layers import PIPELINE_LAYERS
 from .rl import RL
 from .sequence_parallel import SEQUENCE_PARALLEL
 from .startup import STARTUP
+from .te_compat.trainer_imports import Finder
 from .upstream_fixes import UPSTREAM_FIXES
 
-LAYERS = Feature("layers", swaps=True, patches=(*layers.PATCHES, *te_compat.PATCHES))
+LAYERS = Feature(
+    "layers", swaps=True, patches=(*layers.PATCHES, *te_compat.PATCHES), finder=Finder()
+)
 FEATURES = (
     LOSSES,
     HEAD,

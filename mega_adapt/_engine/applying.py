@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -98,6 +99,9 @@ def _adopt(new: Any) -> None:
             feature.switch(on)
         raise
     settings.current = new
+    for feature in PROCESS.features:
+        if feature.on and feature.finder and feature.finder not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), feature.finder)
 
 
 def _on_import(module: ModuleType) -> None:

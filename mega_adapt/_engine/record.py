@@ -105,6 +105,7 @@ class Feature:
     opt_in: bool = False
     # Runs once, with the first patch. It cannot be undone, so the feature then stays on.
     setup: Callable[[], None] | None = None
+    finder: Any = None  # of modules; it goes ahead of Python's own once the feature is on
 
     records: list[Record] = field(init=False)
     on: bool = field(init=False, default=False)  # by the settings

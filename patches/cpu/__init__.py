@@ -53,6 +53,10 @@ def _with_two_memories(original: Callable[..., Any], record: Record) -> Callable
     return share_out
 
 
+def _without_cuda(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    return functools.partial(original, allow_no_cuda=True)
+
+
 # Megatron checks its flags against the GPU's generation, so a rehearsal has to name one.
 _HOPPER = SimpleNamespace(name="CPU", major=9, minor=0, total_memory=0, multi_processor_count=1)
 _NO_PROFILER = SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0)
@@ -64,6 +68,7 @@ _TORCH = {
     "cuda.device_count": _returning(1),
     "cuda.get_device_properties": _returning(_HOPPER),
     "cuda.get_device_capability": _returning((_HOPPER.major, _HOPPER.minor)),
+    "cuda.mem_get_info": _returning((0, 0)),
     "cuda.set_device": _returning(None),
     "cuda.synchronize": _returning(None),
     "cuda.is_current_stream_capturing": _returning(False),
@@ -102,7 +107,13 @@ CPU = Feature(
         Patch(
             "initialize_megatron",
             ("megatron.training.initialize",),
-            lambda original, record: functools.partial(original, allow_no_cuda=True),
+            _without_cuda,
+            optional=True,
+        ),
+        Patch(
+            "initialize_megatron",
+            ("megatron.bridge.training.initialize",),
+            _without_cuda,
             optional=True,
         ),
         Patch(

@@ -11,7 +11,7 @@ TYPE_CHECKING = False  # importing typing would take longer than all the rest
 if TYPE_CHECKING:
     from typing import Any
 
-PACKAGES = ("megatron", "nemo_rl", "slime", "swift", "verl")
+PACKAGES = ("mcore_bridge", "megatron", "nemo_rl", "slime", "swift", "verl")
 _OLDEST_PYTHON = (3, 11)
 
 

@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests_extend.harness.machine import HAS_TE
 from tests_extend.support.gpt import FUSED, LLAMA
 from tests_extend.support.skipping import changes, tracing
 from tests_extend.support.skipping.steps import ModelStep, OptimizerStep, on_every_rank
@@ -117,7 +118,8 @@ class TestOneRank(DistributedTest):
         initialize_model_parallel()
         assert_nothing_is_skipped(name, changed_ranks={0})
 
-    @pytest.mark.parametrize("name", ["dense", "dense-with-biases", "dense-te-spec"])
+    # Transformer Engine's modules have another order. There, `grad_buckets` pairs the buckets up.
+    @pytest.mark.parametrize("name", ["dense", "dense-with-biases", "dense-te-spec"][: 3 - HAS_TE])
     def test_dense_gradients_arrive_in_stocks_order_so_buckets_pair_up(self, name):
         initialize_model_parallel()
         step, orders = STEPS[name][0](), [[], []]
@@ -138,6 +140,7 @@ class TestOnOneOfTwoRanks(DistributedTest):
         ("name", "layout"),
         [
             ("dense", {}),
+            ("dense-te-spec", {}),
             ("dense", {"tensor_model_parallel_size": 2}),
             ("dense-te-spec", {"tensor_model_parallel_size": 2}),
             ("fused-head", {"tensor_model_parallel_size": 2}),
