@@ -7,6 +7,7 @@ from .._engine import Feature
 from . import layers, te_compat
 from .attention import ATTENTION
 from .aux_losses import AUX_LOSSES
+from .compare import COMPARE
 from .cpu import CPU
 from .grad_buckets import GRAD_BUCKETS
 from .head import HEAD
@@ -22,7 +23,11 @@ from .te_compat.trainer_imports import Finder
 from .upstream_fixes import UPSTREAM_FIXES
 
 LAYERS = Feature(
-    "layers", swaps=True, patches=(*layers.PATCHES, *te_compat.PATCHES), finder=Finder()
+    "layers",
+    swaps=True,
+    patches=(*layers.PATCHES, *te_compat.PATCHES),
+    finder=Finder(),
+    quiets=("Apex is not installed. Falling back to Torch Norm",),
 )
 FEATURES = (
     LOSSES,
@@ -39,5 +44,6 @@ FEATURES = (
     UPSTREAM_FIXES,
     RL,
     CPU,
+    COMPARE,
     STARTUP,
 )

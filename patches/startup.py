@@ -1,6 +1,7 @@
 """When Megatron initialises: checks that the ranks agree, and says what is active.
 
-Once it is installed it always runs, as a rank that disabled everything must answer the others.
+After the first steps, it says what ran. Once it is installed it always runs, as a rank that
+disabled everything must answer the others.
 """
 
 from collections.abc import Callable
@@ -20,6 +21,10 @@ from .._engine import (
 from .._engine.applying import named_features
 from .._engine.process import PROCESS
 from .._engine.release import versions
+from .._engine.summary import print_summary
+from ._megatron.remedies import remedy_for
+
+_FIRST_STEPS = 3
 
 
 def _set_up() -> str:
@@ -56,6 +61,17 @@ def _checked(original: Callable[..., Any], record: Record) -> Callable[..., Any]
     return initialize_model_parallel
 
 
+def _summarizing(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        PROCESS.steps += 1
+        if PROCESS.steps == _FIRST_STEPS:
+            print_summary(_FIRST_STEPS, remedy_for)
+        return result
+
+    return step
+
+
 STARTUP = Feature(
     "startup",
     (
@@ -63,6 +79,13 @@ STARTUP = Feature(
             "initialize_model_parallel",
             ("megatron.core.parallel_state",),
             _checked,
+            mode="watch",
+            optional=True,
+        ),
+        Patch(
+            "ChainedOptimizer.step",
+            ("megatron.core.optimizer.optimizer",),
+            _summarizing,
             mode="watch",
             optional=True,
         ),

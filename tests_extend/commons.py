@@ -40,3 +40,4 @@ def forget_what_ran():
     """Clears the status, for a process that runs several cases. Between tests, ranks do so."""
     for record in PROCESS.records:
         record.ran, record.reasons = False, []
+        record.tally.clear()

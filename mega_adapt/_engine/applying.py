@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import PathFinder
 from types import ModuleType
@@ -48,6 +49,7 @@ def configure(**changes: Any) -> None:
         disable: feature names or "all", as a list or separated by commas.
         cpu: whether Megatron runs on the CPU.
         verify: how many calls of each patch that computes to compare with stock.
+        compare: how many of the job's steps to time with us, and as many with stock.
         head_memory_mib: the most logits that the output head holds at a time.
     """
     _adopt(settings.updated(settings.current, changes, named_features()))
@@ -102,6 +104,8 @@ def _adopt(new: Any) -> None:
     for feature in PROCESS.features:
         if feature.on and feature.finder and feature.finder not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), feature.finder)
+        for message in feature.quiets if feature.on else ():
+            warnings.filterwarnings("ignore", message)
 
 
 def _on_import(module: ModuleType) -> None:

@@ -14,6 +14,7 @@ class Process:
     # Modules whose hook is running. Python still calls them half imported.
     being_patched: dict[str, ModuleType] = field(default_factory=dict)
     announced: bool = False
+    steps: int = 0  # of any optimizer
     bypass_answers: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # by question
 
     @property

@@ -1,5 +1,6 @@
 """A feature, and what is known about each of its patches. A wrapper is handed its record."""
 
+import collections
 import logging
 import sys
 import weakref
@@ -10,6 +11,8 @@ from typing import Any
 from . import lookup
 from .patch import Patch, Setting
 from .stock import STOCK
+
+STOCK_USED = "stock used"
 
 
 class NotNeeded(str):
@@ -44,16 +47,24 @@ class Record:
         self.ran = False
         self.reasons: list[str] = []
         self.findings = Findings()
+        # By kind, the calls that were ours, and under each warned reason those that were not.
+        self.tally: dict[tuple[str, str | None], int] = collections.defaultdict(int)
 
-        def note(reason: str | None = None, warn: bool = True) -> bool:
-            """Records that the patch ran, or the reason why it left something to stock."""
-            if reason is None and not self.ran:
-                self.ran = True
-                feature.on_first_run(self)
-            elif reason is not None and reason not in self.reasons:
-                self.reasons.append(reason)
+        def note(reason: str | None = None, warn: bool = True, kind: str = "") -> bool:
+            """Records that the patch ran, or the reason why it left something to stock.
+
+            `kind` begins the reason, for a part of the patch whose calls are counted apart.
+            """
+            if warn:
+                self.tally[kind, reason] += 1
+            if reason is None:
+                if not (self.ran or kind):
+                    self.ran = True
+                    feature.on_first_run(self)
+            elif (text := f"{kind}: {reason}" if kind else reason) not in self.reasons:
+                self.reasons.append(text)
                 if warn:
-                    logging.getLogger("mega_adapt").warning(f"mega_adapt, {patch.name}: {reason}")
+                    logging.getLogger("mega_adapt").warning(f"mega_adapt, {patch.name}: {text}")
             return True
 
         # What torch.compiler.assume_constant_result sets, without importing torch. The compiler
@@ -89,7 +100,7 @@ class Record:
         if isinstance(reason, NotNeeded):
             self.note(f"not needed: {reason}", warn=False)
         else:
-            self.note(reason and f"stock used: {reason}")
+            self.note(reason and f"{STOCK_USED}: {reason}")
         return reason is None and self.enabled
 
 
@@ -105,6 +116,7 @@ class Feature:
     opt_in: bool = False
     # Runs once, with the first patch. It cannot be undone, so the feature then stays on.
     setup: Callable[[], None] | None = None
+    quiets: tuple[str, ...] = ()  # how Megatron's warnings begin, of a fallback that we serve
     finder: Any = None  # of modules; it goes ahead of Python's own once the feature is on
 
     records: list[Record] = field(init=False)

@@ -23,7 +23,7 @@ def mebibytes(word: str) -> float | None:
     return float(found[1]) if found else None
 
 
-def _count(word: str) -> int | None:
+def count(word: str) -> int | None:
     return int(word) if re.fullmatch(r"\d{1,9}", word) else {False: 0}.get(_SWITCH.get(word, True))
 
 
@@ -32,7 +32,7 @@ def declared(features: Sequence[Feature]) -> dict[str, Setting]:
     switches = [feature.name for feature in features if feature.opt_in]
     found = (
         *(Setting(name, False, _SWITCH.get, "1 or 0 (true or false)") for name in switches),
-        Setting("verify", 0, _count, "a number of calls, such as 3"),
+        Setting("verify", 0, count, "a number of calls, such as 3"),
         *(setting for feature in features for setting in feature.settings),
     )
     return {setting.name: setting for setting in found}

@@ -8,6 +8,7 @@ from ..._engine import Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
     from . import attention_block as _attention
+    from . import for_swift as _swift
     from . import layer as _layer
     from . import mlp_block as _mlp
     from . import qkv as _qkv
@@ -31,4 +32,14 @@ _TARGETS = (
     ("bias_dropout_add_fused_train", _DROPOUT, _residual.plain_addition),
 )
 
-PATCHES = tuple(Patch(*row, "watch", eager=True, optional=True, apart=True) for row in _TARGETS)
+PATCHES = (
+    *(Patch(*row, "watch", eager=True, optional=True, apart=True) for row in _TARGETS),
+    Patch(
+        "TransformerLayer._patch_apply_rotary_pos_emb",
+        ("mcore_bridge.model.modules.transformer_layer",),
+        _swift.unless_it_is_the_same,
+        mode="watch",
+        apart=True,
+        fingerprints=("c71a92e2",),
+    ),
+)

@@ -9,7 +9,7 @@ from ..._engine import NotNeeded, Record
 from ...ops._device import why_unsupported
 from .._megatron.options import why_other_base, why_unserved
 from .projection import Projected, project
-from .qkv import split, why_no_split
+from .qkv import split, why_no_split, without_gate
 from .rope import angles_of_a_packed_row, has_simple_angles
 
 # The methods among these are called as stock calls them, or serve only inference.
@@ -20,15 +20,18 @@ _SERVED = frozenset(
     num_attention_heads_per_partition num_query_groups_per_partition pg_collection q_layernorm
     tp_group training world_size
 
-    attn_logit_softcapping cuda_graph_impl cuda_graph_scope layernorm_epsilon
-    layernorm_zero_centered_gamma no_rope_freq normalization num_query_groups qk_l2_norm
-    qk_layernorm rotary_interleaved softmax_scale
+    attention_output_gate attn_logit_softcapping cuda_graph_impl cuda_graph_scope
+    layernorm_epsilon layernorm_zero_centered_gamma no_rope_freq normalization num_query_groups
+    qk_l2_norm qk_layernorm rotary_interleaved softmax_scale
 
     _adjust_key_value_for_inference _checkpointed_attention_forward _dynamic_core_attention_forward
-    _get_inference_softmax_offset flash_decode_and_prefill
+    _apply_output_gate _get_inference_softmax_offset flash_decode_and_prefill
     """.split()  # noqa: SIM905
 )
-_CALLED = ("_checkpointed_attention_forward",)
+_CALLED = (
+    *("_checkpointed_attention_forward", "_apply_output_gate"),
+    "_yarn_get_concentration_factor_from_config",
+)
 
 
 class Inputs(NamedTuple):
@@ -55,6 +58,7 @@ def attention_block(
         angles = angles_of_a_packed_row(attention, x, angles, packing)
 
     joined, _, residual = project(record, attention.linear_qkv, x, norm)
+    joined, gate = without_gate(attention, joined)
     heads = split(record, attention, joined, angles)
     del joined
     core = attention.core_attention
@@ -69,6 +73,8 @@ def attention_block(
     )
     if packing is not None:
         context = context.reshape(len(context), 1, -1)
+    if gate is not None:
+        context = attention._apply_output_gate(context, gate)
     output, bias, _ = project(record, attention.linear_proj, context)
     return Projected(output, bias, residual)
 

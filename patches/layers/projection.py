@@ -35,8 +35,8 @@ def project(record: Record, module: Any, x: Tensor, norm: Any = None) -> Project
     found = read_linear(module)
     if are_absent(norm):
         return _run(record, module, found, x) or _called(module, x)
-    if (before := read_norm(norm)) and (fused := _run(record, module, found, x, before, norm)):
-        return fused
+    if before := read_norm(norm):
+        return _run(record, module, found, x, before, norm) or _called(module, norm(x), x)
     return project(record, module, norm(x))._replace(residual=x)
 
 
@@ -56,9 +56,9 @@ def activate_and_project(
     return _called(module, ours(x, before.bias))
 
 
-def _called(module: Any, x: Tensor) -> Projected:
+def _called(module: Any, x: Tensor, residual: Tensor | None = None) -> Projected:
     output, bias = module(x)
-    return Projected(output, bias, x)
+    return Projected(output, bias, x if residual is None else residual)
 
 
 def _activate(function: Any, before: InputActivation, x: Tensor, bias: Tensor | None) -> Any:
@@ -68,8 +68,9 @@ def _activate(function: Any, before: InputActivation, x: Tensor, bias: Tensor | 
 def _run(
     record: Record, module: Any, found: Any, x: Tensor, before: Any = None, norm: Any = None
 ) -> Projected | None:
-    if reason := found if isinstance(found, str) else _why_unfit(found[0], x, before):
-        record.note(f"a linear layer runs its own code: {reason}")
+    reason = found if isinstance(found, str) else _why_unfit(found[0], x, before)
+    record.note(reason, kind="a linear layer runs its own code")
+    if reason:
         return None
     layer, bias = found if before is None else (found[0]._replace(before=before), found[1])
     if norm is not None:

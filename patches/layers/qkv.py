@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._engine import NotNeeded, Record
@@ -19,11 +20,24 @@ from .projection import project
 
 def why_no_split(attention: Any) -> str | None:
     config = attention.config
-    if config.attention_output_gate or config.test_mode:
-        return "attention_output_gate or test_mode is set"
+    if config.test_mode:
+        return "test_mode is set"
     if config.num_query_groups < attention.world_size:
         return "there are fewer query groups than tensor-parallel ranks"
     return None
+
+
+def without_gate(attention: Any, joined: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Gated attention has a gate for each query, between a group's queries and its key."""
+    if not attention.config.attention_output_gate:
+        return joined, None
+    groups = joined.unflatten(-1, (attention.num_query_groups_per_partition, -1))
+    width = attention.hidden_size_per_attention_head
+    of_queries = groups.size(-1) // 2 - width
+    query, gate, rest = groups.split([of_queries, of_queries, 2 * width], -1)
+    # A copy, since a view would keep all of `joined` for backward.
+    gate = gate.clone(memory_format=torch.contiguous_format).view(*joined.shape[:2], -1, width)
+    return torch.cat([query, rest], -1).flatten(-2), gate
 
 
 def split(record: Record, attention: Any, joined: Tensor, angles: Tensor | None) -> Any:
@@ -48,7 +62,7 @@ def split(record: Record, attention: Any, joined: Tensor, angles: Tensor | None)
         if angles is None
         else why_no_rotation(joined, angles, shape)
     ):
-        record.note(f"stock used: {reason}")
+        record.note(f"torch used for the split: {reason}")
         query, key, value = joined.split([queries * width, width, width], 3)
         query = query.reshape(*shape[:2], -1, width)
     elif are_absent(*qk_norms):
@@ -98,7 +112,9 @@ def without_its_block(original: Callable[..., Any], record: Record) -> Callable[
     """Where attention's own code must run. It then applies the rotary positions itself."""
 
     def why_stock(attention: Any, x: Tensor, surplus: Any, call: dict[str, Any]) -> str | None:
-        if surplus or any(value != (name == "split_qkv") for name, value in call.items()):
+        usual = {"split_qkv": True, "output_gate": bool(attention.config.attention_output_gate)}
+        call = {"output_gate": False} | call
+        if surplus or any(value != usual.get(name, False) for name, value in call.items()):
             return NotNeeded("the caller takes the projection in another form")
         return (
             why_no_split(attention)
@@ -111,6 +127,8 @@ def without_its_block(original: Callable[..., Any], record: Record) -> Callable[
     ) -> Any:
         if not record.takes(why_stock(self, hidden_states, surplus, call)):
             return original(self, hidden_states, key_value_states, *surplus, **call)
-        return split(record, self, project(record, self.linear_qkv, hidden_states).output, None)
+        joined, gate = without_gate(self, project(record, self.linear_qkv, hidden_states).output)
+        heads = split(record, self, joined, None)
+        return heads if gate is None else (*heads, gate)
 
     return get_query_key_value_tensors

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._engine import feature_named
 from ...kernels.internals import active_modes
 from ...ops.loss.autograd import Overwrite, nobody_else_reads
-from .._megatron import bypass
+from .._megatron import bypass, swift
 from .._megatron.loss import MTP, is_observed
 
 _RECORD = feature_named("losses").record("LanguageModule.compute_language_model_loss")
@@ -27,7 +27,7 @@ def called_by_megatron() -> bool:
     frame: Any = sys._getframe(1)
     while (module := frame.f_globals.get("__name__", "")).startswith(("mega_adapt.", MTP)):
         frame = frame.f_back
-    return module.startswith("megatron.core.")
+    return module.startswith("megatron.core.") or swift.only_hands_on_logits(frame)
 
 
 def _stay_with_megatron(model: Any, layers: list[torch.nn.Module]) -> bool:

@@ -18,6 +18,8 @@ from .._megatron.overrides import overriding
 from .._megatron.routing import listeners
 from . import router_cases, router_losses, router_verifying
 
+_OWN_ROUTING = "the router's own routing is used"
+
 
 def route(
     router: Any, hidden_states: Tensor, padding_mask: Tensor | None, record: Record, **more: Any
@@ -36,6 +38,7 @@ def _routing(
         dense = type(router).routing(router, logits, padding_mask=padding_mask, **more)
         return _from_stock(router, dense, record, reason)
 
+    record.note(kind=_OWN_ROUTING)
     how = _options(router)
     # A checkpoint's first pass has no gradients, so each token counts once, as in Megatron.
     counting = torch.is_grad_enabled()
@@ -74,5 +77,5 @@ def _options(router: Any) -> Routing:
 def _from_stock(
     router: Any, dense: tuple[Tensor, Tensor], record: Record, reason: str
 ) -> tuple[Tensor, Tensor]:
-    record.note(f"the router's own routing is used: {reason}")
+    record.note(reason, kind=_OWN_ROUTING)
     return from_dense(*dense, router.config.moe_router_topk)

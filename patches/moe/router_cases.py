@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...kernels.moe.routing_options import MOST_EXPERTS
 from ...ops._device import why_unsupported
-from .._megatron import bypass
+from .._megatron import bypass, swift
 from .._megatron.modes import is_batch_invariant
 
 ROUTER, UTILS = (f"megatron.core.transformer.moe.{name}" for name in ("router", "moe_utils"))
@@ -36,7 +36,10 @@ _FUNCTIONS = (
     "get_tokens_per_expert_and_token_count",
     "switch_load_balancing_loss_func",
 )
-_LOGGING = "get_moe_metrics_tracker", "save_to_aux_losses_tracker"  # these run as in stock
+_LOGGING: tuple[str, ...] = (
+    "get_moe_metrics_tracker",
+    "save_to_aux_losses_tracker",
+)  # these run as in stock
 # One that uses any other name has a step that we lack: it is from a later release, or a framework
 # has edited its source, as slime does to replay routing.
 _KNOWN_NAMES = """
@@ -79,11 +82,15 @@ _KNOWN_NAMES = """
 
 
 def why_users_code_decides(router: Any) -> str | None:
+    if swift.is_plain_router(router):  # it calls Megatron's `routing`, but counts the load itself
+        holder, but, reason = type(router).__base__, (*_LOGGING, "_apply_expert_bias"), None
+    else:
+        holder, but, reason = router, _LOGGING, bypass.why_other_class(router, ("TopKRouter",))
     return (
-        bypass.why_other_class(router, ("TopKRouter",))
+        reason
         or bypass.why_output_hooked(router)
-        or bypass.why_not(router, "__call__", "forward", deep=False)
-        or bypass.why_not(router, "routing", but=_LOGGING)
+        or bypass.why_not(holder, "__call__", "forward", deep=False)
+        or bypass.why_not(holder, "routing", but=but)
     )
 
 
@@ -91,8 +98,11 @@ def why_stock(router: Any) -> str | None:
     if reason := why_users_code_decides(router):
         return reason
     megatron, utils = vars(sys.modules[ROUTER]), vars(sys.modules[UTILS])
+    methods = list(map(vars(megatron["TopKRouter"]).get, _METHODS))
+    if type(router).__module__ == swift.ROUTER:
+        methods[-1] = methods[0]  # that count is its own
     functions = (megatron.get(name) or utils.get(name) for name in _FUNCTIONS)
-    return _why_unknown(*map(vars(type(router)).get, _METHODS), *functions)
+    return _why_unknown(*methods, *functions)
 
 
 def why_stock_for_call(router: Any, logits: Tensor, padding_mask: Tensor | None) -> str | None:

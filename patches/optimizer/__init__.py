@@ -17,6 +17,7 @@ _load = functools.partial(Patch, mode="watch")
 OPTIMIZER = Feature(
     "optimizer",
     swaps=True,
+    quiets=("Transformer Engine and Apex are not installed. Falling back",),
     patches=(
         Patch("ChainedOptimizer.step", _PLAIN, _step.fused, mode="watch"),
         # These two run only in a script that builds its optimizer by hand.

@@ -14,7 +14,7 @@ import re
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from ..._engine import feature_named
@@ -59,11 +59,16 @@ def _version(name: str) -> str:
 def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
-    caller = sys._getframe(1)
     is_asked = not level and package_of(name) in _PACKAGES
-    if not is_asked or caller.f_lineno in _lines_under_try(caller.f_code.co_filename):
+    if not is_asked or _is_a_probe(sys._getframe(1)):
         return builtins.__import__(name, globals, locals, fromlist, level)
     return _named(name if fromlist else package_of(name))
+
+
+def _is_a_probe(caller: FrameType) -> bool:
+    if caller.f_code.co_name == "can_enable_gradient_accumulation_fusion":  # Bridge's default
+        return not feature_named("grad_buckets").on
+    return caller.f_lineno in _lines_under_try(caller.f_code.co_filename)
 
 
 @functools.cache
@@ -101,6 +106,6 @@ def _named(path: str) -> _Absent:
 
 def _missing(name: _Absent) -> ImportError:
     return ImportError(
-        f"The trainer uses {name._te_name}, which mega_adapt cannot stand in for. Turn off the option "
-        "that needs it, or install Transformer Engine."
+        f"The trainer uses {name._te_name}, which mega_adapt cannot stand in for. Turn off the "
+        "option that needs it, or install Transformer Engine."
     )

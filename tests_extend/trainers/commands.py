@@ -26,11 +26,13 @@ class Swift:
     name, module = "ms-swift", "swift.cli._megatron.sft"
 
     def flags(self, job, out):
+        """Merging at each save would round the frozen weights, which a resumed run reads afresh."""
         return f"""
             --model model --model_type {"qwen3_moe" if job.moe else "qwen3"} --template qwen3
             --check_model false --dataset training.jsonl --output_dir {out} --add_version false
             --train_iters {STEPS} --save_steps {SAVED} --micro_batch_size 1 --global_batch_size 4
             --max_length 128 --lr 1e-3 --dataloader_num_workers 0 --packing true
+            --merge_lora false --lora_dropout 0
             --tensor_model_parallel_size {job.tp} --sequence_parallel {job.tp > 1}
             --expert_model_parallel_size {job.ep} --tuner_type {"lora" if job.lora else "full"}
             --recompute_granularity full --recompute_method uniform --recompute_num_layers 1
@@ -44,7 +46,7 @@ class Swift:
         return [f"--mcore_{kind}", first / f"checkpoint-{SAVED}", "--finetune", "false"]
 
     def export(self, job, out):
-        return out / f"checkpoint-{STEPS}{'-merged' * job.lora}"
+        return out / f"checkpoint-{STEPS}"
 
 
 class Bridge:
@@ -74,7 +76,7 @@ class Verl:
     def flags(self, job, out):
         return f"""
             engine=megatron optim=megatron optim.lr=1e-3 model.path=model
-            model.lora.rank={8 * job.lora} model.lora.merge=true
+            model.lora.rank={8 * job.lora}
             data.train_files=training.parquet data.train_batch_size=4 data.num_workers=0
             data.max_length=128 data.max_token_len_per_gpu=256
             engine.tensor_model_parallel_size={job.tp} engine.expert_model_parallel_size={job.ep}
@@ -90,4 +92,4 @@ class Verl:
         return ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={path}"]
 
     def export(self, job, out):
-        return out / f"global_step_{STEPS}" / "model" / "huggingface"
+        return out / f"global_step_{STEPS}" / "model" / "huggingface" / ("adapter" * job.lora)

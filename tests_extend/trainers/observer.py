@@ -10,7 +10,7 @@ import mega_adapt
 import torch
 
 TOKENS = torch.arange(64).view(2, 32) * 7 % 256
-models, norms = [], []
+models, results = [], []
 
 
 def noting_the_model(original):
@@ -23,11 +23,10 @@ def noting_the_model(original):
 
 def observing(original):
     def step(self, *args, **kwargs):
-        result = original(self, *args, **kwargs)
-        norms.append(float(result[1]))
-        if len(norms) == int(steps):
+        results.append(original(self, *args, **kwargs))
+        if len(results) == int(steps):
             observe(models[-1])
-        return result
+        return results[-1]
 
     return step
 
@@ -38,9 +37,10 @@ def observe(ddp):
     with torch.no_grad():
         logits = ddp(tokens, positions, None, runtime_gather_output=True)
     if torch.distributed.get_rank() == 0:
-        seen = {"tokens": TOKENS, "logits": logits.float().cpu(), "norms": norms}
+        seen = {"tokens": TOKENS, "logits": logits.float().cpu()}
         seen["trained"] = [name for name, each in ddp.named_parameters() if each.requires_grad]
         seen["ran"] = [row.target.partition(":")[2] for row in status if row.ran]
+        seen["reasons"] = "\n".join(row.reason for row in status)
         torch.save(seen | {"status": str(status)}, path)
 
 

@@ -10,12 +10,14 @@ import socket
 import subprocess
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 
 from tests_extend.harness.machine import ROOT
 from tests_extend.harness.processes import HERE, TORCHRUN
+from tests_extend.trainers import tiny_qwen
 from tests_extend.trainers.commands import STEPS, Bridge, Job, Swift, Verl
 
 FOLDER = Path(__file__).parent
@@ -44,7 +46,9 @@ def run(trainer, folder, *arguments, **variables):
     return result.stdout
 
 
-def loaded(folder):
+def loaded(folder, base=None):
+    if (folder / "adapter_config.json").exists():
+        return peft.PeftModel.from_pretrained(loaded(base), folder).merge_and_unload()
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
@@ -57,14 +61,22 @@ def adapted_layers(trained):
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 @pytest.mark.parametrize("trainer", [Swift(), Bridge(), Verl()], ids=lambda each: each.name)
 def test_it_trains_saves_resumes_and_exports(trainer, job, tmp_path):
-    run(trainer, tmp_path, FOLDER / "tiny_qwen.py", tmp_path, "moe" if job.moe else "dense")
+    tiny_qwen.save(tmp_path, job.moe)
     first, second = tmp_path / "unbroken", tmp_path / "resumed"
     observer = *TORCHRUN, 2, FOLDER / "observer.py", "seen.pt", STEPS, trainer.module
     log = run(trainer, tmp_path, *observer, *trainer.flags(job, first), PYTHONPATH=str(ROOT))
     seen = torch.load(tmp_path / "seen.pt")
     print(seen["status"])
+    ran = log.partition("mega_adapt after 3 steps")[2].splitlines()[1].replace(",", "").split()
+    assert {"grad_buckets", "attention", "optimizer", "layers"} <= set(ran)
+    assert "not installed. Falling back" not in log
+    # Adapters run their own code, and take the MoE layer to stock's. Nothing else may.
+    lost = re.findall(r"(?:stock used|own routing is used|not reused): [^;\n]*", seen["reasons"])
+    assert [each for each in lost if not re.search("LoRALinear|LoraParallelLinear", each)] == []
+    assert {"_apply_rotary_pos_emb_bshd", "TransformerLayer._forward_attention"} & set(seen["ran"])
+    assert ("MoELayer.forward" in seen["ran"]) == (job.moe and not job.lora)
 
-    exported = loaded(trainer.export(job, first))
+    exported = loaded(trainer.export(job, first), tmp_path / "model")
     with torch.no_grad():
         after, before = (m(seen["tokens"]).logits for m in (exported, loaded(tmp_path / "model")))
     # By the median, since rounding may send a few tokens to another expert.
@@ -84,5 +96,5 @@ def test_it_trains_saves_resumes_and_exports(trainer, job, tmp_path):
     flags = *trainer.flags(job, second), *trainer.resuming(job, first, second)
     log = run(trainer, tmp_path, *command, *flags, **variables)
     assert "on all 2 ranks" in log
-    resumed = loaded(trainer.export(job, second))
+    resumed = loaded(trainer.export(job, second), tmp_path / "model")
     torch.testing.assert_close(resumed.state_dict(), exported.state_dict(), rtol=0, atol=0)

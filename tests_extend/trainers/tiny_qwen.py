@@ -2,8 +2,6 @@
 
 import json
 import random
-import sys
-from pathlib import Path
 
 import pandas as pd
 import torch
@@ -48,9 +46,8 @@ def conversations(count=32):
         yield [{"role": role, "content": content} for role, content in turns.items()]
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    save_model(folder / "model", moe=sys.argv[2] == "moe")
+def save(folder, moe):
+    save_model(folder / "model", moe)
     rows = [{"messages": each} for each in conversations()]
     (folder / "training.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     pd.DataFrame(rows).to_parquet(folder / "training.parquet")

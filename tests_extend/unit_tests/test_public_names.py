@@ -69,6 +69,7 @@ FEATURES = {
     "aux_losses",
     "parallel_state",
     "cpu",
+    "compare",
     "layers",
     "moe",
     "optimizer",

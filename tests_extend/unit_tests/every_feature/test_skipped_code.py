@@ -55,6 +55,7 @@ STEPS = {
 # Scratch memory, and a random stream that attention enters whenever it has dropout. These need not
 # be called, but a change to them must still give stock's figures.
 BOOKKEEPING = "global_memory_buffer|GlobalMemoryBuffer|rng_tracker|RNGStatesTracker|_rng_state"
+BOOKKEEPING += "|concentration_factor"  # a constant, which stock finds twice in a layer
 HOOKS = "forward_pre_hook", "forward_hook"
 
 

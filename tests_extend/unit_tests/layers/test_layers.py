@@ -76,10 +76,8 @@ MODELS = {
         {},
     ),
     "qk LayerNorm": ({**QK_NORM, "normalization": "LayerNorm"}, QK_NORMS_APART),
-    "gated attention": (
-        {"attention_output_gate": True},
-        {"norm": 7, "split_qkv": 0, "join_qkv": 0, "rotate": 8},
-    ),
+    "gated attention": ({"attention_output_gate": True}, {}),
+    "gated attention with qk norms": ({"attention_output_gate": True, **QK_NORM}, {}),
     "clamped": (
         {"activation_func_clamp_value": 0.5, "activation_func": F.gelu, **UNFUSED},
         STOCK_MLP,

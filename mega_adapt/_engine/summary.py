@@ -1,0 +1,93 @@
+"""What a job got from us, which rank 0 prints after its first steps."""
+
+import collections
+import contextlib
+import json
+import sys
+import textwrap
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from .process import PROCESS
+from .record import STOCK_USED, Record
+from .release import installed_stack
+
+_WIDTH, _INDENT = 100, 16
+_PATIENCE = timedelta(seconds=10)
+
+
+def tell(text: str, indent: int = 2) -> None:
+    lines = (textwrap.fill(s, _WIDTH, subsequent_indent=" " * indent) for s in text.splitlines())
+    print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def print_summary(steps: int, remedy_for: Callable[[str], str]) -> None:
+    """Every rank calls it."""
+    if (findings := _of_both_ends(_findings())) is None:
+        return
+    ran = dict.fromkeys(name for each in findings for name in each["ran"])
+    ranks = " on the first and the last rank" if len(findings) > 1 else ""
+    lines = [("ran", ", ".join(ran) or "nothing of ours")]
+    calls, missed = collections.Counter[str](), collections.Counter[tuple[str, ...]]()
+    for each in findings:
+        for feature, what, reason, count in each["tally"]:
+            calls[what] += count * (not reason or reason.startswith(":"))  # or it is a remark
+            missed[feature, what, reason] += count * bool(reason)
+    for (feature, what, reason), count in (+missed).items():
+        cause, total = what + reason if reason.startswith(":") else reason, max(calls[what], count)
+        line = f"In {_share(count, total)} of {total} calls, {cause}."
+        remedy = remedy_for(cause)
+        lines.append((feature, f"{line} To bring ours back, {remedy}." if remedy else line))
+    swapping = [feature for feature in PROCESS.features if feature.swaps]
+    lines += [(each.name, f"{each.aside}.") for each in swapping if each.on and each.aside]
+    if off := [each.name for each in swapping if not each.on]:
+        lines.append(
+            ("off", f"{', '.join(off)}. To bring one back, take it out of MEGA_ADAPT_DISABLE.")
+        )
+    tell(f"mega_adapt after {steps} steps{ranks}, {installed_stack()}:")
+    tell("\n".join(f"  {name:{_INDENT - 2}}{line}" for name, line in lines), _INDENT)
+
+
+def _share(missed: int, calls: int) -> str:
+    if missed >= calls:
+        return "all"
+    return f"{min(max(missed / calls, 0.01), 0.99):.0%}"
+
+
+def _findings() -> dict[str, list[Any]]:
+    records = [record for record in PROCESS.records if record.feature.swaps]
+    tally = [
+        (record.feature.name, *_in_words(record, kind, reason), count)
+        for record in records
+        for (kind, reason), count in record.tally.items()
+    ]
+    return {"ran": [record.feature.name for record in records if record.ran], "tally": tally}
+
+
+def _in_words(record: Record, kind: str, reason: str | None) -> tuple[str, str]:
+    """What is counted, and the reason. One that cost us the whole call begins with a colon."""
+    if kind:
+        return kind, f": {reason}" if reason else ""
+    return f"stock's {record.patch.name} runs", (reason or "").removeprefix(STOCK_USED)
+
+
+def _of_both_ends(mine: Any) -> list[Any] | None:
+    """Only the last stage has a loss. A late rank is left out, so nothing here can hang a job."""
+    import torch.distributed as dist
+
+    from .agreement import job_store
+
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return [mine]
+    rank, key = dist.get_rank(), "mega_adapt/summary"
+    if dist.get_backend() not in ("fake", "mpi"):  # neither has a store that other ranks write to
+        if rank == dist.get_world_size() - 1:
+            job_store().set(key, json.dumps(mine))
+        with contextlib.suppress(RuntimeError):
+            if rank == 0:
+                job_store().wait([key], _PATIENCE)
+                last = json.loads(job_store().get(key))
+                job_store().delete_key(key)  # the store outlives a restart
+                return [mine, last]
+    return None if rank else [mine]
