@@ -86,7 +86,9 @@ class Record:
 
     @property
     def is_dormant(self) -> bool:
-        """Whether it is for a framework that this process has not imported."""
+        """Whether it is for a framework that this process has not imported, or is not asked for."""
+        if not (self.feature.on or self.feature.is_listed_when_off):
+            return True
         package = lookup.package_of(self.patch.homes[0])
         return bool(self.patch.fingerprints) and not (package in sys.modules or self.is_asked_about)
 
@@ -116,6 +118,7 @@ class Feature:
     opt_in: bool = False
     # Runs once, with the first patch. It cannot be undone, so the feature then stays on.
     setup: Callable[[], None] | None = None
+    is_listed_when_off: bool = True  # in the status
     quiets: tuple[str, ...] = ()  # how Megatron's warnings begin, of a fallback that we serve
     finder: Any = None  # of modules; it goes ahead of Python's own once the feature is on
 

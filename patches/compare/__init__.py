@@ -25,4 +25,5 @@ COMPARE = Feature(
     tuple(Patch(*row) for row in _TARGETS),
     settings=(Setting("compare", 0, count, "a number of steps, such as 5"),),
     opt_in=True,
+    is_listed_when_off=False,
 )

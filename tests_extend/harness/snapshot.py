@@ -7,6 +7,8 @@ import weakref
 from types import FunctionType, ModuleType
 
 _CACHE = type(functools.cache(abs))
+# These depend only on installed code, and would take each rank half a second in every test.
+_KEPT_CACHES = {"fingerprint", "imported_packages", "_chains"}
 
 
 class Snapshot:
@@ -47,7 +49,7 @@ class Snapshot:
             self._cells += cells
             return [contents for _, contents in cells]
         if kind is _CACHE and value.__module__ in self._names:
-            self._caches.append(value)
+            self._caches += [] if value.__name__ in _KEPT_CACHES else [value]
         elif issubclass(kind, type) and value.__module__ in self._names:
             members = vars(value)
             self._mappings.append((value, members, list(members), list(members.values())))

@@ -82,6 +82,7 @@ def test_bad_flags_name_the_fix(flags, message, tmp_path):
     assert message in python(EXAMPLE, *flags, cwd=tmp_path, fails=True, **HERE).stderr
 
 
+@pytest.mark.slow
 def test_the_policy_example_learns_its_task(capsys):
     with budget(None):  # puts back the setting that the example changes
         assert policy_loss.main() > 0.9

@@ -59,6 +59,7 @@ def train_on_stock(folder, steps, *flags):
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="stock loads no checkpoint here")
+@pytest.mark.slow
 def test_a_run_handed_from_stock_to_us_and_back_follows_an_unbroken_one(tmp_path):
     """Ours has Megatron's default kernels, and so Transformer Engine's layer spec."""
 

@@ -1,5 +1,7 @@
 """torchrun restarts a job whose rank died. Its store still holds what the dead job wrote."""
 
+import pytest
+
 from tests_extend.harness.processes import HERE, TORCHRUN, python, write_files
 
 JOB = """
@@ -36,6 +38,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_the_restart_trains_after_a_rank_died_early(tmp_path):
     write_files(tmp_path, {"job.py": JOB})
     result = python(*TORCHRUN, 2, "--max-restarts", 1, "job.py", cwd=tmp_path, hot=True, **HERE)

@@ -69,7 +69,6 @@ FEATURES = {
     "aux_losses",
     "parallel_state",
     "cpu",
-    "compare",
     "layers",
     "moe",
     "optimizer",
@@ -110,5 +109,5 @@ def test_every_exported_name_is_pinned():
 def test_the_status_keeps_its_features_and_columns():
     rows = mega_adapt.status()
     assert {row.feature for row in rows} - {"user"} == FEATURES
-    assert "rl" in [feature.name for feature in named_features()]  # shown once a framework is there
+    assert {"rl", "compare"} <= {feature.name for feature in named_features()}  # shown once in use
     assert set(vars(rows[0])) >= {"feature", "target", "state", "ran", "reason", "verified"}

@@ -117,6 +117,7 @@ class TestEightRanks(DistributedTest):
         log = logged(step(**model, mtp_num_layers=1), force_initialize=True, track_names=NAMES)
         assert_logs(log, expected[1], 14)
 
+    @pytest.mark.slow
     def test_context_expert_and_data_parallel_ranks_log_the_pp1_values(self):
         model = {"num_layers": 3, "moe_layer_freq": [1, 1, 0], "replicas": 2}
         sizes = {"context_parallel_size": 2, "expert_model_parallel_size": 2}

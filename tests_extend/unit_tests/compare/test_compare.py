@@ -34,6 +34,7 @@ class TestTwoRanks(DistributedTest):
     fresh = True  # its patches stay
 
     @pytest.mark.parametrize("stages", [1, 2])
+    @pytest.mark.slow_but("2")
     def test_steps_take_turns_and_training_goes_on_as_it_would_have(self, stages):
         initialize_model_parallel(1, stages)
         unwatched = Job()

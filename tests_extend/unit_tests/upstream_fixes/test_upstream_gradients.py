@@ -125,6 +125,7 @@ class TestExperts(DistributedTest):
     @pytest.mark.parametrize(
         ("tp", "ep", "expert_tp"), [(2, 1, 1), (2, 2, 1), (1, 2, 1), (1, 1, 2), (2, 1, 2)]
     )
+    @pytest.mark.slow_but("2-1-2", "1-2-1")
     def test_their_gradients_and_the_norm(self, tp, ep, expert_tp):
         sizes = {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": expert_tp}
         initialize_model_parallel(tp, **sizes)
