@@ -32,14 +32,19 @@ def mismatch(patch: "Patch", home: str) -> str:
 def fingerprint(home: str, name: str, calls: tuple[str, ...]) -> str:
     targets = [(home, name), *(call.split(":") for call in calls)]
     own = [each for each in targets if lookup.package_of(each[0]) == lookup.package_of(home)]
-    code = [_essence(node) for module, name in own for node in _reached(module, name)]
+    paths = ((getattr(lookup.find_spec(module), "origin", None), name) for module, name in own)
+    return _digest(tuple((Path(path).read_bytes() if path else b"", name) for path, name in paths))
+
+
+@functools.cache
+def _digest(targets: tuple[tuple[bytes, str], ...]) -> str:
+    code = [_essence(node) for source, name in targets for node in _reached(source, name)]
     return hashlib.sha256(repr(code).encode()).hexdigest()[:8]
 
 
-def _reached(module: str, name: str) -> list[ast.AST]:
+def _reached(source: bytes, name: str) -> list[ast.AST]:
     """The definition of the name, and the file's statements that it depends on."""
-    path = getattr(lookup.find_spec(module), "origin", None)
-    statements = ast.parse(Path(path).read_bytes()).body if path else []
+    statements = ast.parse(source).body
     first, _, method = name.partition(".")
     found: list[ast.AST] = [each for each in statements if first in _names_bound_by(each)]
     if method and found:  # an inherited one, such as `apply`, stands for the whole class

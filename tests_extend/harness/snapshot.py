@@ -7,8 +7,8 @@ import weakref
 from types import FunctionType, ModuleType
 
 _CACHE = type(functools.cache(abs))
-# These depend only on installed code, and would take each rank half a second in every test.
-_KEPT_CACHES = {"fingerprint", "imported_packages", "_chains"}
+# These depend only on source code, and would take each rank half a second in every test.
+_KEPT_CACHES = {"_digest", "imported_packages", "_chains"}
 
 
 class Snapshot:

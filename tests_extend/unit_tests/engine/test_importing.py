@@ -94,7 +94,7 @@ def test_the_status_command_shows_what_applies():
     assert heading.endswith("(the TE stack)" if HAS_TE else "(the pip stack)")
     said = dict(line.split(maxsplit=1) for line in lines)
     said.pop("rl", None)  # it is there if a framework is installed
-    assert list(said) == [feature.name for feature in named_features() if feature.name != "rl"]
+    assert list(said) == [f.name for f in named_features() if f.name not in ("rl", "compare")]
     assert (said["losses"], said["head"]) == ("on, has not run", "off")
 
 
