@@ -9,7 +9,7 @@ from tests_extend.support.gpt import running_sizes, tiny_config, tiny_gpt
 VOCAB_SIZE = 96
 
 
-def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, **config_options):
+def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, rope=False, **config_options):
     """Its weights do not depend on the tensor-parallel size."""
     torch.manual_seed(0)
     config = tiny_config(init_method_std=0.3, **running_sizes("tensor_model"), **config_options)
@@ -21,7 +21,7 @@ def small_gpt(model_class=GPTModel, parallel_output=True, tied=False, **config_o
         model_class=model_class,
         parallel_output=parallel_output,
         share_embeddings_and_output_weights=tied,
-        position_embedding_type="learned_absolute",
+        position_embedding_type="rope" if rope else "learned_absolute",
     )
 
 

@@ -6,7 +6,6 @@ import mega_adapt
 import pytest
 import torch
 from mega_adapt._engine import lookup
-from megatron.core.models.gpt import GPTModel
 
 from tests_extend.commons import forget_what_ran, status_of
 from tests_extend.harness.machine import DEVICE
@@ -64,8 +63,7 @@ def step(engine, temperature=0.7):
 
 
 def both_paths_give_the_gradients_of_verls_plain_one(sequence_parallel):
-    rotary = functools.partial(GPTModel, position_embedding_type="rope")
-    model = functools.partial(small_gpt, rotary, tied=True, sequence_parallel=sequence_parallel)
+    model = functools.partial(small_gpt, rope=True, tied=True, sequence_parallel=sequence_parallel)
     plain, fused = actor.engine_for(model()), actor.engine_for(model(), use_fused_kernels=True)
     mega_adapt.configure(disable="rl,losses")
     with frameworks.kernel_calls(frameworks.KERNELS) as calls:
