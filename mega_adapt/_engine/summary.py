@@ -14,6 +14,7 @@ from .record import STOCK_USED, Record
 from .release import installed_stack
 
 _WIDTH, _INDENT = 100, 16
+_MOST_CAUSES = 8
 _PATIENCE = timedelta(seconds=10)
 
 
@@ -34,11 +35,13 @@ def print_summary(steps: int, remedy_for: Callable[[str], str]) -> None:
         for feature, what, reason, count in each["tally"]:
             calls[what] += count * (not reason or reason.startswith(":"))  # or it is a remark
             missed[feature, what, reason] += count * bool(reason)
-    for (feature, what, reason), count in (+missed).items():
+    for (feature, what, reason), count in (+missed).most_common(_MOST_CAUSES):
         cause, total = what + reason if reason.startswith(":") else reason, max(calls[what], count)
         line = f"In {_share(count, total)} of {total} calls, {cause}."
         remedy = remedy_for(cause)
         lines.append((feature, f"{line} To bring ours back, {remedy}." if remedy else line))
+    if (more := len(+missed) - _MOST_CAUSES) > 0:
+        lines.append(("", f"mega_adapt.status() has {more} more causes."))
     swapping = [feature for feature in PROCESS.features if feature.swaps]
     lines += [(each.name, f"{each.aside}.") for each in swapping if each.on and each.aside]
     if off := [each.name for each in swapping if not each.on]:

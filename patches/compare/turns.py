@@ -37,7 +37,7 @@ class Comparison:
     def __init__(self) -> None:
         self.steps, self.seen = [Step()], Seen()
         self.why_alone: str | None = None
-        self.is_timing = self.is_over = False
+        self.is_timing = self.is_over = self.has_passes = False
         self.tokens = self.scores = 0  # of this microbatch
 
     @contextlib.contextmanager
@@ -60,7 +60,7 @@ class Comparison:
             self.seen.activations = max(self.seen.activations, peak - resting)
 
     def advance(self) -> None:
-        done = len(self.steps)
+        done, self.has_passes = len(self.steps), False
         if done == _WARM_UP:
             self.why_alone = why_not_stock(self.seen)
         timed = self.steps[_WARM_UP + 1 :]
@@ -99,10 +99,11 @@ def _alone(steps: list[Step], reason: str) -> str:
 
 def schedule(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def forward_backward(**call: Any) -> Any:
-        if _now.is_over or _now.is_timing or call.get("forward_only"):
+        chunks = call["model"] if isinstance(call["model"], list) else [call["model"]]
+        is_another = _now.seen.chunks and chunks[0] is not _now.seen.chunks[0]  # as a critic is
+        if _now.is_over or _now.is_timing or is_another or call.get("forward_only"):
             return original(**call)
-        model = call["model"]
-        _now.seen.chunks = model if isinstance(model, list) else [model]
+        _now.seen.chunks, _now.has_passes = chunks, True
         with _now.timing():
             return original(**call)
 
@@ -111,7 +112,7 @@ def schedule(original: Callable[..., Any], record: Record) -> Callable[..., Any]
 
 def ending_a_step(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def step(*args: Any, **kwargs: Any) -> Any:
-        if _now.is_over or _now.is_timing:
+        if _now.is_over or _now.is_timing or (_now.seen.chunks and not _now.has_passes):
             return original(*args, **kwargs)
         with _now.timing():
             result = original(*args, **kwargs)

@@ -43,6 +43,7 @@ class TestTwoRanks(DistributedTest):
         with on_a_clock(job := Job()) as whose:
             printed = job.train(3)
             job.passes(forward_only=True)  # an evaluation, which is ours and is not timed
+            Job().train(1)  # another model's step is no turn either
             printed += job.train(9)
         assert "".join(whose[::MICROBATCHES]) == "ooo" + "o" + "s" + "ossoos" + "oo"
         line = "mega_adapt ran at 1.50 × stock's speed, from 1.50 to 1.50 over 3 pairs of steps."

@@ -51,7 +51,11 @@ class TestTwoStages(DistributedTest):
     def test_rank_0_speaks_for_the_last_stage_too(self):
         initialize_model_parallel(1, 2)
         summary = summary_of(Job())
-        assert ("losses" in summary) if dist.get_rank() == 0 else summary == ""
+        assert (
+            ("losses" in summary.replace(",", "").split())
+            if dist.get_rank() == 0
+            else summary == ""
+        )
 
 
 @pytest.mark.skipif(HAS_TE, reason="Megatron then has nothing to warn of")
