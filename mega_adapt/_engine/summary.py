@@ -48,7 +48,8 @@ def print_summary(steps: int, remedy_for: Callable[[str], str]) -> None:
         lines.append(
             ("off", f"{', '.join(off)}. To bring one back, take it out of MEGA_ADAPT_DISABLE.")
         )
-    tell(f"mega_adapt after {steps} steps{ranks}, {installed_stack()}:")
+    # On a line of its own, after a trainer's progress bar.
+    tell(f"\nmega_adapt after {steps} steps{ranks}, {installed_stack()}:")
     tell("\n".join(f"  {name:{_INDENT - 2}}{line}" for name, line in lines), _INDENT)
 
 

@@ -63,8 +63,11 @@ def adapted_layers(trained):
 def test_it_trains_saves_resumes_and_exports(trainer, job, tmp_path):
     tiny_qwen.save(tmp_path, job.moe)
     first, second = tmp_path / "unbroken", tmp_path / "resumed"
+    command, variables = trainer.as_a_user()
     observer = *TORCHRUN, 2, FOLDER / "observer.py", "seen.pt", STEPS, trainer.module
-    log = run(trainer, tmp_path, *observer, *trainer.flags(job, first), PYTHONPATH=str(ROOT))
+    log = run(
+        trainer, tmp_path, *observer, *trainer.flags(job, first), PYTHONPATH=str(ROOT), **variables
+    )
     seen = torch.load(tmp_path / "seen.pt")
     print(seen["status"])
     ran = log.partition("mega_adapt after 3 steps")[2].splitlines()[1].replace(",", "").split()
@@ -92,7 +95,6 @@ def test_it_trains_saves_resumes_and_exports(trainer, job, tmp_path):
         wanted = {f"{layer}.{linear}" for layer in (0, 1) for linear in linears}
         assert adapted_layers(seen["trained"]) == wanted
 
-    command, variables = trainer.as_a_user()
     flags = *trainer.flags(job, second), *trainer.resuming(job, first, second)
     log = run(trainer, tmp_path, *command, *flags, **variables)
     assert "on all 2 ranks" in log
