@@ -67,7 +67,8 @@ class Comparison:
         if len(timed) >= settings.current.compare * (1 if self.why_alone else 2):
             self.is_over, self.seen.chunks = True, []
             if dist.get_rank() == 0:
-                tell(_alone(timed, self.why_alone) if self.why_alone else _beside_stock(timed))
+                result = _alone(timed, self.why_alone) if self.why_alone else _beside_stock(timed)
+                tell(f"\n{result}")  # clear of a trainer's progress bar
         is_stocks = done == _WARM_UP or len(timed) % 4 in (1, 2)
         self.steps.append(Step(in_stock=is_stocks and not self.why_alone))
 
