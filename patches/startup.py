@@ -61,6 +61,19 @@ def _checked(original: Callable[..., Any], record: Record) -> Callable[..., Any]
     return initialize_model_parallel
 
 
+def _watching(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    from torch.compiler import is_compiling
+
+    from .._engine.together import require_together
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            require_together(self, vars(self).get("pg_collection"))
+        return original(self, *args, **kwargs)
+
+    return __call__
+
+
 def _summarizing(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
@@ -79,6 +92,13 @@ STARTUP = Feature(
             "initialize_model_parallel",
             ("megatron.core.parallel_state",),
             _checked,
+            mode="watch",
+            optional=True,
+        ),
+        Patch(
+            "LanguageModule.__call__",
+            ("megatron.core.models.common.language_module.language_module",),
+            _watching,
             mode="watch",
             optional=True,
         ),

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .patch import PatchError
+from .store import job_store
 
 _MOST_RANKS_NAMED = 8
 _PATIENCE_SECONDS = 60
@@ -19,25 +20,18 @@ _ADVICE = (
 _calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by job
 
 
-def job_store() -> dist.Store:
-    """The store that init_process_group made, which torch offers under a private name alone."""
-    return dist.distributed_c10d._get_default_store()
-
-
 def require_agreement(mine: str) -> int:
     """Raises on every rank unless all of them pass the same text. Returns how many were asked.
 
     It talks through the job's store. A collective would need a device and a communicator, and
     would pair up with another collective on a rank that never imported mega_adapt.
     """
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return 1
-    if dist.get_backend() in ("fake", "mpi"):  # neither has a store that other ranks write to
+    if (shared := job_store()) is None:
         return 1
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
     # Counted here, not in the store: that outlives a restart, with the counts of ranks that died.
     call = _calls[dist.group.WORLD] = _calls.get(dist.group.WORLD, 0) + 1
-    store = dist.PrefixStore(f"mega_adapt/{call}", job_store())
+    store = dist.PrefixStore(f"mega_adapt/{call}", shared)
     # Every rank arrives, as initialize_model_parallel makes groups with all of them. One that has
     # no mega_adapt cannot be told from a slow one, so the others warn, and raise at the timeout.
     store.set(str(rank), mine)

@@ -68,7 +68,7 @@ def displacements(records: Iterable[Record]) -> dict[Record, str]:
             # A package's attribute may be the module that is named after the function.
             if id(value) in ours or type(value) is type(sys):
                 continue
-            if record.installed is None or not _calls(value, record.installed):
+            if record.installed is None or not calls(value, record.installed):
                 where = "" if module == home else f" in {module}"
                 lost.setdefault(record, f"{name}{where} was replaced by {author(value)}")
     return lost
@@ -84,7 +84,7 @@ def review(feature: Feature) -> None:
     feature.switch(feature.on)
 
 
-def _calls(value: Any, ours: Any, depth: int = 4) -> bool:
+def calls(value: Any, ours: Any, depth: int = 4) -> bool:
     """Whether this is a wrapper whose code refers to our patch, as a profiler's does.
 
     Such a wrapper may be on one rank alone, which must not step aside without the others.
@@ -94,11 +94,13 @@ def _calls(value: Any, ours: Any, depth: int = 4) -> bool:
     if type(value) is FunctionType:  # its `__wrapped__` would not say whether it calls that
         held = gc.get_referents(*value.__closure__ or (), value.__defaults__, value.__kwdefaults__)
         held += map(value.__globals__.get, value.__code__.co_names)
+    elif type(value) is MethodType:
+        held = [value.__func__]
     elif type(value) in (functools.partial, functools.partialmethod):
         held = [value.func, *value.args]
     else:
         held = [getattr(value, "__wrapped__", None)] if callable(value) else []
-    return any(_calls(each, ours, depth - 1) for each in held)
+    return any(calls(each, ours, depth - 1) for each in held)
 
 
 def is_users_patch(value: Any) -> bool:

@@ -30,6 +30,8 @@ class Patch:
     eager: bool = False  # under torch.compile the original runs, for the compiler to fuse
     optional: bool = False  # an install may lack the target, or have the name that we would add
     apart: bool = False  # it leans on no other patch of its feature, and none on it
+    # The groups, such as "tp", in which it makes collectives that the original does not.
+    together: tuple[str, ...] = ()
     # For a target in a framework, outside Megatron: the versions of its code that we have read.
     # Any other is left alone, and nothing about such a patch is an error.
     fingerprints: tuple[str, ...] = ()

@@ -16,6 +16,8 @@ class Process:
     announced: bool = False
     steps: int = 0  # of any optimizer
     bypass_answers: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # by question
+    watch: Any = None  # over the patches that ranks must have together
+    lost_together: set[str] = field(default_factory=set)
 
     @property
     def records(self) -> list[Record]:

@@ -45,6 +45,7 @@ class Record:
         self.left_alone = ""  # why a framework's target was not patched
         self.is_asked_about = False  # by the status command, which imports no framework
         self.ran = False
+        self.beyond_stock = ""  # why stock would fail, or be wrong, on a call that it has served
         self.reasons: list[str] = []
         self.findings = Findings()
         # By kind, the calls that were ours, and under each warned reason those that were not.

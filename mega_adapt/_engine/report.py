@@ -10,7 +10,7 @@ from .process import PROCESS, STARTUP, USER
 from .record import Record
 from .release import installed_stack, versions
 
-_WIDTH = 100
+WIDTH = 100
 _HEADINGS = ("feature", "target", "state", "ran", "reason")
 
 
@@ -33,7 +33,7 @@ class Status(tuple[Row, ...]):
         lines = [f"{versions()}, {installed_stack()}"]
         for feature, rows in by_feature.items():
             text = f"{feature:{indent}}{_in_words(rows)}"
-            lines.append(textwrap.fill(text, _WIDTH, subsequent_indent=" " * indent))
+            lines.append(textwrap.fill(text, WIDTH, subsequent_indent=" " * indent))
         return "\n".join(lines)
 
     def table(self) -> str:

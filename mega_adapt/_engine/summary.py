@@ -12,14 +12,15 @@ from typing import Any
 from .process import PROCESS
 from .record import STOCK_USED, Record
 from .release import installed_stack
+from .report import WIDTH
 
-_WIDTH, _INDENT = 100, 16
+_INDENT = 16
 _MOST_CAUSES = 8
 _PATIENCE = timedelta(seconds=10)
 
 
 def tell(text: str, indent: int = 2) -> None:
-    lines = (textwrap.fill(s, _WIDTH, subsequent_indent=" " * indent) for s in text.splitlines())
+    lines = (textwrap.fill(s, WIDTH, subsequent_indent=" " * indent) for s in text.splitlines())
     print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
@@ -80,18 +81,17 @@ def _of_both_ends(mine: Any) -> list[Any] | None:
     """Only the last stage has a loss. A late rank is left out, so nothing here can hang a job."""
     import torch.distributed as dist
 
-    from .agreement import job_store
+    from .store import job_store
 
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return [mine]
+    if (store := job_store()) is None:
+        return None if dist.is_initialized() and dist.get_rank() else [mine]
     rank, key = dist.get_rank(), "mega_adapt/summary"
-    if dist.get_backend() not in ("fake", "mpi"):  # neither has a store that other ranks write to
-        if rank == dist.get_world_size() - 1:
-            job_store().set(key, json.dumps(mine))
-        with contextlib.suppress(RuntimeError):
-            if rank == 0:
-                job_store().wait([key], _PATIENCE)
-                last = json.loads(job_store().get(key))
-                job_store().delete_key(key)  # the store outlives a restart
-                return [mine, last]
+    if rank == dist.get_world_size() - 1:
+        store.set(key, json.dumps(mine))
+    with contextlib.suppress(RuntimeError):
+        if rank == 0:
+            store.wait([key], _PATIENCE)
+            last = json.loads(store.get(key))
+            store.delete_key(key)  # the store outlives a restart
+            return [mine, last]
     return None if rank else [mine]

@@ -70,6 +70,9 @@ def fused(original: Callable[..., Tensor], record: Record) -> Callable[..., Tens
         if why_unfused:
             record.note(f"the scores are stored: {why_unfused}")
 
+        if not torch.compiler.is_compiling():
+            record.beyond_stock = record.beyond_stock or _why_beyond_stock(self, call)
+
         interleaved = bool(self.config.virtual_pipeline_model_parallel_size)
         once = reuse.in_layer(self.layer_number, interleaved)
         call.check(once)
@@ -146,6 +149,14 @@ def _why_unfused(module: Any, call: Call) -> str | None:
 def _torch_insists_on_determinism() -> bool:
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
     return torch.are_deterministic_algorithms_enabled() and not only_warns
+
+
+def _why_beyond_stock(module: Any, call: Call) -> str:
+    if call.packing is not None or call.group is not None:
+        return "its attention needs Transformer Engine"
+    config = module.config
+    drops_masks = config.masked_softmax_fusion or config.window_size
+    return "stock's attention may drop its mask" if drops_masks and call.hidden is not None else ""
 
 
 def _why_stock(original: Any, module: Any, call: Call) -> str | None:

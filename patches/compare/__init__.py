@@ -8,6 +8,7 @@ with deferred_imports(__name__):  # it imports torch
 
 _SCHEDULES = ("megatron.core.pipeline_parallel.schedules",)
 _EMBEDDING = ("megatron.core.models.common.embeddings.language_model_embedding",)
+_MODEL = ("megatron.core.models.common.language_module.language_module",)
 _ATTENTION = ("megatron.core.transformer.dot_product_attention",)
 
 _TARGETS = (
@@ -17,6 +18,7 @@ _TARGETS = (
     ("ChainedOptimizer.step", ("megatron.core.optimizer.optimizer",), _turns.ending_a_step),
     ("forward_step", _SCHEDULES, _turns.beginning_a_microbatch),
     ("LanguageModelEmbedding.forward", _EMBEDDING, _turns.counting_tokens),
+    ("LanguageModule.compute_language_model_loss", _MODEL, _turns.ignoring_negative_labels),
     ("DotProductAttention.forward", _ATTENTION, _turns.counting_scores),
 )
 

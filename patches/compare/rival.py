@@ -1,12 +1,15 @@
 """Whether stock can take a step of this job. Trying it out could end the job."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..._engine import feature_named
+from ..._engine.process import PROCESS
+from ..._engine.store import meet
+from ..._engine.together import PATIENCE_SECONDS
 
 _STAND_IN = "mega_adapt.patches.te_compat."
 # Generous bounds on what stock holds: of our own activations, for each logit and for each score.
@@ -20,20 +23,20 @@ class Seen:
     chunks: list[Any] = dataclasses.field(default_factory=list)
     tokens: int = 0  # of the largest microbatch
     scores: int = 0  # the most bytes that Megatron's local attention would keep for one
-    is_packed: bool = False  # in that attention
     activations: int = 0  # bytes
+    number: int = dataclasses.field(default_factory=itertools.count().__next__)
 
 
 def why_not_stock(seen: Seen) -> str | None:
-    """The same on every rank: all of them ask after the same step."""
-    seen.tokens = max(_of_all_ranks(seen.tokens))  # only a first stage embeds them
-    return next(filter(None, _of_all_ranks(_why_not_here(seen))), None)
-
-
-def _of_all_ranks(mine: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, mine)
-    return values
+    """The same on every rank."""
+    reason = _why_not_here(seen)
+    mine = reason, seen.tokens, 0 if reason else _most_tokens(seen)
+    everyones = meet(f"compare/{seen.number}", mine, range(dist.get_world_size()), PATIENCE_SECONDS)
+    if everyones is None:
+        return "its ranks do not take their steps together"
+    reasons, tokens, limits = zip(*everyones, strict=True)  # only a first stage counts tokens
+    too_large = "it might run out of memory" if max(tokens) > min(limits) else None
+    return next(filter(None, reasons), too_large)
 
 
 def _why_not_here(seen: Seen) -> str | None:
@@ -43,26 +46,21 @@ def _why_not_here(seen: Seen) -> str | None:
     kinds = {kind for module in modules for kind in type(module).__mro__}
     if any(k.__module__.startswith(_STAND_IN) and k.__name__.startswith("TE") for k in kinds):
         return "its layers need Transformer Engine"
-    is_local = seen.scores > 0
-    if seen.is_packed or (is_local and config.context_parallel_size > 1):
-        return "its attention needs Transformer Engine"
-    if is_local and config.multi_latent_attention:
+    if reason := next(filter(None, (each.beyond_stock for each in PROCESS.records)), None):
+        return reason
+    if seen.scores and config.multi_latent_attention:
         return "its latent attention needs Transformer Engine"
-    if config.cuda_graph_impl != "none":
-        return "its CUDA graphs hold our kernels"
-    if any(
-        "got no gradient" in r for e in feature_named("grad_buckets").records for r in e.reasons
-    ):
-        return "it leaves a parameter unused"
-    return "it might run out of memory" if _needed(seen, config, modules) > _room() else None
+    return None if config.cuda_graph_impl == "none" else "its CUDA graphs hold our kernels"
 
 
-def _needed(seen: Seen, config: Any, modules: list[Any]) -> int:
+def _most_tokens(seen: Seen) -> float:
+    """Of a microbatch whose logits stock has room for. It is negative if the rest does not fit."""
+    config, modules = seen.chunks[0].config, (m for each in seen.chunks for m in each.modules())
     heads = (module for module in modules if getattr(module, "post_process", False))
     vocabulary = max((getattr(head, "vocab_size", 0) for head in heads), default=0)
-    logits = seen.tokens * vocabulary // config.tensor_model_parallel_size
     scores = _COPIES_OF_SCORES * seen.scores * config.pipeline_model_parallel_size
-    return int(_TIMES_OURS * seen.activations + _BYTES_A_LOGIT * logits + scores)
+    left = _room() - _TIMES_OURS * seen.activations - scores
+    return float(left / max(_BYTES_A_LOGIT * vocabulary / config.tensor_model_parallel_size, 1))
 
 
 def _room() -> float:

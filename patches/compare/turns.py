@@ -142,13 +142,26 @@ def counting_tokens(original: Callable[..., Any], record: Record) -> Callable[..
     return forward
 
 
+def ignoring_negative_labels(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    """As our steps do. Stock's own losses would train on them."""
+
+    def compute_language_model_loss(self: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, labels, *args, **kwargs)
+        if not (_now.is_timing and _now.steps[-1].in_stock):
+            return result
+        loss, *rest = result if isinstance(result, tuple) else (result,)
+        loss = loss.masked_fill(labels < 0, 0)
+        return (loss, *rest) if rest else loss
+
+    return compute_language_model_loss
+
+
 def counting_scores(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def forward(self: Any, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
         if _now.is_timing:
             seen, size = _now.seen, query.nbytes // query.size(-1) * len(key)
             _now.scores += size * torch.is_grad_enabled()
             seen.scores = max(seen.scores, _now.scores, size)
-            seen.is_packed |= kwargs.get("packed_seq_params") is not None
         return original(self, query, key, *args, **kwargs)
 
     return forward

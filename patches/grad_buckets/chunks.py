@@ -196,6 +196,7 @@ def _excuse_unused(reduction: Reduction, ready: Record) -> None:
         return
     name = reduction.name_of(unused[0])
     ready.note(f"{name} got no gradient, so its bucket was reduced after backward")
+    ready.beyond_stock = "it leaves a parameter unused"
     if group.is_first_batch:  # Megatron learns from these what to wait for in later batches
         counts.update(dict.fromkeys(unused, 1))
 

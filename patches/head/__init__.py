@@ -40,6 +40,7 @@ HEAD = Feature(
             reads=_READS,
             mode="watch",
             apart=True,
+            together=("tp",),
             optional=True,
         ),
         Patch(

@@ -42,6 +42,7 @@ LOSSES = Feature(
             needs=("logits", "labels", "tp_group"),
             knows=("is_cg_capturable", "overwrite_input", "return_argmax"),
             stock_when=_cross_entropy.why_te,
+            together=("tp",),
             optional=True,  # it is None without Transformer Engine
         ),
         Patch(

@@ -72,6 +72,8 @@ def _replacement(stock: Loss, record: Record, exchange: str) -> Loss:
         tp_group = tensor_parallel_group(given.get("tp_group"))
         whole, smoothing = _is_whole(logits, model), given.get("label_smoothing", 0.0)
         options, group = options_of(logits.size(-1), None if whole else tp_group, smoothing)
+        if (whole or smoothing) and exchange != exchanges.GATHER:
+            _mark_as_beyond_stock(record, tp_group)
         if whole and exchange != exchanges.GATHER and shard_of(tp_group)[1] > 1:
             group = tp_group  # for the sake of a rank that runs stock's
         # Stock copies the labels too, so a script may refill their buffer before backward.
@@ -91,6 +93,11 @@ def _replacement(stock: Loss, record: Record, exchange: str) -> Loss:
         return loss
 
     return vocab_parallel_loss
+
+
+def _mark_as_beyond_stock(record: Record, tp_group: Any) -> None:
+    if not torch.compiler.is_compiling() and shard_of(tp_group)[1] > 1:
+        record.beyond_stock = "stock's loss is wrong for it under tensor parallelism"
 
 
 def _is_whole(logits: Tensor, model: Any) -> bool:

@@ -36,10 +36,8 @@ _FUNCTIONS = (
     "get_tokens_per_expert_and_token_count",
     "switch_load_balancing_loss_func",
 )
-_LOGGING: tuple[str, ...] = (
-    "get_moe_metrics_tracker",
-    "save_to_aux_losses_tracker",
-)  # these run as in stock
+# These run as in stock.
+_LOGGING: tuple[str, ...] = "get_moe_metrics_tracker", "save_to_aux_losses_tracker"
 # One that uses any other name has a step that we lack: it is from a later release, or a framework
 # has edited its source, as slime does to replay routing.
 _KNOWN_NAMES = """

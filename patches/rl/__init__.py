@@ -25,7 +25,8 @@ def _patch(
 ) -> Patch:
     """`read` has the fingerprint of each version that the wrapper suits, and its releases."""
     home, name = target.split(":")
-    return Patch(name, (home,), wrapper, "watch", apart=True, fingerprints=(*read,), calls=calls)
+    versions: dict[str, Any] = {"fingerprints": (*read,), "calls": calls}
+    return Patch(name, (home,), wrapper, "watch", apart=True, together=("tp",), **versions)
 
 
 RL = Feature(

@@ -7,6 +7,7 @@ windows and in packed rows. A mask in memory, added to every score, serves every
 
 import contextlib
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -104,6 +105,11 @@ def _sdpa(
     scale: float,
     dropout: float,
 ) -> Tensor:
+    if query.is_cpu and query.itemsize == 2:  # or backward would read a rounded output
+        wide: list[Any] = [
+            each if each is None else each.float() for each in (query, key, value, bias)
+        ]
+        return _sdpa(wide[0], wide[1], wide[2], wide[3], causal, scale, dropout).to(query.dtype)
     # Views. cuDNN lays its output and the gradients out as the inputs are, so nothing is copied.
     q, k, v = query.permute(1, 2, 0, 3), key.permute(1, 2, 0, 3), value.permute(1, 2, 0, 3)
     group = query.size(2) // key.size(2)

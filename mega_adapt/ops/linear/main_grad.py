@@ -44,7 +44,7 @@ def placeholders(weights: Sequence[Any], fusion: bool) -> Sequence[Tensor | None
         return [first.new_zeros(()).expand(first.shape)]
     if len(weights) > 1:
         values = _zeros_like(first)
-    elif any(getattr(each, "zero_out_wgrad", False) for each in weights):  # DDP adds these anyway
+    elif getattr(first, "zero_out_wgrad", False):  # DDP adds these anyway
         values = first.new_zeros(first.shape)
     else:
         values = first.new_empty(first.shape)
