@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 # torch is held at the release that the figures in docs/ were measured on.
 PINS := 'torch==2.11.*'
 # Their own requirements would move transformers and tensordict, and bring a hundred packages.
-FRAMEWORKS := verl==0.9.1 ms-swift==4.6.0
+FRAMEWORKS := verl==0.9.1 ms-swift==4.6.0 mcore-bridge==1.6.5 megatron-bridge==0.8.0
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 SEEDS := 0-299
 TRAINERS := ms-swift bridge verl

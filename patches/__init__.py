@@ -11,11 +11,13 @@ from .compare import COMPARE
 from .cpu import CPU
 from .grad_buckets import GRAD_BUCKETS
 from .head import HEAD
+from .lora import LORA
 from .losses import LOSSES
 from .moe import MOE
 from .optimizer import OPTIMIZER
 from .parallel_state import PARALLEL_STATE
 from .pipeline_layers import PIPELINE_LAYERS
+from .recompute import RECOMPUTE
 from .rl import RL
 from .sequence_parallel import SEQUENCE_PARALLEL
 from .startup import STARTUP
@@ -37,6 +39,8 @@ FEATURES = (
     OPTIMIZER,
     LAYERS,
     MOE,
+    RECOMPUTE,  # ahead of upstream_fixes, which decides whether there is a checkpoint at all
+    LORA,
     PIPELINE_LAYERS,
     SEQUENCE_PARALLEL,
     AUX_LOSSES,

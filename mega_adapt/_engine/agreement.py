@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .patch import PatchError
-from .store import job_store
+from .store import is_shared, job_store
 
 _MOST_RANKS_NAMED = 8
 _PATIENCE_SECONDS = 60
@@ -26,12 +26,12 @@ def require_agreement(mine: str) -> int:
     It talks through the job's store. A collective would need a device and a communicator, and
     would pair up with another collective on a rank that never imported mega_adapt.
     """
-    if (shared := job_store()) is None:
+    if not is_shared():
         return 1
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
     # Counted here, not in the store: that outlives a restart, with the counts of ranks that died.
     call = _calls[dist.group.WORLD] = _calls.get(dist.group.WORLD, 0) + 1
-    store = dist.PrefixStore(f"mega_adapt/{call}", shared)
+    store = dist.PrefixStore(f"mega_adapt/{call}", job_store())
     # Every rank arrives, as initialize_model_parallel makes groups with all of them. One that has
     # no mega_adapt cannot be told from a slow one, so the others warn, and raise at the timeout.
     store.set(str(rank), mine)

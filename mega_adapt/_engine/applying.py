@@ -51,6 +51,7 @@ def configure(**changes: Any) -> None:
         verify: how many calls of each patch that computes to compare with stock.
         compare: how many of the job's steps to time with us, and as many with stock.
         head_memory_mib: the most logits that the output head holds at a time.
+        activation_memory_mib: what recomputation may keep, or "auto" for what the GPU has free.
     """
     _adopt(settings.updated(settings.current, changes, named_features()))
 

@@ -69,7 +69,9 @@ def enables(settings: Any, feature: Feature) -> bool:
 
 def _read(setting: Setting, value: object) -> Any:
     word = "" if value is None else str(value).strip(_PASTED + " \t\r\n,").lower()
-    if (found := setting.read(word) if word else setting.default) is None:
+    if not word:
+        return setting.default
+    if (found := setting.read(word)) is None:
         raise ValueError(
             f"mega_adapt's setting {setting.name} takes {setting.takes}, not {reprlib.repr(value)}."
         )

@@ -81,11 +81,11 @@ def _of_both_ends(mine: Any) -> list[Any] | None:
     """Only the last stage has a loss. A late rank is left out, so nothing here can hang a job."""
     import torch.distributed as dist
 
-    from .store import job_store
+    from .store import is_shared, job_store
 
-    if (store := job_store()) is None:
+    if not is_shared():
         return None if dist.is_initialized() and dist.get_rank() else [mine]
-    rank, key = dist.get_rank(), "mega_adapt/summary"
+    store, rank, key = job_store(), dist.get_rank(), "mega_adapt/summary"
     if rank == dist.get_world_size() - 1:
         store.set(key, json.dumps(mine))
     with contextlib.suppress(RuntimeError):

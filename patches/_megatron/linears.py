@@ -1,15 +1,17 @@
 """Reads a linear layer into a `Linear`: Megatron's own, Transformer Engine's, or our stand-in."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ...kernels.internals import own_parameters
 from ...kernels.norm.options import Norm
 from ...ops._collectives import shard_of
-from ...ops.linear.description import InputNorm, Linear
+from ...ops.linear.description import Adapter, InputNorm, Linear
 from . import bypass
+from .adapters import Adapted, read_adapted, record_of
 from .modes import is_batch_invariant, is_in_fp8_autocast
 from .norms import are_whole
 from .options import why_unserved
@@ -33,18 +35,65 @@ _SERVED = frozenset(
     tp_group_initialized wgrad_store
     """.split()  # noqa: SIM905
 )
+_SERVED_UNDER_ADAPTER = _SERVED | {"return_layernorm_output", "return_layernorm_output_gathered"}
 _NEED_TE = (
     *("fp8", "fp4", "tp_comm_overlap", "delay_wgrad_compute"),
     *("cpu_offloading", "fine_grained_activation_offloading"),
 )
 
 
-def read_linear(module: Any) -> tuple[Linear, Tensor | None] | str:
-    """The layer and the bias that it leaves to its caller, or the reason why it must be called.
+class Reading(NamedTuple):
+    layer: Linear
+    bias: Tensor | None  # that the layer leaves to its caller
+    modules: Sequence[Any]  # all that would be called; the first holds the weight
 
-    Call `stand_in_for` before you run it.
+
+def read_linear(module: Any, is_called: bool = False) -> Reading | str:
+    """Or the reason why the module must be called. Call `stand_in_for` before you run it.
+
+    `is_called` is for an adapter's wrapper whose own hooks have run.
     """
-    if reason := bypass.why_other_class(module, _CLASSES) or why_unserved(module, _SERVED):
+    if (record := record_of(module)) is None:
+        found = _read(module, _SERVED)
+        return found if isinstance(found, str) else Reading(*found, [module])
+    adapted = read_adapted(module, record, is_called)
+    found = adapted if isinstance(adapted, str) else _read(adapted.base, _SERVED_UNDER_ADAPTER)
+    if isinstance(adapted, str) or isinstance(found, str):
+        return str(found)
+    adapter = _adapter_for(found[0], adapted) if adapted.down else None
+    if isinstance(adapter, str):
+        return adapter
+    modules = [adapted.base, *adapted.modules, *([] if is_called else [module])]
+    return Reading(found[0]._replace(adapter=adapter), found[1], modules)
+
+
+def _adapter_for(layer: Linear, adapted: Adapted) -> Adapter | str:
+    down, up = factors = adapted.down[0], adapted.up[0]
+    shapes, sharing = [list(each.shape) for each in factors], None
+    if layer.parallel_mode:
+        index, ranks = int(layer.parallel_mode == "row"), shard_of(layer.group)[1]
+        if len(factors[index]) != (up.size(-1), len(layer.weight))[index]:
+            shapes[index][0] *= ranks
+            sharing = "sharded"
+        elif not (layer.sequence_parallel and getattr(factors[index], "sequence_parallel", False)):
+            sharing = "replicated"  # or Megatron adds up the gradients, after the last microbatch
+    elif any(_is_parallel(each) for each in adapted.modules):
+        return "the adapter makes collectives, and its layer none"
+    rank, (outputs, inputs) = up.size(-1), layer.weight.shape
+    if shapes != [[rank, inputs], [outputs, rank]] or {down.dtype, up.dtype} != {
+        layer.weight.dtype
+    }:
+        return "the adapter has another shape or type than its layer"
+    return Adapter(down, up, adapted.scale, adapted.dropout, sharing)  # type: ignore[arg-type]
+
+
+def _is_parallel(module: Any) -> bool:
+    is_split = shard_of(getattr(module, "tp_group", None))[1] > 1
+    return is_split and getattr(module, "parallel_mode", "column") in ("column", "row")
+
+
+def _read(module: Any, served: frozenset[str]) -> tuple[Linear, Tensor | None] | str:
+    if reason := bypass.why_other_class(module, _CLASSES) or why_unserved(module, served):
         return reason
     held = own_parameters(module)
     if "weight" not in held or not are_whole(module, *(w for w in held.values() if w is not None)):
@@ -57,11 +106,12 @@ def read_linear(module: Any) -> tuple[Linear, Tensor | None] | str:
     return _read_local(module, _LOCAL[name]) if name in _LOCAL else _read_te(module)
 
 
-def stand_in_for(module: Any) -> None:
-    """What calling it would have done, besides its arithmetic."""
-    bypass.wait_for_weights([module])
-    if vars(module).get("is_first_microbatch"):  # or its next call would overwrite main_grad
-        module.is_first_microbatch = False
+def stand_in_for(modules: Sequence[Any]) -> None:
+    """What calling them would have done, besides their arithmetic."""
+    bypass.wait_for_weights(modules)
+    for module in modules:
+        if vars(module).get("is_first_microbatch"):  # or its next call would overwrite main_grad
+            module.is_first_microbatch = False
 
 
 def _read_local(module: Any, mode: Any) -> tuple[Linear, Tensor | None] | str:

@@ -8,7 +8,6 @@ _CONFIGS = {
     "megatron.core.optimizer.optimizer_config": "OptimizerConfig",
 }
 _BY_CAUSE = {
-    r"MoELayer.*lora": "leave the experts out of LoRA's target modules",
     "MoEFlexTokenDispatcher": "set moe_token_dispatcher_type='alltoall'",
     "batch-invariant": "turn off batch_invariant_mode",
     "cross_entropy_fusion_impl is": "set cross_entropy_fusion_impl='native'",

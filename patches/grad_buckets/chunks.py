@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..._engine import Record
-from ..._engine.agreement import job_store
+from ..._engine.store import job_store
 from .._megatron.overrides import overriding
 from .._megatron.taking_part import is_expected
 from . import deadlock, second_finish, verdict, verifying

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..._engine.agreement import job_store
+from ..._engine.store import job_store
 from .reduction import Reduction
 
 PATIENCE_SECONDS = 60.0

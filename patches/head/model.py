@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops._collectives import shard_of
-from ...ops.head.chunks import exceeds_budget
+from ...ops.head.chunks import exceeds_budget, fewer_rows
 from ...ops.head.linear import check_head, gemm_dtype, head_for
 from ...ops.head.per_token import PerToken
+from ...ops.head.weighted_sum import OfFrozenWeight, goes_ahead
 from .._megatron import verify
+from .._megatron.head_loan import LOANS, Loan
 from .._megatron.loss import MTP, options_of
 from .._megatron.overrides import overriding
 from . import verifying
@@ -50,26 +52,40 @@ def fusing_the_head(original: Callable[..., Any], record: Record) -> Callable[..
 
 def is_wanted(record: Record, model: Any, labels: Any) -> bool:
     """The same answer on each tensor-parallel rank."""
-    if not (record.enabled and isinstance(labels, Tensor) and model.post_process):
+    if not (record.enabled and model.post_process) or hasattr(model, IS_SETTLED):
         return False
-    if hasattr(model, IS_SETTLED):
+    loan = _loan_of(model)
+    if loan is not None:
+        loan.has_labels, loan.was_fused = isinstance(labels, Tensor), False
+        loan.bytes_a_token = _width(model) * model.config.params_dtype.itemsize
+    if not isinstance(labels, Tensor):
         return False
-    if not (large := _is_large(model, labels)):
+    if not (large := _is_large(model, labels) or bool(loan and loan.is_asked)):
         record.note("not needed: the logits fit head_memory_mib", warn=False)
     return large
 
 
-def _is_large(model: Any, labels: Tensor) -> bool:
+def _loan_of(model: Any) -> Loan | None:
+    """HybridModel's head decides before its layers have run, and so cannot lend to them."""
+    if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
+        return None
+    return LOANS.get(model.decoder) if LOANS and hasattr(model, "_postprocess") else None
+
+
+def _width(model: Any) -> int:
     """It asks nothing of the output layer, which one rank may have wrapped."""
-    width = model.vocab_size // shard_of(model.pg_collection.tp)[1]
+    return int(model.vocab_size // shard_of(model.pg_collection.tp)[1])
+
+
+def _is_large(model: Any, labels: Tensor) -> bool:
     matrix = next((each for each in model.parameters() if each.dim() > 1), None)
     dtype = model.config.params_dtype if matrix is None else gemm_dtype(matrix)
-    return exceeds_budget(labels.numel() * width, dtype)
+    return exceeds_budget(labels.numel() * _width(model), dtype)
 
 
 class _Steps:
     def __init__(self, record: Record, model: Any) -> None:
-        self._record, self._layer = record, model.output_layer
+        self._record, self._model = record, model
         # They come before the main head, and some releases log how often they guess right.
         logged = hasattr(sys.modules.get(MTP), "_compute_mtp_acceptance_counts") and model.training
         self._guessing_heads = (model.config.mtp_num_layers or 0) if logged else 0
@@ -80,7 +96,7 @@ class _Steps:
     def loss(self, labels: Tensor, logits: Deferred) -> Tensor:
         loss, logits.peaks = fused_loss(
             self._record,
-            self._layer,
+            self._model,
             *(labels, logits.hidden, logits.weight, logits.scale, logits.sequence_parallel),
             with_peaks=self._guessing_heads > 0,
         )
@@ -90,7 +106,7 @@ class _Steps:
 
 def fused_loss(
     record: Record,
-    layer: Any,
+    model: Any,
     labels: Tensor,
     hidden: Tensor,
     weight: Tensor,
@@ -99,7 +115,8 @@ def fused_loss(
     **fields: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The losses in the labels' layout, and the peaks if the `Head`'s fields ask for them."""
-    group, peaks = layer.tp_group, None
+    layer, peaks = model.output_layer, None
+    group = layer.tp_group
     # Stock copies the labels too, so a script may refill their buffer before backward.
     target = labels.transpose(0, 1).clone(memory_format=torch.contiguous_format)
     check_head(hidden, weight, target, group, sequence_parallel)
@@ -108,7 +125,15 @@ def fused_loss(
         hidden, weight, target, options._replace(scale=scale), shared, sequence_parallel
     )
     head = head._replace(accumulation_fusion=layer.gradient_accumulation_fusion, **fields)
-    loss = PerToken.apply(hidden, weight, target, None, head)
+    is_ahead = goes_ahead(head)
+    if (loan := _loan_of(model)) is not None:
+        rows = -(-loan.amount // (len(weight) * head.dtype.itemsize))
+        head = head._replace(chunk=fewer_rows(head.chunk, rows))
+        loan.was_fused, loan.is_frozen, loan.is_asked, loan.amount = True, is_ahead, False, 0
+    if is_ahead:
+        loss = OfFrozenWeight.apply(hidden, weight, target, head)
+    else:
+        loss = PerToken.apply(hidden, weight, target, None, head)
     if head.with_peaks:
         loss, peaks = loss[0], loss[1].view(*target.shape, 2)
     if verify.is_due(record, group):

@@ -19,6 +19,7 @@ from ...kernels.internals import saved_tensors_are_hooked
 from ...ops._collectives import shard_of
 from ...ops._packed import gather_texts
 from ...ops.head.linear import gemm_dtype
+from .._megatron.head_loan import LOANS, Loan
 from .._megatron.overrides import overriding
 from .lazy_logits import Gemm, LazyLogits
 from .model import IS_SETTLED, fused_loss, is_wanted
@@ -85,6 +86,7 @@ def _run(method: Any, model: Any, call: dict[str, Any], args: Any, kwargs: Any) 
     for gemm in steps.gemms:
         if gemm.compute_what_is_held() and gemm.is_fused:
             _RECORD.note("the logits were made whole after their loss, as the model uses them")
+            LOANS.get(model.decoder, Loan()).was_fused = False
     steps.gemms.clear()
     return result
 
@@ -105,7 +107,7 @@ def _may_be_recomputed() -> str | None:
 class _Steps:
     def __init__(self, model: Any) -> None:
         self._layer, self._stock_loss = model.output_layer, getattr(model, _LOSS)
-        self._stock_projection = self._layer._forward_impl
+        self._model, self._stock_projection = model, self._layer._forward_impl
         self.gemms: list[Gemm] = []
 
     def project(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
@@ -138,7 +140,7 @@ class _Steps:
                 gemm = logits.gemm
                 gemm.is_fused = True
                 inputs = labels, gemm.hidden, gemm.weight, logits.scale
-                return fused_loss(_RECORD, self._layer, *inputs, sums_shards=False)[0]
+                return fused_loss(_RECORD, self._model, *inputs, sums_shards=False)[0]
         if isinstance(logits, LazyLogits):
             logits = logits.view_as(logits)  # an ordinary tensor, with the same history
         return self._stock_loss(labels, logits, *more, **options)

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from ..._engine import NotNeeded, Record
 from ...ops._device import why_unsupported
+from .._megatron import bypass
+from .._megatron.linear_call import Projected
 from .._megatron.options import why_other_base, why_unserved
-from .projection import Projected, project
+from .._megatron.tape import NO_TAPE, Part, Slot, Tape
+from .projection import project
 from .qkv import split, why_no_split, without_gate
 from .rope import angles_of_a_packed_row, has_simple_angles
 
@@ -44,39 +47,63 @@ class Inputs(NamedTuple):
 
 
 def attention_block(
-    record: Record, attention: Any, x: Tensor, inputs: Inputs, norm: Any = None
+    record: Record,
+    attention: Any,
+    x: Tensor,
+    inputs: Inputs,
+    norm: Any = None,
+    tape: Tape = NO_TAPE,
 ) -> Projected:
     """For backward it keeps x, the queries, keys and values, and core attention's output.
 
     With QK norms, it keeps `joined` too.
     """
-    mask, angles, attention_bias, packing = inputs
+    angles, packing = inputs.rotary_pos_emb, inputs.packed_seq_params
     skips_rope = attention.config.no_rope_freq
     if skips_rope and skips_rope[attention.layer_number - 1]:
         angles = None
     elif angles is not None and packing is not None:
         angles = angles_of_a_packed_row(attention, x, angles, packing)
 
-    joined, _, residual = project(record, attention.linear_qkv, x, norm)
+    joined, _, residual = project(record, attention.linear_qkv, x, norm, Slot(tape, Part.QKV))
     joined, gate = without_gate(attention, joined)
     heads = split(record, attention, joined, angles)
     del joined
-    core = attention.core_attention
-    if attention.checkpoint_core_attention and attention.training:
-        core = attention._checkpointed_attention_forward
-    context = core(
-        *(heads if packing is None else (each.squeeze(1) for each in heads)),
-        mask,
-        attn_mask_type=attention.attn_mask_type,
-        attention_bias=attention_bias,
-        packed_seq_params=packing,
-    )
+    heads = heads if packing is None else [each.squeeze(1) for each in heads]
+    context = _attend(attention, heads, inputs, tape)
     if packing is not None:
         context = context.reshape(len(context), 1, -1)
     if gate is not None:
         context = attention._apply_output_gate(context, gate)
-    output, bias, _ = project(record, attention.linear_proj, context)
+    output, bias, _ = project(
+        record, attention.linear_proj, context, None, Slot(tape, Part.PROJECTION)
+    )
     return Projected(output, bias, residual)
+
+
+def _attend(attention: Any, heads: Any, inputs: Inputs, tape: Tape) -> Any:
+    core, packing = attention.core_attention, inputs.packed_seq_params
+    if attention.checkpoint_core_attention and attention.training:
+        core = attention._checkpointed_attention_forward
+    if tape.wanted and _why_not_kept(attention, packing):
+        tape.calls_other_code(Part.ATTENTION, on=heads)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Any:
+        options = {"attn_mask_type": attention.attn_mask_type, "packed_seq_params": packing}
+        return core(query, key, value, inputs.attention_mask, attention_bias=bias, **options)
+
+    return tape.run(Part.ATTENTION, attend, *heads, inputs.attention_bias)
+
+
+def _why_not_kept(attention: Any, packing: Any) -> Any:
+    """Core attention would run once, where stock runs it twice."""
+    core = attention.core_attention
+    return (
+        getattr(packing, "cp_group", None) is not None
+        or attention.checkpoint_core_attention
+        or bypass.why_other_class(core, ("DotProductAttention", "TEDotProductAttention"))
+        or bypass.why_not_modules(list(core.modules()))
+    )
 
 
 def read_inputs(call: dict[str, Any], ignored: tuple[str, ...] = ()) -> Inputs | str:

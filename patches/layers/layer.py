@@ -1,5 +1,6 @@
 """A transformer layer's two halves, each a block between its norm and its residual connection."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,12 +8,13 @@ from torch import Tensor
 
 from ..._engine import NotNeeded, Record
 from .._megatron import bypass
+from .._megatron.linear_call import Projected
 from .._megatron.modes import megatron
 from .._megatron.norms import are_absent
 from .._megatron.options import why_other_base, why_unserved
+from .._megatron.tape import Part, tape_of
 from .attention_block import attention_block, read_inputs, why_no_attention_block
 from .mlp_block import mlp_block, why_no_mlp_block
-from .projection import Projected
 
 _LAYERS = "TransformerLayer", "MoETransformerLayer"
 _FOR_MOE = "padding_mask", "input_ids"  # which attention and a dense MLP ignore
@@ -30,6 +32,7 @@ _SERVED = frozenset(
     attn_norm_manager input_layernorm_checkpoint mlp_norm_manager pre_mlp_norm_checkpoint
     """.split()  # noqa: SIM905
 )
+_SERVED_WITH_EXPERTS = _SERVED | {"is_moe_layer"}
 _OFFLOADING = "__init__", "__enter__", "__exit__", "group_offload"
 
 
@@ -38,15 +41,20 @@ def attention_half(original: Callable[..., Any], record: Record) -> Callable[...
         inputs: Any = (
             "the call gives its arguments by position" if surplus else read_inputs(call, _FOR_MOE)
         )
-        attention = self.self_attention
+        attention, tape = self.self_attention, tape_of(self)
         if not record.takes(
             why_no_attention_block(attention, hidden_states, inputs)
             or _why_cross_attention(self)
             or _why_own_code(self, original)
         ):
+            tape.calls_other_code(Part.QKV, Part.ATTENTION, Part.PROJECTION)
             return original(self, hidden_states, *surplus, **call)
         bypass.wait_for_weights([attention])
-        block = attention_block(record, attention, hidden_states, inputs, self.input_layernorm)
+        block = attention_block(
+            record, attention, hidden_states, inputs, self.input_layernorm, tape
+        )
+        if tape.wanted and _why_other_addition(self.self_attn_bda):
+            tape.calls_other_code(on=[block.output])
         return _add_residual(self, self.self_attn_bda, block), None
 
     return _forward_attention
@@ -62,11 +70,19 @@ def mlp_half(original: Callable[..., Any], record: Record) -> Callable[..., Any]
         return why_no_mlp_block(layer.mlp, x) or _why_own_code(layer, original)
 
     def _forward_mlp(self: Any, hidden_states: Tensor, *more: Any, **call: Any) -> Any:
+        tape, stock = tape_of(self), functools.partial(original, self, hidden_states, *more, **call)
         if not record.takes(why_stock(self, hidden_states, more, call)):
-            return original(self, hidden_states, *more, **call)
+            if tape.wanted and self.is_moe_layer:
+                return tape.ending(stock, lambda: _why_experts_are_read(self, original))
+            tape.calls_other_code(Part.PREACT, Part.OUTPUT)
+            return stock()
         bypass.wait_for_weights([self.mlp])
-        block = mlp_block(record, self.mlp, hidden_states, self.pre_mlp_layernorm)
-        output = _add_residual(self, self.mlp_bda, block)
+
+        def ours() -> Any:
+            block = mlp_block(record, self.mlp, hidden_states, self.pre_mlp_layernorm, tape)
+            return _add_residual(self, self.mlp_bda, block)
+
+        output = tape.ending(ours, lambda: _why_other_addition(self.mlp_bda))
         viewless = megatron("transformer.transformer_layer").make_viewless_tensor
         return viewless(inp=output, requires_grad=output.requires_grad, keep_graph=True)
 
@@ -77,6 +93,21 @@ def _add_residual(layer: Any, bias_dropout_add: Any, block: Projected) -> Any:
     with layer.bias_dropout_add_exec_handler():
         add = bias_dropout_add(layer.training, layer.config.bias_dropout_fusion)
         return add((block.output, block.bias), block.residual, layer.hidden_dropout)
+
+
+def _why_other_addition(bias_dropout_add: Any) -> str | None:
+    return bypass.why_not_function(bias_dropout_add, "the residual connection")
+
+
+def _why_experts_are_read(layer: Any, original: Any) -> str | None:
+    """Whether Megatron's code does more with their result than add the residual to it."""
+    return (
+        why_other_base(layer, _LAYERS)
+        or why_unserved(layer, _SERVED_WITH_EXPERTS, original)
+        or _why_other_addition(layer.mlp_bda)
+        or bypass.why_hooked([layer.mlp])
+        or bypass.why_not(layer.mlp, "__call__", "forward", deep=False)
+    )
 
 
 def _why_cross_attention(layer: Any) -> str | None:

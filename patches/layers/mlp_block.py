@@ -10,8 +10,10 @@ from ..._engine import NotNeeded, Record
 from ...kernels.activation.options import Activation
 from ...ops._device import why_unsupported
 from ...ops.linear.description import InputActivation
+from .._megatron.linear_call import Projected
 from .._megatron.options import why_unserved
-from .projection import Projected, activate_and_project, project
+from .._megatron.tape import NO_TAPE, Part, Slot, Tape
+from .projection import activate_and_project, project
 
 # By the function, `gated_linear_unit` and `bias_activation_fusion`, whose GELU is the tanh formula.
 _ACTIVATIONS = {
@@ -30,11 +32,14 @@ _SERVED = frozenset(
 _IGNORED = {"padding_mask"}  # by a dense MLP
 
 
-def mlp_block(record: Record, mlp: Any, x: Tensor, norm: Any = None) -> Projected:
+def mlp_block(
+    record: Record, mlp: Any, x: Tensor, norm: Any = None, tape: Tape = NO_TAPE
+) -> Projected:
     """For backward it keeps x and `preact`, and neither the norm's result nor the activation's."""
-    preact, inner_bias, residual = project(record, mlp.linear_fc1, x, norm)
+    preact, inner_bias, residual = project(record, mlp.linear_fc1, x, norm, Slot(tape, Part.PREACT))
     activation = InputActivation(inner_bias, _activation_of(mlp))
-    output, bias, _ = activate_and_project(record, mlp.linear_fc2, preact, activation)
+    last = Slot(tape, Part.OUTPUT)
+    output, bias, _ = activate_and_project(record, mlp.linear_fc2, preact, activation, last)
     return Projected(output, bias, residual)
 
 

@@ -7,6 +7,7 @@ from ..._engine import Feature, Patch, deferred_imports
 
 with deferred_imports(__name__):  # they import torch
     from . import bucket_order as _bucket_order
+    from . import experts_alone as _experts_alone
     from . import layer as _layer
     from . import partial_graphs as _partial_graphs
     from . import router_gating as _router_gating
@@ -23,6 +24,17 @@ MOE = Feature(
             needs=("self", "hidden_states", "intermediate_tensors", "padding_mask"),
             knows=("input_ids", "packed_seq_params", "replay_topk_idx"),
             reads=("attn_tp_group", "moe_layer_recompute"),
+        ),
+        *(
+            Patch(
+                f"{name}.forward",
+                ("megatron.core.transformer.moe.experts",),
+                _experts_alone.on_sorted_rows,
+                mode="watch",
+                eager=True,
+                apart=True,
+            )
+            for name in ("TEGroupedMLP", "SequentialMLP")
         ),
         Patch(
             "TEPartialCaptureMoEMixin._te_cuda_graph_resume",

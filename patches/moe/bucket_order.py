@@ -18,7 +18,7 @@ def marking_overlap(original: Callable[..., None], record: Record) -> Callable[.
         original(self, *args, **kwargs)
         if self.ddp_config.overlap_grad_reduce and self.dp_cp_group.size() > 1:
             for module in self.module.modules():
-                if hasattr(module, "token_dispatcher"):
+                if hasattr(module, "num_local_experts"):
                     setattr(module, _OVERLAPS, True)
 
     return __init__

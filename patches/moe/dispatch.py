@@ -11,16 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.moe.routing import from_dense
+from ...ops.moe.routing import from_dense, to_dense
 from ...ops.moe.sorting import combine_rows, gather_rows, gather_weights, sort_by_expert
 from .._megatron.modes import megatron
+from .._megatron.tape import Tape
+from .called_experts import CalledExperts, router_type
 from .local_experts import LocalExperts
 
-_ROUTER_TYPES = {"fp32": torch.float32, "fp64": torch.float64}
+Experts = LocalExperts | CalledExperts
 
 
 def through_experts(
-    dispatcher: Any, experts: LocalExperts, hidden_states: Tensor, weights: Tensor, chosen: Tensor
+    dispatcher: Any,
+    experts: Experts,
+    hidden_states: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    tape: Tape,
 ) -> Tensor:
     """The weighted sum of each token's experts, plus any shared experts that overlap with them."""
     if dispatcher.ep_size * dispatcher.tp_size == 1:
@@ -29,13 +36,20 @@ def through_experts(
         way = _by_all_gather
     else:
         way = _by_all_to_all
-    output = way(dispatcher, experts, hidden_states, weights, chosen).view(hidden_states.shape)
+    output = way(dispatcher, experts, hidden_states, weights, chosen, tape).view(
+        hidden_states.shape
+    )
     shared = dispatcher.shared_experts
     return output if shared is None else output + shared.get_output()
 
 
 def _on_this_rank(
-    dispatcher: Any, experts: LocalExperts, hidden_states: Tensor, weights: Tensor, chosen: Tensor
+    dispatcher: Any,
+    experts: Experts,
+    hidden_states: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    tape: Tape,
 ) -> Tensor:
     if (shared := dispatcher.shared_experts) is not None:
         shared.pre_forward_comm(hidden_states)
@@ -48,7 +62,12 @@ def _on_this_rank(
 
 
 def _by_all_to_all(
-    dispatcher: Any, experts: LocalExperts, hidden_states: Tensor, weights: Tensor, chosen: Tensor
+    dispatcher: Any,
+    experts: Experts,
+    hidden_states: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    tape: Tape,
 ) -> Tensor:
     stock, shared = megatron("transformer.moe.token_dispatcher"), dispatcher.shared_experts
     ep, tp, local = dispatcher.ep_size, dispatcher.tp_size, dispatcher.num_local_experts
@@ -63,7 +82,7 @@ def _by_all_to_all(
     if shared is not None:
         shared.pre_forward_comm(hidden_states)
     rows = gather_rows(hidden_states.flatten(0, -2), sorting)
-    wire_type = _router_type(dispatcher, hidden_states)
+    wire_type = router_type(dispatcher.config, hidden_states)
     row_weights = gather_weights(weights, sorting).view(-1).to(wire_type)
     sizes_arrived.synchronize()  # the layer's one wait, behind which the GPU gathers the rows
     sent, arriving = sizes[tp_rank, ep_rank].tolist(), sizes[:, :, ep_rank].tolist()
@@ -83,6 +102,12 @@ def _by_all_to_all(
         rows = _gathered(rows, dispatcher.tp_group, output_split_sizes=by_shard)
         row_weights = _gathered(row_weights, dispatcher.tp_group, output_split_sizes=by_shard)
 
+    def rows_again(hidden_states: Tensor, _: Tensor) -> Tensor:
+        rows = gather_rows(hidden_states.flatten(0, -2), sorting)[: sum(sent)]
+        rows = _all_to_all(dispatcher, rows, received, sent)
+        return _gathered(rows, dispatcher.tp_group, output_split_sizes=by_shard) if tp > 1 else rows
+
+    tape.can_remake(rows, rows_again)
     # The rows stay as they came, in a run for each sender and expert.
     run_of_row = counts[:, :, ep_rank].flatten()
     run_of_row = torch.repeat_interleave(run_of_row, output_size=len(rows))
@@ -101,28 +126,34 @@ def _by_all_to_all(
 
 
 def _by_all_gather(
-    dispatcher: Any, experts: LocalExperts, hidden_states: Tensor, weights: Tensor, chosen: Tensor
+    dispatcher: Any,
+    experts: Experts,
+    hidden_states: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    tape: Tape,
 ) -> Tensor:
     stock, group = megatron("transformer.moe.token_dispatcher"), dispatcher.tp_ep_group
     first, local = dispatcher.local_expert_indices[0], dispatcher.num_local_experts
-    wire_type = _router_type(dispatcher, hidden_states)
-    shape, columns = (len(chosen), 1 + dispatcher.ep_size * local), chosen.long() + 1
-    routing_map = chosen.new_zeros(shape, dtype=torch.bool).scatter_(1, columns, True)
-    probs = weights.new_zeros(shape).scatter(1, columns, weights).to(wire_type)
-    # Column 0 took the empty slots.
-    routing_map = _gathered(routing_map[:, 1:], group)[:, first : first + local]
-    probs = _gathered(probs[:, 1:], group)[:, first : first + local]
+    wire_type = router_type(dispatcher.config, hidden_states)
+    probs, routing_map = to_dense(weights, chosen, dispatcher.ep_size * local)
+    routing_map = _gathered(routing_map, group)[:, first : first + local]
+    probs = _gathered(probs.to(wire_type), group)[:, first : first + local]
     tokens = _gathered(hidden_states.flatten(0, -2), group)
     weights, chosen = from_dense(probs, routing_map, chosen.size(1))
 
     # Most slots may be for other ranks, and one wait spares us keeping memory for them.
     count = int(routing_map.sum()) if dispatcher.ep_size > 1 else None
     if count is None or count >= len(tokens):
+        tape.can_remake(tokens, lambda x, _: _gathered(x.flatten(0, -2), group))
         output = experts(tokens, weights, chosen, count)
     else:  # backward then keeps these rows, and not all the tokens
         sorting = sort_by_expert(chosen, local)
         expert_of_row = chosen.flatten()[sorting.slot_of_row[:count], None]
         rows = gather_rows(tokens, sorting, count)
+        tape.can_remake(
+            rows, lambda x, _: gather_rows(_gathered(x.flatten(0, -2), group), sorting, count)
+        )
         rows = experts(rows, gather_weights(weights, sorting, count), expert_of_row)
         output = combine_rows(rows, sorting)
     summed = stock.reduce_scatter_to_sequence_parallel_region(output.to(wire_type), group=group)
@@ -138,11 +169,6 @@ def _hold_back(shared: Any) -> None:
 def _overlaps_dispatch(dispatcher: Any) -> bool:
     code = inspect.unwrap(type(dispatcher).token_dispatch).__code__
     return "linear_fc1_forward_and_act" in code.co_names
-
-
-def _router_type(dispatcher: Any, hidden_states: Tensor) -> torch.dtype:
-    """In which Megatron sends the weights, and sums the results of different ranks."""
-    return _ROUTER_TYPES.get(dispatcher.config.moe_router_dtype, hidden_states.dtype)
 
 
 def _gathered(mine: Tensor, group: Any, **sizes: list[int]) -> Tensor:

@@ -1,4 +1,7 @@
-"""A whole pass through MoELayer. Its stages stay stock, for schedules that call them singly."""
+"""A whole pass through MoELayer. Its stages stay stock, for schedules that call them singly.
+
+The router, the dispatch and the experts each serve on their own, where another of them cannot.
+"""
 
 import contextlib
 import functools
@@ -8,10 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from ..._engine import Record
+from ..._engine.stock import STOCK
 from .._megatron.modes import is_traced, megatron
-from . import dispatch, partial_graphs, stock_cases
-from .local_experts import LocalExperts
-from .router import route
+from .._megatron.tape import Part, tape_of
+from . import dispatch, partial_graphs, router_cases, stock_cases
+from .called_experts import CalledExperts
+from .dispatch import Experts
+from .local_experts import LocalExperts, why_not_these
+from .router import route, routing_densely
 
 
 def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -29,7 +36,9 @@ def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., A
         experts = _served(self, hidden_states, intermediate_tensors)
         partial_graphs.remember(self, experts is not None)
         if experts is None:
-            return original(self, hidden_states, intermediate_tensors, padding_mask, **routing)
+            tape_of(self).calls_other_code(Part.OUTPUT, Part.PREACT)
+            with _router_alone(self):
+                return original(self, hidden_states, intermediate_tensors, padding_mask, **routing)
         if padding_mask is not None:
             padding_mask = padding_mask.transpose(0, 1).bool()
         compute = functools.partial(_compute, self, experts, record, routing)
@@ -38,21 +47,27 @@ def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., A
             return checkpoint(compute, False, hidden_states, padding_mask), None
         return compute(hidden_states, padding_mask), None
 
-    def _served(layer: Any, hidden_states: Tensor, staged: Any) -> LocalExperts | None:
+    def _served(layer: Any, hidden_states: Tensor, staged: Any) -> Experts | None:
         if not record.enabled:
             return None
-        if reason := stock_cases.why_stock(original, layer, staged):
-            record.takes(reason)
+        reason = stock_cases.why_stock(original, layer, staged) or why_not_these(hidden_states)
+        if not record.takes(reason):
             return None
-        experts = LocalExperts(layer.experts, record)
-        return experts if record.takes(experts.why_stock(hidden_states)) else None
+        experts = LocalExperts(layer.experts, record, tape_of(layer))
+        reason = stock_cases.why_own_experts(layer.experts) or experts.why_stock(hidden_states)
+        record.note(reason, kind="the experts run their own code")
+        return CalledExperts(layer.experts) if reason else experts
+
+    def _router_alone(layer: Any) -> Any:
+        is_on = record.enabled and not STOCK.blocks and stock_cases.is_only_the_dispatch(layer)
+        return routing_densely(layer.router, record) if is_on else contextlib.nullcontext()
 
     return forward
 
 
 def _compute(
     layer: Any,
-    experts: LocalExperts,
+    experts: Experts,
     record: Record,
     routing: dict[str, Any],
     hidden_states: Tensor,
@@ -64,14 +79,29 @@ def _compute(
         weights, chosen = route(layer.router, hidden_states, padding_mask, record, **routing)
     if config.moe_latent_size:
         hidden_states, _ = layer.fc1_latent_proj(hidden_states)
-    output = dispatch.through_experts(
-        layer.token_dispatcher, experts, hidden_states, weights, chosen
-    )
+    tape, dispatcher = tape_of(layer), layer.token_dispatcher
+    if tape.wanted and _why_not_kept(layer, experts):
+        tape.calls_other_code(Part.OUTPUT, Part.PREACT)
+
+    def through_experts(hidden_states: Tensor, weights: Tensor) -> Tensor:
+        return dispatch.through_experts(dispatcher, experts, hidden_states, weights, chosen, tape)
+
+    output = tape.run(Part.OUTPUT, through_experts, hidden_states, weights)
     if config.moe_latent_size:
         if getattr(config, "moe_use_norm_before_up_proj", False):
             output = layer.fc2_norm(output)
         output, _ = layer.fc2_latent_proj(output)
     return output if shared is None else output + shared
+
+
+def _why_not_kept(layer: Any, experts: Experts) -> Any:
+    """A second pass keeps the first one's routing, and gets no values from the experts."""
+    return (
+        isinstance(experts, CalledExperts)
+        or layer.config.moe_latent_size
+        or layer.shared_expert_overlap
+        or router_cases.why_users_code_decides(layer.router)
+    )
 
 
 def _replaying(router: Any, chosen: Tensor | None) -> Any:

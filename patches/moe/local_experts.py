@@ -12,13 +12,16 @@ from ..._engine import Record
 from ...kernels.activation.options import Activation
 from ...kernels.internals import in_torch_func, is_under_torch_fsdp, own_parameters
 from ...ops._device import FLOAT_TYPES, lacks_kernels
+from ...ops.moe.adapters import ExpertAdapters
 from ...ops.moe.experts import run_experts, why_no_tma
 from .._megatron import bypass
+from .._megatron.adapters import Adapted, read_adapted, record_of
 from .._megatron.modes import is_in_fp8_autocast, megatron
+from .._megatron.tape import NO_TAPE, Tape
 from . import verifying
 
 _EXPERTS = ("SequentialMLP", "TEGroupedMLP")
-_NOT_SERVED = ("_fused_forward",)  # its flag sends the layer to stock
+NOT_SERVED = ("_fused_forward",)  # its flag sends the layer to stock
 _PARTS = {
     *("MLP", "ColumnParallelLinear", "RowParallelLinear"),
     *("TEColumnParallelLinear", "TERowParallelLinear"),
@@ -29,28 +32,37 @@ _PARTS = {
 class LocalExperts:
     """Ask `why_stock` first, which also finds the weights."""
 
-    def __init__(self, module: Any, record: Record) -> None:
-        self.module, self.record = module, record
+    def __init__(
+        self, module: Any, record: Record, tape: Tape = NO_TAPE, is_called: bool = False
+    ) -> None:
+        """If the module `is_called`, its own hooks have run."""
+        self.module, self.record, self.tape, self.is_called = module, record, tape, is_called
 
     def why_stock(self, hidden_states: Tensor) -> str | None:
         return (
             bypass.why_other_class(self.module, _EXPERTS)
             or self._read_modules()
             or self._read_weights(hidden_states)
+            or self._read_adapters()
             or self._read_activation()
-            or _why_not_now(hidden_states)
+            or (is_in_fp8_autocast() and "the call is inside Transformer Engine's fp8_autocast")
+            or None
         )
 
     def __call__(
         self, tokens: Tensor, weights: Tensor, chosen: Tensor, rows: int | None = None
     ) -> Tensor:
-        bypass.wait_for_weights(self.modules)
+        bypass.wait_for_weights([*self.modules, *self.adapters_modules])
         if reason := why_no_tma(tokens):
             self.record.note(reason)
+        for record in self.adapters_records:
+            record.takes()
         config = self.module.config
         arguments = tokens, weights, chosen, *self.matrices, self.activation
-        verifying.check(self.record, config.activation_func, *arguments, self.biases, rows)
-        return run_experts(*arguments, config.gradient_accumulation_fusion, self.biases, rows)
+        others = self.biases, rows, self.adapters
+        verifying.check(self.record, config.activation_func, *arguments, *others)
+        fusion = config.gradient_accumulation_fusion
+        return run_experts(*arguments, fusion, *others, self.tape.keeps_preact)
 
     def _read_modules(self) -> str | None:
         """Those that stock would call, in its order."""
@@ -60,12 +72,42 @@ class LocalExperts:
         if reason := None if self.is_grouped else _other_part(self.mlps):
             return reason
         self.linears = [each for mlp in self.mlps for each in (mlp.linear_fc1, mlp.linear_fc2)]
-        if reason := _other_part(self.linears):
+        if reason := self._unwrap() or _other_part(self.linears):
             return reason
         if is_under_torch_fsdp(experts):
             return "the model is wrapped in FSDP"
-        self.modules = [experts, *(() if self.is_grouped else self.mlps), *self.linears]
-        return bypass.why_not_modules(self.modules, but=_NOT_SERVED)
+        own = [] if self.is_called else [experts]
+        self.modules = [*own, *(() if self.is_grouped else self.mlps), *self.linears]
+        return bypass.why_not_modules(self.modules, but=NOT_SERVED)
+
+    def _unwrap(self) -> str | None:
+        """Takes the linear layers out of their adapters' wrappers."""
+        self.adapted: dict[int, Adapted] = {}
+        self.adapters_modules: list[Any] = []
+        self.adapters_records: set[Record] = set()
+        for index, module in enumerate(self.linears):
+            if (record := record_of(module)) is not None:
+                if isinstance(adapted := read_adapted(module, record), str):
+                    return adapted
+                self.linears[index], self.adapted[index] = adapted.base, adapted
+                self.adapters_modules += module, *adapted.modules
+                self.adapters_records.add(record)
+        return None
+
+    def _read_adapters(self) -> str | None:
+        self.adapters: list[ExpertAdapters | None] = [None, None]
+        for half, matrices in enumerate(self.matrices if self.adapted else ()):
+            found = [each for i, each in self.adapted.items() if i % 2 == half and each.down]
+            if not found:
+                continue
+            if (self.module.config.expert_tensor_parallel_size or 1) > 1:
+                return "the experts have adapters, and tensor parallelism"
+            downs, ups = [w for it in found for w in it.down], [w for it in found for w in it.up]
+            is_each = len(found) == len(self.mlps) and len({it[3:5] for it in found}) == 1
+            if not (is_each and _fit(downs, ups, matrices)):
+                return "the experts' adapters differ from each other, or from their layers"
+            self.adapters[half] = ExpertAdapters(downs, ups, found[0].scale, found[0].dropout)
+        return None
 
     def _read_weights(self, hidden_states: Tensor) -> str | None:
         self.matrices = self._parameters("weight")
@@ -104,19 +146,27 @@ class LocalExperts:
         return None
 
 
+def _fit(downs: list[Tensor], ups: list[Tensor], matrices: list[Tensor]) -> bool:
+    rank, (outputs, inputs), dtype = ups[0].size(-1), matrices[0].shape, matrices[0].dtype
+    for factors, shape in (downs, (rank, inputs)), (ups, (outputs, rank)):
+        count = len(factors) * factors[0].shape[:-2].numel()
+        kinds = {(each.shape[-2:], each.dtype) for each in factors}
+        if kinds != {(shape, dtype)} or count not in (1, len(matrices)):
+            return False
+    return True
+
+
 def _other_part(modules: list[Any]) -> str | None:
     one_of_each_class = {type(each): each for each in modules}.values()
     reasons = (bypass.why_other_class(each, _PARTS) for each in one_of_each_class)
     return next(filter(None, reasons), None)
 
 
-def _why_not_now(hidden_states: Tensor) -> str | None:
+def why_not_these(hidden_states: Tensor) -> str | None:
     if hidden_states.dtype not in FLOAT_TYPES or type(hidden_states) is not Tensor:
         return "the tokens are not a plain tensor of float32, float16 or bfloat16"
     if torch.is_autocast_enabled(hidden_states.device.type) or in_torch_func():
         return "the call is inside torch.autocast or torch.func"
-    if is_in_fp8_autocast():
-        return "the call is inside Transformer Engine's fp8_autocast"
     return lacks_kernels(hidden_states)
 
 

@@ -5,6 +5,7 @@ kernel takes the place of its `routing` method. With or without it, a rank issue
 that stock does, so ranks need not agree on which they use.
 """
 
+import contextlib
 import functools
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...kernels.moe.routing_options import Routing, Statistics
-from ...ops.moe.routing import choose_experts, from_dense
+from ...ops.moe.routing import choose_experts, from_dense, to_dense
 from .._megatron.overrides import overriding
 from .._megatron.routing import listeners
 from . import router_cases, router_losses, router_verifying
@@ -29,6 +30,23 @@ def route(
         return _from_stock(router, router(hidden_states, padding_mask, **more), record, reason)
     with overriding(router, routing=functools.partial(_routing, router, record)):
         return router(hidden_states, padding_mask, **more)
+
+
+def routing_densely(router: Any, record: Record) -> Any:
+    """For a block in which Megatron calls the router, and wants [tokens, experts] matrices."""
+    wants_ids = getattr(router, "_dense_route_indices_dtype", lambda: None)
+    if router_cases.why_stock(router) or wants_ids() is not None:
+        return contextlib.nullcontext()
+
+    def routing(logits: Tensor, padding_mask: Tensor | None = None, **more: Any) -> Any:
+        if reason := router_cases.why_stock_for_call(router, logits, padding_mask):
+            record.note(reason, kind=_OWN_ROUTING)
+            return type(router).routing(router, logits, padding_mask=padding_mask, **more)
+        decision = _routing(router, record, logits, padding_mask, **more)
+        probs, routing_map = to_dense(*decision, logits.size(-1))
+        return probs.to(logits.dtype).contiguous(), routing_map.contiguous()
+
+    return overriding(router, routing=routing)
 
 
 def _routing(

@@ -37,6 +37,12 @@ _SERVED = (
     *("moe_pad_experts_for_cuda_graph_inference", "activation_func_clamp_value"),
     "glu_linear_offset",
 )
+# These concern the experts alone, and those the router and the dispatcher.
+_OF_EXPERTS = ("fp8",)
+_OF_DISPATCH = (
+    *("moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity", "moe_enable_deepep"),
+    "moe_expert_rank_capacity_factor",
+)
 _OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
 
 
@@ -50,9 +56,12 @@ def why_stock(forward: Any, layer: Any, intermediate_tensors: Any) -> str | None
         return "Megatron refuses to overlap shared experts with latent projections"
     # The experts may hold a copy of the config.
     copy = getattr(layer.experts, "config", config)
+    # Under fp8, Transformer Engine has its own checkpoints, and its graphs hold its own router.
+    is_plain = config.cuda_graph_impl == "none" and not layer.moe_layer_recompute
+    others = _OF_EXPERTS if is_plain else ()
     return (
-        _unserved_field(config)
-        or (None if copy is config else _unserved_field(copy))
+        _unserved_field(config, others)
+        or (None if copy is config else _unserved_field(copy, others))
         or bypass.why_other_class(dispatcher, _DISPATCHERS)
         or bypass.why_not_body(forward, layer, but=_NOT_SKIPPED)
         or bypass.why_not(dispatcher, *_DISPATCHER_STAGES)
@@ -60,6 +69,20 @@ def why_stock(forward: Any, layer: Any, intermediate_tensors: Any) -> str | None
         or bucket_order.why_stock(layer)
         or partial_graphs.why_stock(layer)
     )
+
+
+def why_own_experts(experts: Any, is_alone: bool = False) -> str | None:
+    """`is_alone` is where `why_stock` has not passed their config."""
+    if (config := getattr(experts, "config", None)) is None or not is_alone:
+        return next((f"{name} is set" for name in _OF_EXPERTS if getattr(config, name, None)), None)
+    return _unserved_field(config, _OF_DISPATCH)
+
+
+def is_only_the_dispatch(layer: Any) -> bool:
+    """Whether the router can be ours, in a layer that is Megatron's."""
+    config = layer.config
+    is_plain = config.cuda_graph_impl == "none" and not layer.moe_layer_recompute
+    return is_plain and not _unserved_field(config, (*_OF_DISPATCH, *_OF_EXPERTS))
 
 
 @functools.cache
@@ -73,9 +96,9 @@ def _defaults() -> tuple[tuple[str, Any], ...]:
     )
 
 
-def _unserved_field(config: Any) -> str | None:
+def _unserved_field(config: Any, but: tuple[str, ...]) -> str | None:
     for name, default in _defaults():
-        if (value := getattr(config, name, None)) and value != default:
+        if (value := getattr(config, name, None)) and value != default and name not in but:
             return f"{name} is set"
     if config.fine_grained_activation_offloading and _OFFLOADED & set(config.offload_modules):
         return "the experts' activations are offloaded"

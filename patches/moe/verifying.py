@@ -1,12 +1,14 @@
 """The `verify` setting: the experts run once more on copies, and so does a loop over them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._engine import Record
 from ...kernels.activation.options import Activation
+from ...ops.moe.adapters import ExpertAdapters
 from ...ops.moe.experts import run_experts
 from .._megatron import verify
 
@@ -24,6 +26,7 @@ def check(
     activation: Activation,
     biases: tuple[Sequence[Tensor], Sequence[Tensor]] | None,
     rows: int | None,
+    adapters: Sequence[ExpertAdapters | None],
 ) -> None:
     """`function` is the config's own activation. Nothing here involves another rank."""
     if not verify.is_due(record):
@@ -33,27 +36,42 @@ def check(
     places = [*sampled, *(count + index for index in sampled)]
     matrices = [each.detach() for each in (*first, *second)]
 
-    def with_copies(copies: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        both = list((dict(enumerate(matrices)) | dict(zip(places, copies, strict=True))).values())
-        return both[:count], both[count:]
+    factors = [
+        factor.detach()
+        for each in adapters
+        for factor in (torch.no_grad()(each.stacked)(count, False) if each else ())
+    ]
+
+    def with_copies(copies: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Any]]:
+        both = list((dict(enumerate(matrices)) | dict(zip(places, copies, strict=False))).values())
+        rest = iter(copies[len(places) :])
+        own = [each and ExpertAdapters([next(rest)], [next(rest)], 1.0) for each in adapters]
+        return both[:count], both[count:], own
 
     def ours(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
-        ids = chosen.clone()  # out of inference mode
+        ids, (first, second, own) = chosen.clone(), with_copies(copies)  # out of inference mode
         return run_experts(
-            tokens, weights, ids, *with_copies(copies), activation, False, biases, rows
+            tokens, weights, ids, first, second, activation, False, biases, rows, own
         )
 
     def in_a_loop(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
         output, wide = torch.zeros_like(tokens, dtype=torch.float32), tokens.float()
-        for expert, (up, down) in enumerate(zip(*with_copies(copies), strict=True)):
+        *layers, own = with_copies(copies)
+
+        def linear(half: int, expert: int, x: Tensor) -> Tensor:
+            x, adapter = x.to(tokens.dtype), own[half]
+            y = (x @ layers[half][expert].t()).float()
+            return y + x @ adapter.down[0][expert].t() @ adapter.up[0][expert].t() if adapter else y
+
+        for expert in range(count):
             token, slot = (chosen == expert).nonzero(as_tuple=True)
-            inner, scale = (wide[token].to(up.dtype) @ up.t()).float(), weights[token, slot, None]
+            inner, scale = linear(0, expert, wide[token]), weights[token, slot, None]
             inner = _activate(inner + biases[0][expert] if biases else inner, function, activation)
-            outer = ((inner * scale).to(down.dtype) @ down.t()).float()
+            outer = linear(1, expert, inner * scale)
             output.index_add_(0, token, outer + scale * biases[1][expert] if biases else outer)
         return output.to(tokens.dtype)
 
-    tensors = tokens, weights, *(matrices[place] for place in places)
+    tensors = tokens, weights, *(matrices[place] for place in places), *factors
     verify.compare(record, ours, in_a_loop, tensors)
 
 

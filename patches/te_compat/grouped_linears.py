@@ -1,4 +1,4 @@
-"""Transformer Engine's linear layers for all of a rank's experts, here one GEMM an expert."""
+"""Transformer Engine's linear layers for all of a rank's experts."""
 
 from typing import Any
 
@@ -11,6 +11,12 @@ from megatron.core.transformer.utils import (
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import Tensor
 
+from ..._engine import feature_named
+from ..._engine.stock import STOCK
+from ...ops._device import why_unsupported
+from ...ops.moe.grouped_linear import grouped_linear
+from .._megatron import bypass
+from .._megatron.modes import is_batch_invariant
 from .linear_base import LinearBase
 from .module import refuse
 
@@ -49,13 +55,24 @@ class TEGroupedLinear(LinearBase):
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
         if len(counts) != self.num_gemms:
             raise ValueError(f"m_splits has {len(counts)} entries for {self.num_gemms} experts.")
-        parts = x.reshape(-1, x.size(-1)).split(counts)
-        weights, biases = self._get_weight_tensors(), self._get_bias_tensors()
-        added = biases if self.apply_bias else [None] * self.num_gemms
-        outputs = [self._gemm(*each) for each in zip(parts, weights, added, strict=True)]
-        return torch.cat(outputs).unflatten(
-            0, x.shape[:-1]
-        ), biases if self.te_return_bias else None
+        rows, weights = x.reshape(-1, x.size(-1)), self._get_weight_tensors()
+        biases = self._get_bias_tensors()
+        if self._is_one_gemm(rows, weights) and sum(counts) == len(rows):
+            sizes = torch.tensor(counts, device="cpu")
+            output = grouped_linear(rows, sizes, weights, self.fuse_wgrad_accumulation)
+        else:
+            added = biases if self.apply_bias else [None] * self.num_gemms
+            each_experts = zip(rows.split(counts), weights, added, strict=True)
+            output = torch.cat([self._gemm(*each) for each in each_experts])
+        return output.unflatten(0, x.shape[:-1]), biases if self.te_return_bias else None
+
+    def _is_one_gemm(self, rows: Tensor, weights: list[Tensor]) -> bool:
+        """Or else Megatron's own function multiplies for each expert in turn."""
+        if not feature_named("moe").on or STOCK.blocks or self.apply_bias or not len(rows):
+            return False
+        if why_unsupported(rows, *weights) or {each.dtype for each in weights} != {rows.dtype}:
+            return False
+        return not (is_batch_invariant() or bypass.why_not(self, "_gemm"))
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None

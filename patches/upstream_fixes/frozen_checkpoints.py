@@ -7,8 +7,6 @@ Where we see a parameter that trains, the input is made to need a gradient. Anyt
 with no checkpoint. That costs nothing if it is frozen, and is still right if it is not.
 """
 
-import contextlib
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module
 
 from ..._engine import Record
+from .._megatron.checkpoints import modules_run_by
 from .returned_parameters import returning_copies
 
 _OPTIONS_OF_TE = ("use_reentrant", "context_fn", "determinism_check", "debug")
@@ -77,7 +75,7 @@ def _is_cut_off(args: tuple[Any, ...]) -> bool:
 def _trains(function: Any, args: tuple[Any, ...]) -> bool:
     if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
         return False
-    modules = [inner for module in _modules_run_by(function) for inner in module.modules()]
+    modules = [inner for module in modules_run_by(function) for inner in module.modules()]
     trains = any(each.requires_grad for module in modules for each in module.parameters(False))
     dispatchers = (getattr(module, "token_dispatcher", None) for module in modules)
     group = getattr(next(filter(None, dispatchers), None), "tp_ep_group", None)
@@ -88,28 +86,3 @@ def _trains(function: Any, args: tuple[Any, ...]) -> bool:
     anywhere = torch.tensor([int(trains)], device=args[0].device)
     dist.all_reduce(anywhere, dist.ReduceOp.MAX, group)
     return bool(anywhere)
-
-
-def _modules_run_by(function: Any) -> list[Module]:
-    if isinstance(function, functools.partial):
-        given = [each for each in function.args if isinstance(each, Module)]
-        return given + _modules_run_by(function.func)
-    if isinstance(owner := getattr(function, "__self__", function), Module):
-        return [owner]
-    held = _closure_of(function)
-    if not isinstance(owner := held.get("self"), Module):
-        return [each for each in held.values() if isinstance(each, Module)]
-    if {"start", "end"} <= held.keys() and (layers := getattr(owner, "layers", None)) is not None:
-        return list(layers)[held["start"] : held["end"]]  # a part of a block
-    return [getattr(owner, "core_attention", owner)]  # which is all that attention recomputes
-
-
-def _closure_of(function: Any) -> dict[str, Any]:
-    held = {}
-    if inspect.isfunction(function):
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            with contextlib.suppress(ValueError):  # the variable has no value yet
-                held[name] = cell.cell_contents
-    return held

@@ -80,9 +80,10 @@ def activate(x: Tensor, bias: Tensor | None, options: Activation) -> Tensor:
 def activate_backward(
     x: Tensor, bias: Tensor | None, dy: Tensor, options: Activation, with_result: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient of x, and y if it is asked for."""
-    dx, y = x.new_empty(x.shape), x.new_empty(dy.shape) if with_result else None
-    _launch((x.contiguous(), contiguous(bias), y, dy.contiguous(), dx), dy, options)
+    """The gradient of x, and y if it is asked for, which then takes the memory of dy."""
+    dx, dy = x.new_empty(x.shape), dy.contiguous()
+    y = dy if with_result else None
+    _launch((x.contiguous(), contiguous(bias), y, dy, dx), dy, options)
     return dx, y
 
 

@@ -1,7 +1,23 @@
-"""A tile's columns."""
+"""A tile's place and columns."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def corner(
+    tile: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    BAND: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's first row and column. A band of tiles' rows shares each read of the weight."""
+    per_band = BAND * ((width + BLOCK_N - 1) // BLOCK_N)
+    first = tile // per_band * BAND
+    rows = tl.minimum((height + BLOCK_M - 1) // BLOCK_M - first, BAND)
+    return (first + tile % per_band % rows) * BLOCK_M, tile % per_band // rows * BLOCK_N
 
 
 @triton.jit

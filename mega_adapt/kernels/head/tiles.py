@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..gemm.main_loop import by_tma, main_loop
+from ..gemm.tiles import corner as corner_in_bands
 from ..gemm.tiles import pieces_of
 from ..loss.logits import EXACT
 from ..loss.options import Options
@@ -56,12 +57,8 @@ def count_tiles(tokens: tl.tensor, width: tl.tensor) -> tl.tensor:
 def corner(
     tile: tl.tensor, tokens: tl.tensor, width: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's first row and column. A band of rows shares each read of the weight."""
     band: tl.constexpr = 32 if SIZE <= 1024 else 16  # its hidden states must stay in the L2 cache
-    per_band = band * ((width + BLOCK_N - 1) // BLOCK_N)
-    first = tile // per_band * band
-    height = tl.minimum((tokens + BLOCK_M - 1) // BLOCK_M - first, band)
-    return (first + tile % per_band % height) * BLOCK_M, tile % per_band // height * BLOCK_N
+    return corner_in_bands(tile, tokens, width, band, BLOCK_M, BLOCK_N)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..activation.options import Activation
+from ..gemm.low_rank import LowRank, either, either_by_tma, either_gathered, steps_of
 from ..gemm.main_loop import by_tma, gathered, main_loop
 from ..gemm.tiles import pieces_of, wrapped
 from ..hardware import is_hopper
@@ -27,25 +28,35 @@ _FEW_ROWS = 2048  # an expert, below which the total's traffic rivals the GEMM
 
 
 @triton.jit
+def _matrix_of(operand: tl.tuple, k: tl.tensor) -> tl.tuple:
+    """The descriptor, the matrix's index and its first row or column; then an adapter's, if any."""
+    matrices, matrix = operand[0], operand[1]
+    if len(operand) > 3:
+        matrix = tl.where(k >= operand[5], operand[4], matrix)
+        matrices, k = either(matrices, operand[3], k, operand[5])
+    return matrices, matrix, k
+
+
+@triton.jit
 def _both_parts(
     operand: tl.tuple, k: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     """The same rows of an expert's gate and of its partner."""
-    matrices, matrix, row = operand
-    tile = matrices.load([matrix, 0, row, k])
+    matrices, matrix, k = _matrix_of(operand, k)
+    tile = matrices.load([matrix, 0, operand[2], k])
     return tile.reshape(tile.numel // BLOCK_K, BLOCK_K)
 
 
 @triton.jit
 def _rows(operand: tl.tuple, k: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
-    matrices, matrix, row = operand
-    return matrices.load([matrix, row, k]).reshape(matrices.block_shape[1], BLOCK_K)
+    matrices, matrix, k = _matrix_of(operand, k)
+    return matrices.load([matrix, operand[2], k]).reshape(matrices.block_shape[1], BLOCK_K)
 
 
 @triton.jit
 def _columns(operand: tl.tuple, k: tl.tensor, end: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
-    matrices, matrix, column = operand
-    return matrices.load([matrix, k, column]).reshape(BLOCK_K, matrices.block_shape[2]).T
+    matrices, matrix, k = _matrix_of(operand, k)
+    return matrices.load([matrix, k, operand[2]]).reshape(BLOCK_K, matrices.block_shape[2]).T
 
 
 @triton.jit
@@ -60,6 +71,10 @@ def _hopper_activated_kernel(
     tiles_used: tl.tensor,
     distances: tl.tensor,
     matrices: tl.tensor_descriptor,
+    low_rows: tl.tensor,  # None, with the next, adds no adapter's term
+    factors: tl.tensor_descriptor,
+    MAIN: tl.constexpr,
+    END: tl.constexpr,
     TOPK: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -73,24 +88,24 @@ def _hopper_activated_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """A program takes tile after tile, and loads its next tile as it stores the last."""
+    columns: tl.constexpr = 2 * BLOCK_N if GATED else BLOCK_N
     count = tl.load(tiles_used) * ((WIDTH + BLOCK_N - 1) // BLOCK_N)
     finished = tl.program_id(0) - tl.num_programs(0)  # or the next tile's loads would wait for it
     for work in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
         cell, first_column = tile_of(tiles, work, WIDTH, BLOCK_N)
         row = tl.minimum(tl.load(cell + 1) + tl.arange(0, BLOCK_M), tl.load(cell + 2) - 1)
         matrix = (tl.load(distances + tl.load(cell)) // UNIT).to(tl.int32)
-        a, b = (tokens, token_of(slot_of_row, row, TOPK)), (matrices, matrix, first_column)
-        total = main_loop(
-            gathered,
-            a,
-            _both_parts,
-            b,
-            0,
-            HIDDEN,
-            BLOCK_M,
-            2 * BLOCK_N if GATED else BLOCK_N,
-            BLOCK_K,
-        )
+        token, b = token_of(slot_of_row, row, TOPK), (matrices, matrix, first_column)
+        if factors is None:
+            total = main_loop(
+                gathered, (tokens, token), _both_parts, b, 0, END, BLOCK_M, columns, BLOCK_K
+            )
+        else:
+            total = main_loop(
+                either_gathered, (tokens, low_rows, MAIN, token, row, HIDDEN),
+                _both_parts, (matrices, matrix, first_column, factors, tl.load(cell), MAIN),
+                0, END, BLOCK_M, columns, BLOCK_K,
+            )  # fmt: skip
         finished += tl.num_programs(0)
         cell, first_column = tile_of(tiles, finished, WIDTH, BLOCK_N)
         store_activated(
@@ -108,6 +123,10 @@ def _hopper_grouped_gemm_kernel(
     source: tl.tensor,  # tokens with TOPK slots each; if TOPK is None, a descriptor of rows
     matrices: tl.tensor_descriptor,
     out: tl.tensor_descriptor,  # after BLOCK_M spare rows, as a store takes no negative index
+    low_rows: tl.tensor,  # None, with the next, adds no adapter's term
+    factors: tl.tensor_descriptor,
+    MAIN: tl.constexpr,
+    END: tl.constexpr,
     TOPK: tl.constexpr,
     LENGTH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -125,16 +144,27 @@ def _hopper_grouped_gemm_kernel(
         cell, first_column = tile_of(tiles, work, WIDTH, BLOCK_N)
         start, end = tl.load(cell + 1), tl.load(cell + 2)
         matrix = (tl.load(distances + tl.load(cell)) // UNIT).to(tl.int32)
-        b = matrices, matrix, first_column
-        if TOPK is None:
-            total = main_loop(
-                by_tma, (source, start), LOAD_B, b, 0, LENGTH, BLOCK_M, BLOCK_N, BLOCK_K
-            )
+        if factors is None:
+            b: tl.tuple = matrices, matrix, first_column
         else:
-            token = token_of(slot_of_row, tl.minimum(start + tl.arange(0, BLOCK_M), end - 1), TOPK)
-            total = main_loop(
-                gathered, (source, token), LOAD_B, b, 0, LENGTH, BLOCK_M, BLOCK_N, BLOCK_K
-            )
+            b = matrices, matrix, first_column, factors, tl.load(cell), MAIN
+        if TOPK is None and factors is None:
+            total = main_loop(by_tma, (source, start), LOAD_B, b, 0, END, BLOCK_M, BLOCK_N, BLOCK_K)
+        elif TOPK is None:
+            a = source, low_rows, MAIN, start
+            total = main_loop(either_by_tma, a, LOAD_B, b, 0, END, BLOCK_M, BLOCK_N, BLOCK_K)
+        else:
+            row = tl.minimum(start + tl.arange(0, BLOCK_M), end - 1)
+            token = token_of(slot_of_row, row, TOPK)
+            if factors is None:
+                total = main_loop(
+                    gathered, (source, token), LOAD_B, b, 0, END, BLOCK_M, BLOCK_N, BLOCK_K
+                )
+            else:
+                total = main_loop(
+                    either_gathered, (source, low_rows, MAIN, token, row, LENGTH),
+                    LOAD_B, b, 0, END, BLOCK_M, BLOCK_N, BLOCK_K,
+                )  # fmt: skip
             finished += tl.num_programs(0)
             cell, first_column = tile_of(tiles, finished, WIDTH, BLOCK_N)
             start, end = tl.load(cell + 1), tl.load(cell + 2)
@@ -269,23 +299,26 @@ def serves(rows: Tensor, matrix: Tensor, table: Table) -> bool:
 
 
 def gemm_and_activation(
-    tensors: Tensors, sorting: Sorting, lowest: Tensor, table: Table, activation: Activation
+    tensors: Tensors,
+    sorting: Sorting,
+    lowest: Tensor,
+    table: Table,
+    activation: Activation,
+    term: LowRank | None = None,
 ) -> None:
     """`tensors` are the kernel's first five."""
     parts = 1 + activation.gated
     width, hidden, columns = lowest.size(0) // parts, lowest.size(1), _BLOCK_N // parts
     matrices = _all(lowest.view(parts, width, hidden), table, parts, columns, _BLOCK_K)
+    places = sorting.slot_of_row, sorting.tiles, sorting.tiles_used, table.distances
+    adapter: Tensors = None, None
+    if term is not None:
+        adapter = term.rows, _like(matrices, term.factors.unflatten(1, (parts, width)))
+    sizes = *steps_of(hidden, term, _BLOCK_K), sorting.k, hidden, width
     _activated(
         programs(lowest.get_device()),
-        (
-            *tensors,
-            sorting.slot_of_row,
-            sorting.tiles,
-            sorting.tiles_used,
-            table.distances,
-            matrices,
-        ),
-        (sorting.k, hidden, width, *activation, UNIT, BLOCK_M, columns, _BLOCK_K),
+        (*tensors, *places, matrices, *adapter),
+        (*sizes, *activation, UNIT, BLOCK_M, columns, _BLOCK_K),
     )
 
 
@@ -296,16 +329,22 @@ def grouped_gemm(
     lowest: Tensor,
     table: Table,
     transposed: bool,
+    term: LowRank | None = None,
 ) -> Tensor:
     length, width = source.size(1), lowest.size(0 if transposed else 1)
     out = source.new_empty(BLOCK_M + sorting.slot_of_row.size(0), width)
     left = source if topk else TensorDescriptor.from_tensor(source, [BLOCK_M, _BLOCK_K])
     right = _all(lowest, table, *((_BLOCK_N, _BLOCK_K) if transposed else (_BLOCK_K, _BLOCK_N)))
     places = sorting.tiles, sorting.tiles_used, table.distances, sorting.slot_of_row
+    adapter: Tensors = None, None
+    if term is not None:
+        factors = term.factors if transposed else term.factors.mT
+        adapter = term.rows if topk else _like(left, term.rows), _like(right, factors)
+    sizes = *steps_of(length, term, _BLOCK_K), topk, length, width
     _grouped_gemm(
         programs(source.get_device()),
-        (*places, left, right, _windows(out, BLOCK_M, _BLOCK_N // 2)),
-        (topk, length, width, transposed, UNIT, BLOCK_M, _BLOCK_N, _BLOCK_K),
+        (*places, left, right, _windows(out, BLOCK_M, _BLOCK_N // 2), *adapter),
+        (*sizes, transposed, UNIT, BLOCK_M, _BLOCK_N, _BLOCK_K),
     )
     return out[BLOCK_M:]
 
@@ -346,6 +385,10 @@ def weight_gradients(
 def _all(lowest: Tensor, table: Table, *block: int) -> TensorDescriptor:
     shape, strides = [table.span // UNIT + 1, *lowest.shape], [UNIT, *lowest.stride()]
     return TensorDescriptor(lowest, shape, strides, [1, *block])
+
+
+def _like(other: TensorDescriptor, tensor: Tensor) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor.contiguous(), other.block_shape)
 
 
 def _windows(rows: Tensor, lines: int, columns: int) -> TensorDescriptor:

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..activation.options import Activation
-from .options import Sorting
+from ..gemm.low_rank import LowRank
+from .options import Matrices, Sorting
 from .routing_in_torch import choose_experts, choose_experts_backward  # noqa: F401
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -46,9 +47,10 @@ def gemm_and_activation(
     biases: Tensor | None,
     activation: Activation,
     keep_preact: bool,
+    term: LowRank | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     rows = gather(tokens, sorting.slot_of_row, sorting.row_of_slot)
-    preact = _grouped(rows, sorting, matrices, transposed=True)
+    preact = _grouped(rows, sorting, matrices, True, term)
     if biases is not None:
         for bias, span in zip(biases, _spans(sorting), strict=True):
             preact[span] += bias
@@ -69,14 +71,24 @@ def activation_backward(
 
 
 def grouped_gemm(
-    rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
+    rows: Tensor,
+    sorting: Sorting,
+    matrices: Matrices,
+    transposed: bool,
+    term: LowRank | None = None,
 ) -> Tensor:
-    return _grouped(rows, sorting, matrices, transposed).to(rows.dtype)
+    return _grouped(rows, sorting, matrices, transposed, term).to(rows.dtype)
 
 
-def gathered_gemm(tokens: Tensor, sorting: Sorting, matrices: Sequence[Tensor]) -> Tensor:
+def gathered_gemm(
+    tokens: Tensor,
+    sorting: Sorting,
+    matrices: Matrices,
+    transposed: bool = False,
+    term: LowRank | None = None,
+) -> Tensor:
     rows = gather(tokens, sorting.slot_of_row, sorting.row_of_slot)
-    return _grouped(rows, sorting, matrices, transposed=False).to(tokens.dtype)
+    return grouped_gemm(rows, sorting, matrices, transposed, term)
 
 
 def weight_gradients(
@@ -84,7 +96,7 @@ def weight_gradients(
     rows: Tensor,
     sorting: Sorting,
     transposed: bool,
-    totals: Sequence[Tensor | None],
+    totals: Matrices,
     add: bool,
 ) -> None:
     gathered = gather(tokens, sorting.slot_of_row, sorting.row_of_slot)
@@ -109,13 +121,13 @@ def _spans(sorting: Sorting) -> Iterator[slice]:
 
 
 def _grouped(
-    rows: Tensor, sorting: Sorting, matrices: Sequence[Tensor], transposed: bool
+    rows: Tensor, sorting: Sorting, matrices: Matrices, transposed: bool, term: LowRank | None
 ) -> Tensor:
     width = matrices[0].size(0 if transposed else 1)
     out = rows.new_zeros(len(rows), width, dtype=torch.float32)
     for matrix, span in zip(matrices, _spans(sorting), strict=True):
         out[span] = rows[span].float() @ (matrix.t() if transposed else matrix).float()
-    return out
+    return out if term is None else out + _grouped(term.rows, sorting, term.factors, True, None)
 
 
 def _activate(preact: Tensor, activation: Activation) -> Tensor:

@@ -1,10 +1,13 @@
 """What the experts' kernels and their torch twins are told, besides their tensors."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 BLOCK_M = 128  # the sorted rows that one program multiplies, all of one expert
+
+Matrices = Sequence[Any] | Tensor  # one for each expert
 
 
 class Sorting(NamedTuple):

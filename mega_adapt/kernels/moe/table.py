@@ -6,13 +6,13 @@ distances at every call, so it cannot go stale when a tensor moves, and it keeps
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..optimizer.table import upload
+from .options import Matrices
 
 UNIT = 64  # elements: the distributed optimizer and torch's allocator align tensors to this
 _MOST_TABLES = 4096
@@ -35,11 +35,19 @@ def _from_the_lowest(addresses: tuple[int, ...]) -> tuple[int, tuple[int | None,
     return addresses.index(origin), tuple(each - origin if each else None for each in addresses)
 
 
-def located(matrices: Sequence[Tensor | None]) -> tuple[Tensor, Table]:
+@functools.lru_cache(64)
+def _evenly(count: int, step: int) -> tuple[int | None, ...]:
+    return tuple(index * step for index in range(count))
+
+
+def located(matrices: Matrices) -> tuple[Tensor, Table]:
     """The lowest matrix, and the table."""
-    addresses = [0 if each is None else each.data_ptr() for each in matrices]
-    index, in_bytes = _from_the_lowest(tuple(addresses))
-    lowest = cast(Tensor, matrices[index])
+    if isinstance(matrices, Tensor):
+        index, in_bytes = 0, _evenly(len(matrices), matrices.stride(0) * matrices.itemsize)
+    else:
+        addresses = [0 if each is None else each.data_ptr() for each in matrices]
+        index, in_bytes = _from_the_lowest(tuple(addresses))
+    lowest: Tensor = matrices[index]
     size = lowest.itemsize
     key = lowest.device, size, in_bytes
     table = _captured.get(key) or _tables.get(key)

@@ -35,11 +35,20 @@ def indirect(stages: int) -> int:
     return stages if torch.version.hip else 2 * stages - 1  # AMD's keeps a buffer for each stage
 
 
-def tiled(kernel: Any, operand: Tensor, is_indirect: bool = False) -> tuple[Launcher, Tiling]:
+def is_narrow(width: int, length: int) -> bool:
+    """As an adapter's product is, which would leave most of Hopper's tile empty."""
+    return width <= 128 and length >= max(4 * width, 256)
+
+
+def tiled(
+    kernel: Any, operand: Tensor, width: int, is_indirect: bool = False
+) -> tuple[Launcher, Tiling]:
     if operand.dtype == torch.float32:
         tiling = _FP32
     else:
         tiling = _HOPPER if is_hopper(operand.get_device()) else _ELSEWHERE
+    if (columns := max(1 << (width - 1).bit_length(), 16)) < tiling.block_n:
+        tiling = tiling._replace(block_n=columns, warps=4 if columns <= 64 else tiling.warps)
     stages = indirect(tiling.stages) if is_indirect else tiling.stages
     return _launcher(kernel, tiling.warps, stages), tiling
 

@@ -5,8 +5,6 @@ gathers the tokens as it goes, which costs less than copying them, but only on t
 side. So for a total that is the other way round, it transposes the finished tile.
 """
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,9 +12,9 @@ from torch import Tensor
 from ..gemm.main_loop import main_loop
 from ..gemm.tiles import pieces_of, wrapped
 from . import hopper
-from .options import Sorting
+from .options import Matrices, Sorting
 from .table import located
-from .tiling import tiled, token_of
+from .tiling import is_narrow, tiled, token_of
 
 _WGRAD_BLOCK_M, _PIECE = 128, 64
 
@@ -88,16 +86,16 @@ def weight_gradients(
     rows: Tensor,
     sorting: Sorting,
     transposed: bool,
-    totals: Sequence[Tensor | None],
+    totals: Matrices,
     add: bool,
 ) -> None:
     """The totals are contiguous and of one type. An expert with None is skipped."""
     lowest, table = located(totals)
-    if hopper.serves(rows, lowest, table):
-        return hopper.weight_gradients(tokens, rows, sorting, lowest, table, transposed, add)
     hidden, width = tokens.size(1), rows.size(1)
-    launch, tiling = tiled(_weight_gradients_kernel, rows, is_indirect=True)
-    columns = min(tiling.block_n, max(1 << (width - 1).bit_length(), 16))
+    if not is_narrow(width, hidden) and hopper.serves(rows, lowest, table):
+        return hopper.weight_gradients(tokens, rows, sorting, lowest, table, transposed, add)
+    launch, tiling = tiled(_weight_gradients_kernel, rows, width, is_indirect=True)
+    columns = tiling.block_n
     sizes = sorting.k, hidden, width, transposed, add, table.multiple
     launch(
         (-(-hidden // _WGRAD_BLOCK_M) * -(-width // columns), len(totals)),

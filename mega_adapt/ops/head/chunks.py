@@ -27,6 +27,14 @@ def rows_per_chunk(tokens: int, weight: Tensor, dtype: torch.dtype) -> int:
     return min(tokens, rows - rows % _TILE or max(rows, _FEWEST_ROWS))
 
 
+def fewer_rows(rows: int, less: int) -> int:
+    """In whole tiles, where that leaves any."""
+    if not less:
+        return rows
+    left = max(rows - less, min(rows, _FEWEST_ROWS))
+    return left - left % _TILE or left
+
+
 def slices(tokens: int, most: int) -> list[slice]:
     """If one or two chunks hold every row: those, with the full one last.
 

@@ -1,4 +1,4 @@
-"""The head's sum of weighted losses. Forward makes the gradients too, and backward scales them."""
+"""Heads whose forward makes the gradients too, so that backward only scales them."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ...kernels.loss.options import is_ignored
 from .._collectives import shard_of
 from .._library import step
 from ..loss import rows as loss
@@ -18,7 +19,7 @@ from .projection import Head, heads_main_grad, heads_placeholder, select, summed
 def _fake_forward(hidden: Tensor, weight: Tensor, _: Tensor, shares: Tensor, head: Head) -> Any:
     of_hidden = hidden.new_empty(shares.size(0), weight.size(1), dtype=head.dtype)
     of_weight = shares.new_empty(weight.shape) if head.of_weight else None
-    return shares.new_empty(()), of_hidden if head.of_hidden else None, of_weight
+    return torch.empty_like(shares), of_hidden if head.of_hidden else None, of_weight
 
 
 @step("linear_weighted_loss", fake=_fake_forward)
@@ -33,7 +34,7 @@ def _forward(
         found, factors = projection.loss_and_gradient(inputs, *per_token)
         losses.index_copy_(0, rows, found)
         projection.add_gradients(rows, inputs, projection.space[: len(rows)], factors)
-    return (losses * shares).sum(), projection.of_hidden, projection.of_weight
+    return losses, projection.of_hidden, projection.of_weight
 
 
 def _fake_backward(of_hidden: Any, of_weight: Any, _: Any, weight: Tensor, *more: Any) -> Any:
@@ -69,10 +70,10 @@ class WeightedSum(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor, head: Head
     ) -> Tensor:
-        total, of_hidden, of_weight = _forward(hidden, weight, labels, shares, head)
+        losses, of_hidden, of_weight = _forward(hidden, weight, labels, shares, head)
         ctx.save_for_backward(of_hidden, of_weight)
         ctx.head, ctx.weight, ctx.shape, ctx.dtype = head, weight, hidden.shape, hidden.dtype
-        return total
+        return (losses * shares).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -83,3 +84,30 @@ class WeightedSum(torch.autograd.Function):
             of_hidden, of_weight, scale, ctx.weight, ctx.dtype, ctx.head, is_compiling()
         )
         return None if of_hidden is None else of_hidden.view(ctx.shape), of_weight, None, None, None
+
+
+def goes_ahead(head: Head) -> bool:
+    """Whether `OfFrozenWeight` serves it. Other ranks could not know, and fp16 needs its scale."""
+    is_plain = head.group is None and head.dtype != torch.float16 and not head.with_peaks
+    return is_plain and head.of_hidden and not head.of_weight
+
+
+class OfFrozenWeight(torch.autograd.Function):
+    """Each token's loss. Its gradient is all that is kept: neither logits nor hidden states."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, target: Tensor, head: Head) -> Tensor:
+        labels = target.view(-1)
+        shares = (~is_ignored(labels, head.options)).float()
+        losses, of_hidden, _ = _forward(hidden, weight, labels, shares, head)
+        ctx.save_for_backward(of_hidden)
+        ctx.shape, ctx.dtype = hidden.shape, hidden.dtype
+        return losses.view(target.shape)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        (unscaled,) = ctx.saved_tensors
+        scaled = torch.empty_like(unscaled, dtype=ctx.dtype)
+        torch.mul(unscaled, upstream.reshape(-1, 1), out=scaled)
+        return scaled.view(ctx.shape), None, None, None

@@ -20,6 +20,18 @@ class InputActivation(NamedTuple):
     options: Activation
 
 
+class Adapter(NamedTuple):
+    """LoRA adds scale * dropout(x) @ down.T @ up.T, where x is the GEMM's input."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    dropout: float = 0.0
+    # Each tensor-parallel rank needs all of a column-parallel layer's `down`, or of a row-parallel
+    # one's `up`, and finds a part of its gradient. With None, the caller adds those parts up.
+    sharing: Literal["sharded", "replicated"] | None = None
+
+
 class Linear(NamedTuple):
     """y = before(x) @ weight.T + bias. A weight trains if it requires a gradient."""
 
@@ -31,3 +43,4 @@ class Linear(NamedTuple):
     group: Group = None
     sequence_parallel: bool = False  # each rank has only its own tokens of what they share
     accumulation_fusion: bool = False  # the weight's gradient goes straight into `main_grad`
+    adapter: Adapter | None = None

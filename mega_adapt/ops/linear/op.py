@@ -1,10 +1,10 @@
 """Runs a `Linear`. It keeps for backward only what it was given, and never the GEMM's input.
 
-The weight's gradient needs that input. Backward runs a norm a second time for it, and an
-activation's backward kernel writes it from what it reads anyway.
+The gradients of the weight and of an adapter need that input. Backward runs a norm a second time
+for it, and an activation's backward kernel writes it from what it reads anyway.
 
 The collectives and their order are those of Megatron's and Transformer Engine's layers, so any rank
-of the group may run one of those in its place.
+of the group may run one of those in its place. An adapter's are our own.
 """
 
 from typing import Any
@@ -17,6 +17,7 @@ from ...kernels.internals import bare_apply
 from .._collectives import gather_tokens, scatter_tokens
 from .._device import kernels_of
 from ..norm import norm_and_residual
+from .adapter import AdapterCall
 from .description import InputActivation, InputNorm, Linear
 from .main_grad import main_grad_of, placeholders, refuse_a_second_derivative
 from .wgrad import add_weight_gradient
@@ -32,9 +33,12 @@ def linear(x: Tensor, layer: Linear) -> tuple[Tensor, Tensor]:
     else:
         inputs, kept = x, (x, before and before.bias)
     inner_bias = before.bias if isinstance(before, InputActivation) else None
+    factors = layer.adapter[:2] if layer.adapter else (None, None)
     if bias is not None and layer.parallel_mode == "row":  # once, and not once for each rank
-        return _apply(inputs, layer.weight, None, inner_bias, layer, kept) + bias, residual
-    return _apply(inputs, layer.weight, bias, inner_bias, layer, kept), residual
+        return _apply(
+            inputs, layer.weight, None, inner_bias, *factors, layer, kept
+        ) + bias, residual
+    return _apply(inputs, layer.weight, bias, inner_bias, *factors, layer, kept), residual
 
 
 class LinearFunction(torch.autograd.Function):
@@ -45,59 +49,72 @@ class LinearFunction(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         inner_bias: Tensor | None,
+        down: Tensor | None,
+        up: Tensor | None,
         layer: Linear,
         kept: tuple[Any, ...],
     ) -> Tensor:
         if activated := isinstance(layer.before, InputActivation):
             x = kernels_of("activation", x).activate(x, inner_bias, layer.before.options)
-        ctx.save_for_backward(weight, *(kept if activated or weight.requires_grad else ()))
         ctx.layer = layer  # saved-tensor hooks hand back a copy of the weight, without main_grad
+        ctx.adapter, narrow = layer.adapter and AdapterCall(layer, layer.adapter), None
         if layer.parallel_mode == "column" and layer.sequence_parallel:
             x, _ = gather_tokens(x, layer.group)
         y = x.new_empty(*x.shape[:-1], len(weight))  # a view could not be changed in place
-        if bias is None:
+        if ctx.adapter:
+            narrow = ctx.adapter.forward(x.flatten(0, -2), weight, bias, y.flatten(0, -2))
+        elif bias is None:
             torch.mm(x.flatten(0, -2), weight.t(), out=y.flatten(0, -2))
         else:
             torch.addmm(bias, x.flatten(0, -2), weight.t(), out=y.flatten(0, -2))
+        needs_input = activated or weight.requires_grad or ctx.adapter
+        ctx.save_for_backward(weight, narrow, *(kept if needs_input else ()))
         return _summed(y, layer)[0] if layer.parallel_mode == "row" else y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (weight, *kept), layer = ctx.saved_tensors, ctx.layer
-        for_x, for_weight, for_bias, for_inner_bias = ctx.needs_input_grad[:4]
-        if torch.is_grad_enabled():
-            fused = layer.accumulation_fusion and for_weight
+        (weight, narrow, *kept), layer, adapter = ctx.saved_tensors, ctx.layer, ctx.adapter
+        for_x, for_weight, for_bias, for_inner_bias, for_down, for_up = ctx.needs_input_grad[:6]
+        if has_graph := torch.is_grad_enabled():
+            fused = layer.accumulation_fusion and (for_weight or for_down or for_up)
             refuse_a_second_derivative(fused, layer.parallel_mode is not None)
         if layer.parallel_mode == "row" and layer.sequence_parallel:
             dy, _ = gather_tokens(dy, layer.group)
         before, rows = layer.before, dy.flatten(0, -2)
         x: Any = None
         dx: Any = None
-        gathering = summing = None
+        gathering = summing = of_down = of_up = None
 
-        if for_weight:
+        if needs_input := for_weight or for_down or (for_up and has_graph):
             is_normed = isinstance(before, InputNorm)
             x = kernels_of("norm", dy).norm(*kept, before.options) if is_normed else kept[0]
             if layer.parallel_mode == "column" and layer.sequence_parallel:
                 x, gathering = gather_tokens(x, layer.group, async_op=True)
+        d_narrow = adapter and adapter.narrow_gradient(rows)
         if for_x or for_inner_bias:
-            dx = (rows @ weight).unflatten(0, dy.shape[:-1])
+            dx = adapter.input_gradient(rows, weight, d_narrow) if adapter else rows @ weight
+            dx = dx.unflatten(0, dy.shape[:-1])
         if isinstance(before, InputActivation):
             kernels = kernels_of("activation", dy)
             if dx is None:
                 x = kernels.activate(*kept, before.options)
             else:
-                dx, x = kernels.activate_backward(*kept, dx, before.options, for_weight)
+                dx, x = kernels.activate_backward(*kept, dx, before.options, needs_input)
         if gathering is not None:
             gathering.wait()
         if for_x and layer.parallel_mode == "column":
             dx, summing = _summed(dx, layer, async_op=True)  # beside the weight's GEMM
-        of_weight = _weight_gradient(x.flatten(0, -2), rows, layer) if for_weight else None
+        x = x.flatten(0, -2) if needs_input else None
+        of_weight = _weight_gradient(x, rows, layer) if for_weight else None
         of_bias = rows.sum(0) if for_bias else None
+        if for_up:
+            of_up = adapter.factor_gradient(1, adapter.narrow(x) if has_graph else narrow, rows)
+        if for_down:
+            of_down = adapter.factor_gradient(0, adapter.dropout(x), d_narrow)
         if summing is not None:
             summing.wait()
         of_inner_bias = dx.flatten(0, -2).sum(0) if for_inner_bias else None
-        return dx, of_weight, of_bias, of_inner_bias, None, None
+        return dx, of_weight, of_bias, of_inner_bias, of_down, of_up, None, None
 
 
 _apply = bare_apply(LinearFunction)

@@ -3,21 +3,24 @@
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...kernels.activation.options import Activation
+from ...kernels.gemm.low_rank import LowRank
 from ...kernels.hardware import is_hopper
 from ...kernels.internals import assert_on_device, bare_apply, triton_is_known
 from ...kernels.moe import in_torch
 from ...kernels.moe.options import Sorting
 from .._device import FLOAT_TYPES, kernels_for
 from .._second_order import differentiable_gradients
+from ..linear.delivery import deliver
 from ..linear.main_grad import refuse_a_second_derivative
+from .adapters import AdapterCall, ExpertAdapters
+from .matrices import checked_halves, halves
 from .sorting import sort_by_expert
-from .wgrad import deliver
 
 
 @torch.compiler.disable  # it reads addresses, and writes to main_grad
@@ -31,13 +34,16 @@ def run_experts(
     fusion: bool = False,
     biases: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None,
     rows: int | None = None,
+    adapters: Sequence[ExpertAdapters | None] = (None, None),
+    keeps_preact: bool = True,
 ) -> Tensor:
     """For each token, the sum over its slots of second[e] @ (weight * f(first[e] @ token)).
 
     `tokens` is [tokens, hidden]. `weights` and `chosen` are [tokens, k], and an id e outside
     range(len(first)) marks an empty slot. `fusion` is Megatron's `gradient_accumulation_fusion`.
     `biases` follow the first and the second GEMM, and the second are weighted too. A caller who
-    knows that at most `rows` slots are full saves the memory of the others.
+    knows that at most `rows` slots are full saves the memory of the others. Without
+    `keeps_preact`, backward runs the first GEMM again.
     """
     if tokens.dim() != 2 or weights.shape != chosen.shape or chosen.shape[:1] != tokens.shape[:1]:
         raise ValueError(
@@ -52,12 +58,18 @@ def run_experts(
     if rows is not None:
         assert_on_device(sorting.offsets[-1] <= rows, "More slots are full than `rows` allows.")
         sorting = sorting._replace(slot_of_row=sorting.slot_of_row[:rows])
-    settings = sorting, activation, fusion, torch.is_grad_enabled()
+    calls = [each and AdapterCall(sorting, each.dropout, not i) for i, each in enumerate(adapters)]
+    factors = [
+        factor
+        for each in adapters
+        for factor in (each.stacked(len(first), fusion) if each else (None, None))
+    ]
+    settings = _Settings(sorting, activation, fusion, calls, torch.is_grad_enabled(), keeps_preact)
     operands = settings, tokens.contiguous(), weights.contiguous()
     if biases is None:
-        return _apply(*operands, None, *first, *second)
+        return _apply(*operands, None, *factors, *first, *second)
     inner, outer = map(_stacked, biases, (first, second))
-    output = _apply(*operands, inner, *first, *second)
+    output = _apply(*operands, inner, *factors, *first, *second)
     return output.addmm(_by_expert(weights, chosen, len(first)).to(outer.dtype), outer)
 
 
@@ -89,108 +101,139 @@ def _by_expert(weights: Tensor, chosen: Tensor, experts: int) -> Tensor:
     return weights.new_zeros(len(weights), experts + 2).scatter_add(1, columns, weights)[:, 1:-1]
 
 
-def _alike(matrices: Sequence[Tensor], shape: tuple[int, int], tokens: Tensor) -> Sequence[Tensor]:
-    """The kernels reach all the matrices by address, and take the first one's word for the rest."""
-    kinds = {(each.shape, each.dtype, each.device, each.stride()) for each in matrices}
-    for found in kinds:
-        if found[:3] != (shape, tokens.dtype, tokens.device):
-            raise ValueError(
-                f"These tokens need experts' matrices of {list(shape)} in {tokens.dtype} on "
-                f"{tokens.device}; one is {list(found[0])} in {found[1]} on {found[2]}."
-            )
-    if not all(map(Tensor.data_ptr, matrices)):
-        raise ValueError("An expert's matrix has no memory. If it was offloaded, load it first.")
-    return matrices if len(kinds) == 1 else [each.contiguous() for each in matrices]
+class _Settings(NamedTuple):
+    sorting: Sorting
+    activation: Activation
+    fusion: bool
+    adapters: Sequence[Any]  # an `AdapterCall` or None, for each GEMM
+    is_tracked: bool
+    keeps_preact: bool
 
 
-def _halves(both: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    return both[: len(both) // 2], both[len(both) // 2 :]
+class _Operands(NamedTuple):
+    tokens: Tensor
+    weights: Tensor
+    biases: Tensor | None
+    factors: tuple[Sequence[Any], Sequence[Any]]
+    first: Sequence[Tensor]
+    second: Sequence[Tensor]
 
 
-def _matrices(
-    both: Sequence[Tensor], tokens: Tensor, activation: Activation
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    (first, second), hidden, width = _halves(both), tokens.size(1), both[-1].size(-1)
-    first = _alike(first, ((1 + activation.gated) * width, hidden), tokens)
-    return first, _alike(second, (hidden, width), tokens)
+def _operands(given: Sequence[Any], activation: Activation, is_checked: bool = False) -> _Operands:
+    tokens, weights, biases, *rest = given
+    matrices = halves(rest[4:]) if is_checked else checked_halves(rest[4:], tokens, activation)
+    return _Operands(tokens, weights, biases, halves(rest[:4]), *matrices)
+
+
+def _term(kernels: Any, it: _Settings, of: _Operands, half: int, x: Tensor) -> Any:
+    return it.adapters[half] and it.adapters[half].forward_term(kernels, x, *of.factors[half])
+
+
+def _first_gemm(kernels: Any, it: _Settings, of: _Operands, term: Any, keep: bool) -> Any:
+    return kernels.gemm_and_activation(
+        of.tokens, of.weights, it.sorting, of.first, of.biases, it.activation, keep, term
+    )
+
+
+def _forward(kernels: Any, it: _Settings, of: _Operands, keep: bool) -> tuple[Tensor, Any, Any]:
+    """The output, `preact`, and the narrow product of the first GEMM's adapters."""
+    term = _term(kernels, it, of, 0, of.tokens)
+    postact, preact = _first_gemm(kernels, it, of, term, keep)
+    last_term = _term(kernels, it, of, 1, postact)
+    rows = kernels.grouped_gemm(postact, it.sorting, of.second, True, last_term)
+    del postact
+    return (
+        kernels.combine(rows, it.sorting.row_of_slot),
+        preact,
+        term.rows if term and keep else None,
+    )
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        settings: tuple[Any, ...],
-        tokens: Tensor,
-        weights: Tensor,
-        biases: Tensor | None,
-        *parameters: Tensor,
-    ) -> Tensor:
-        sorting, ctx.activation, ctx.fusion, tracked = settings
-        kernels, keep = kernels_for("moe", tokens), tracked and any(ctx.needs_input_grad)
-        first, second = _matrices(parameters, tokens, ctx.activation)
-        postact, preact = kernels.gemm_and_activation(
-            tokens, weights, sorting, first, biases, ctx.activation, keep
-        )
-        if keep:
-            ctx.save_for_backward(tokens, weights, preact, biases, *parameters)
+    def forward(ctx: Any, it: _Settings, *given: Any) -> Tensor:
+        """`given` is the tokens, their weights, the biases, four factors, and all the matrices."""
+        of, parameters = _operands(given, it.activation), given[7:]
+        is_tracked = it.is_tracked and any(ctx.needs_input_grad)
+        kernels = kernels_for("moe", of.tokens)
+        output, *kept = _forward(kernels, it, of, is_tracked and it.keeps_preact)
+        if is_tracked:
+            ctx.save_for_backward(*kept, *given)
             # Saved-tensor hooks hand back copies, which lack main_grad.
-            ctx.parameters, ctx.sorting = parameters, sorting
-            uncopied = all(map(operator.is_, (*first, *second), parameters))
+            ctx.parameters, ctx.settings = parameters, it
+            uncopied = all(map(operator.is_, (*of.first, *of.second), parameters))
             ctx.checked_at = list(map(Tensor.data_ptr, parameters)) if uncopied else None
-        return kernels.combine(
-            kernels.grouped_gemm(postact, sorting, second, True), sorting.row_of_slot
-        )
+        return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, weights, preact, biases, *saved = ctx.saved_tensors
+        (preact, narrow, *given), it = ctx.saved_tensors, ctx.settings
         if torch.is_grad_enabled():  # under `create_graph`
-            return None, *_with_a_graph(ctx, (tokens, weights, biases, *saved), upstream)
-        sorting: Sorting = ctx.sorting
-        kernels, upstream = kernels_for("moe", tokens), upstream.contiguous()
-        unmoved = ctx.checked_at == list(map(Tensor.data_ptr, saved))
-        first, second = _halves(saved) if unmoved else _matrices(saved, tokens, ctx.activation)
-        _, for_tokens, for_weights, for_biases, *for_parameters = ctx.needs_input_grad
+            return None, *_with_a_graph(ctx, given, upstream)
+        of = _operands(
+            given, it.activation, ctx.checked_at == list(map(Tensor.data_ptr, given[7:]))
+        )
+        kernels, upstream, sorting = (
+            kernels_for("moe", of.tokens),
+            upstream.contiguous(),
+            it.sorting,
+        )
+        _, for_tokens, for_weights, for_biases, *for_others = ctx.needs_input_grad
+        d_factors: list[Tensor | None] = [None] * 4
 
         def gradients(half: int, by_token: Tensor, by_row: Tensor) -> list[Tensor | None]:
-            parameters, needed = _halves(ctx.parameters)[half], _halves(for_parameters)[half]
+            parameters, needed = halves(ctx.parameters)[half], halves(for_others[4:])[half]
             compute = partial(kernels.weight_gradients, by_token, by_row, sorting, half == 0)
-            return deliver(parameters, needed, ctx.fusion, compute)
+            return (
+                deliver(parameters, needed, it.fusion, compute)
+                if any(needed)
+                else [None] * len(needed)
+            )
 
+        def back_through(half: int, dy: Tensor, multiply: Any) -> tuple[Tensor, Any]:
+            multiply = partial(multiply, dy, sorting, of[4 + half], False)
+            if (adapter := it.adapters[half]) is None:
+                return multiply(None), None
+            term = adapter.backward_term(kernels, dy, *of.factors[half])
+            return adapter.input_gradient(kernels, multiply, term), term
+
+        if preact is None:
+            term = _term(kernels, it, of, 0, of.tokens)
+            preact = _first_gemm(kernels, it, of, term, True)[1]
+        else:
+            term = it.adapters[0] and LowRank(narrow, of.factors[0][1])
+        d_postact, d_term = back_through(1, upstream, kernels.gathered_gemm)
         d_preact, d_weights, postact = kernels.activation_backward(
-            kernels.gathered_gemm(upstream, sorting, second),
-            preact,
-            weights,
-            sorting,
-            ctx.activation,
+            d_postact, preact, of.weights, sorting, it.activation
         )
         d_second = gradients(1, upstream, postact)
-        del postact
-        d_first, d_tokens = gradients(0, tokens, d_preact), None
-        if for_tokens:
-            d_rows = kernels.grouped_gemm(d_preact, sorting, first, False)
-            d_tokens = kernels.combine(d_rows, sorting.row_of_slot)
+        if any(for_others[2:4]):
+            terms = _term(kernels, it, of, 1, postact), d_term
+            d_factors[2:] = it.adapters[1].factor_gradients(kernels, postact, upstream, *terms)
+        del d_postact, postact, preact
+        d_first, d_tokens = gradients(0, of.tokens, d_preact), None
+        if for_tokens or any(for_others[:2]):
+            d_rows, d_term = back_through(0, d_preact, kernels.grouped_gemm)
+            d_tokens = kernels.combine(d_rows, sorting.row_of_slot) if for_tokens else None
+        if any(for_others[:2]):
+            terms = term, d_term
+            d_factors[:2] = it.adapters[0].factor_gradients(kernels, of.tokens, d_preact, *terms)
         d_biases = _sums_by_expert(d_preact, sorting) if for_biases else None
-        return None, d_tokens, d_weights if for_weights else None, d_biases, *d_first, *d_second
+        d_weights = d_weights if for_weights else None
+        return None, d_tokens, d_weights, d_biases, *d_factors, *d_first, *d_second
 
 
 _apply = bare_apply(_Experts)
 
 
-def _with_a_graph(ctx: Any, inputs: tuple[Any, ...], upstream: Tensor) -> list[Tensor | None]:
-    refuse_a_second_derivative(ctx.fusion and any(hasattr(w, "main_grad") for w in ctx.parameters))
-    sorting, activation = ctx.sorting, ctx.activation
+def _with_a_graph(ctx: Any, given: Sequence[Any], upstream: Tensor) -> list[Tensor | None]:
+    it = ctx.settings
+    refuse_a_second_derivative(it.fusion and any(hasattr(w, "main_grad") for w in ctx.parameters))
 
-    def in_a_loop(tokens: Tensor, weights: Tensor, biases: Any, *matrices: Tensor) -> Tensor:
-        first, second = _halves(matrices)
-        postact, _ = in_torch.gemm_and_activation(
-            tokens, weights, sorting, first, biases, activation, False
-        )
-        return in_torch.combine(
-            in_torch.grouped_gemm(postact, sorting, second, True), sorting.row_of_slot
-        )
+    def in_a_loop(*given: Any) -> Tensor:
+        return _forward(in_torch, it, _operands(given, it.activation, True), False)[0]
 
-    return differentiable_gradients(in_a_loop, inputs, ctx.needs_input_grad[1:], upstream)
+    return differentiable_gradients(in_a_loop, given, ctx.needs_input_grad[1:], upstream)
 
 
 def _sums_by_expert(rows: Tensor, sorting: Sorting) -> Tensor:

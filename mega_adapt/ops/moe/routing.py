@@ -65,3 +65,10 @@ def from_dense(probs: Tensor, routing_map: Tensor, topk: int) -> tuple[Tensor, T
     )
     taken, chosen = taken[:, :topk].bool(), chosen[:, :topk]
     return probs.gather(1, chosen).float().where(taken, 0.0), chosen.int().where(taken, -1)
+
+
+def to_dense(weights: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The reverse. The empty slots go to a first column, which is cut off."""
+    shape, columns = (len(chosen), 1 + experts), chosen.long() + 1
+    routing_map = chosen.new_zeros(shape, dtype=torch.bool).scatter_(1, columns, True)
+    return weights.new_zeros(shape).scatter(1, columns, weights)[:, 1:], routing_map[:, 1:]

@@ -31,6 +31,14 @@ def sort_by_expert(chosen: Tensor, experts: int) -> Sorting:
     return kernels_for("moe", chosen).sort(chosen, experts)
 
 
+def experts_of_rows(counts: Tensor, rows: Tensor) -> Tensor:
+    """As `chosen`, for rows that are sorted already. Any rows past the counts are empty slots."""
+    ends = counts.to(rows.device, non_blocking=True).cumsum(0)
+    return torch.searchsorted(ends, torch.arange(len(rows), device=rows.device), right=True)[
+        :, None
+    ]
+
+
 def gather_rows(tokens: Tensor, sorting: Sorting, count: int | None = None) -> Tensor:
     """[tokens, hidden] to [rows, hidden]."""
     return _Gather.apply(tokens, sorting.slot_of_row[:count], sorting.row_of_slot)

@@ -1,5 +1,6 @@
 import torch
 from mega_adapt.kernels.activation.options import Activation
+from mega_adapt.kernels.gemm.low_rank import LowRank
 from mega_adapt.kernels.internals import triton_is_known
 from mega_adapt.kernels.moe import hopper, in_triton
 from mega_adapt.kernels.moe.table import located
@@ -24,3 +25,7 @@ def launch(dtype=torch.bfloat16, hidden=96, width=48):
         hopper.grouped_gemm(postact, None, sorting, *located(second), True)
         hopper.grouped_gemm(tokens, 2, sorting, *located(second), False)
         hopper.weight_gradients(tokens, preact, sorting, *located(first.float()), True, True)
+        term = LowRank(postact.new_empty(32, 16), first.new_empty(3, 2 * width, 16))
+        hopper.gemm_and_activation(tensors, sorting, *located(first), swiglu, term)
+        hopper.grouped_gemm(postact, None, sorting, *located(second), True, term)
+        hopper.grouped_gemm(tokens, 2, sorting, *located(second), False, term)

@@ -1,13 +1,13 @@
-"""Sends each expert's weight gradient into its `main_grad`, or else to autograd."""
+"""Sends the gradients of weights of one shape into their `main_grad`, or else to autograd."""
 
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from ...kernels.internals import has_gradient_hooks
-from ..linear.main_grad import main_grad_of, placeholders
+from .main_grad import main_grad_of, placeholders
 
-# Takes a total or None for each expert, and whether to add to the totals or overwrite them.
+# Takes a total or None for each weight, and whether to add to the totals or overwrite them.
 Compute = Callable[[Sequence[Tensor | None], bool], None]
 
 

@@ -1,0 +1,1 @@
+"""A linear layer's GEMM with an adapter's term in it."""

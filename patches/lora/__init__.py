@@ -1,0 +1,52 @@
+"""The `lora` feature: the trainers' adapters, inside our linear op and our experts' GEMMs.
+
+The blocks and the experts read an adapter themselves. These patches serve every other caller.
+"""
+
+from ..._engine import Feature, Patch, deferred_imports
+
+with deferred_imports(__name__):  # they import torch
+    from . import agreeing as _agreeing
+    from . import wrappers as _wrappers
+
+_PEFT = "megatron.bridge.peft"
+
+LORA = Feature(
+    "lora",
+    swaps=True,
+    patches=(
+        Patch(
+            "LoRALinear.forward",
+            (f"{_PEFT}.lora_layers",),
+            _wrappers.as_one_op,
+            mode="watch",
+            eager=True,
+            apart=True,
+            fingerprints=("0540a2c1", "5ed1007a"),  # Megatron-Bridge 0.5.1 and 0.8.0
+            calls=(
+                f"{_PEFT}.adapter_wrapper:AdapterWrapper.base_linear_forward",
+                f"{_PEFT}.adapter_wrapper:AdapterWrapper.adapter_forward",
+                f"{_PEFT}.utils:ParallelLinearAdapter.forward",
+                f"{_PEFT}.utils:GroupedExpertLinearAdapter.forward",
+            ),
+        ),
+        Patch(
+            "LoraParallelLinear.forward",
+            ("mcore_bridge.tuners.lora",),
+            _wrappers.as_one_op,
+            mode="watch",
+            eager=True,
+            apart=True,
+            fingerprints=("f5222fa2",),  # mcore-bridge 1.6.5
+        ),
+        Patch(
+            "TransformerBlock.__call__",
+            ("megatron.core.transformer.transformer_block",),
+            _agreeing.before_each_pass,
+            mode="watch",
+            apart=True,
+            together=("tp",),
+            optional=True,
+        ),
+    ),
+)

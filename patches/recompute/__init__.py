@@ -1,0 +1,36 @@
+"""The `recompute` feature: a second forward pass that skips what it can afford to."""
+
+from ..._engine import Feature, Patch, Setting, deferred_imports
+from ..._engine.settings import mebibytes
+
+with deferred_imports(__name__):  # it imports torch
+    from . import passes as _passes
+
+_CHECKPOINTS = (
+    "megatron.core.activation_policy.recompute.checkpointing",
+    "megatron.core.tensor_parallel.random",
+)
+_EXTENSION = ("megatron.core.extensions.transformer_engine",)
+_TAKES = "a number of MiB, such as 8192, or auto"
+
+
+def _mebibytes_or_auto(word: str) -> float | str | None:
+    return word if word == "auto" else mebibytes(word)
+
+
+RECOMPUTE = Feature(
+    "recompute",
+    swaps=True,
+    settings=(Setting("activation_memory_mib", None, _mebibytes_or_auto, _TAKES),),
+    patches=(
+        Patch(
+            "checkpoint",
+            _CHECKPOINTS,
+            _passes.with_tapes,
+            mode="watch",
+            apart=True,
+            together=("tp", "cp", "tp_ep"),
+        ),
+        Patch("te_checkpoint", _EXTENSION, _passes.left_to_te, apart=True, optional=True),
+    ),
+)
