@@ -7,7 +7,7 @@ PINS := 'torch==2.11.*'
 # Their own requirements would move transformers and tensordict, and bring a hundred packages.
 FRAMEWORKS := verl==0.9.1 ms-swift==4.6.0 mcore-bridge==1.6.5 megatron-bridge==0.8.0
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
-SEEDS := 0-299
+SEEDS := 0-329
 TRAINERS := ms-swift bridge verl
 NO_DEPS_bridge := megatron-bridge==0.8.0
 NO_DEPS_verl := megatron-bridge==0.5.1
@@ -70,6 +70,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.training.optimizer
 	$(BIN)/python -m benchmarks.training.nan_check
 	$(BIN)/python -m benchmarks.training.step
+	$(BIN)/python -m benchmarks.training.changing_rows
 	$(BIN)/python -m benchmarks.training.layers
 	$(BIN)/python -m benchmarks.kernels.aux_losses
 	$(BIN)/python -m benchmarks.training.moe_layer

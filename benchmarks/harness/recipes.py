@@ -22,14 +22,25 @@ class Recipe(NamedTuple):
     optimizer: dict[str, Any] = {}  # noqa: RUF012
     sizes: dict[str, int] = {}  # noqa: RUF012
     packed: bool = False  # each microbatch is one row of many documents
-    lora: bool = False
+    lora: tuple[str, int] | None = None  # one of `lora.FORMS`, and the rank
     needs_te: bool = False  # the pip stack may refuse it
     stock_serves: tuple[str, ...] = ()  # our features that need not run
 
 
+def _lora(title: str, form: str, rank: int) -> Recipe:
+    others = ("lora", "recompute") if form == "unknown" else ()
+    return Recipe(
+        title, _LARGER, _RECOMPUTATION, packed=True, lora=(form, rank), stock_serves=others
+    )
+
+
 RECIPES = {
     "sft": Recipe("SFT", _LARGER, _RECOMPUTATION, packed=True),
-    "lora": Recipe("LoRA", _LARGER, _RECOMPUTATION, packed=True, lora=True, stock_serves=("moe",)),
+    "lora": _lora("LoRA", "bridge", 16),
+    "lora-8": _lora("LoRA, rank 8", "bridge", 8),
+    "lora-64": _lora("LoRA, rank 64", "bridge", 64),
+    "lora-swift": _lora("LoRA, ms-swift's", "swift", 16),
+    "lora-unknown": _lora("LoRA, unknown class", "unknown", 16),
     "bf16-moments": Recipe(
         "bf16 moments",
         ("1.2B",),
@@ -51,14 +62,14 @@ RECIPES = {
         ("1.2B", "8B-slice"),
         {"fp8": "hybrid", "fp8_recipe": "tensorwise"},
         needs_te=True,
-        stock_serves=("moe", "layers"),
+        stock_serves=("layers",),
     ),
     "fp8-blockwise": Recipe(
         "fp8, by block",
         ("8B-slice", "MoE-16"),
         {"fp8": "e4m3", "fp8_recipe": "blockwise"},
         needs_te=True,
-        stock_serves=("moe", "layers"),
+        stock_serves=("layers",),
     ),
     "small-microbatch": Recipe(
         "small microbatch",

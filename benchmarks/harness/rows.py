@@ -8,11 +8,13 @@ STACKS = ("te", "pip")
 # The features that a step's time can depend on.
 FEATURES = (
     *("losses", "head", "grad_buckets", "attention", "layers", "aux_losses", "optimizer"),
-    "moe",
+    *("moe", "recompute", "lora"),
 )
 HELP = (
     f"a stack ({' or '.join(STACKS)}), then any of: +us; +FEATURE, for that feature of ours "
-    f"alone ({', '.join(FEATURES)}); +head=MIB, with +us; +no-check, without the NaN check; "
+    f"alone ({', '.join(FEATURES)}); +head=MIB and +keep=MIB or auto, with +us; "
+    "+selective or +no-recompute, in place of the recipe's recomputation; +op-fuser, for "
+    "Megatron-Bridge's adapters on TE's operation fuser; +no-check, without the NaN check; "
     "+graphs, with Megatron's CUDA graphs, or TE's on an MoE model; +fused-qkv, with Megatron's "
     "fused_single_qkv_rope; +cutlass, with TE's CUTLASS grouped GEMM; +one-thread, as under "
     "torchrun; and last @FOLDER, to take mega_adapt from another checkout"
@@ -24,6 +26,9 @@ class Row(NamedTuple):
     stack: str
     features: tuple[str, ...]  # with none, the process never imports mega_adapt
     head_memory_mib: float | None
+    activation_memory_mib: str | None
+    recomputation: str  # empty for the recipe's own
+    op_fuser: bool
     nan_check: bool
     graphs: bool
     fused_qkv: bool
@@ -45,15 +50,18 @@ class Row(NamedTuple):
     @property
     def set_up(self) -> tuple[object, ...]:
         """What a row shares with its stock."""
-        return self.stack, self.nan_check, self.graphs, self.fused_qkv, self.cutlass, self.threads
+        flags = self.nan_check, self.graphs, self.fused_qkv, self.recomputation, self.op_fuser
+        return self.stack, self.cutlass, self.threads, *flags
 
 
 def read_row(text: str) -> Row:
     set_up, at, checkout = text.strip(" ,").partition("@")
     stack, *words = (word.strip() for word in set_up.lower().split("+"))
-    budgets = [word for word in words if word.startswith("head=")]
+    budgets, kept = ([word for word in words if word.startswith(s)] for s in ("head=", "keep="))
+    recomputations = [word for word in words if word in ("selective", "no-recompute")]
     features = FEATURES if "us" in words else tuple(word for word in words if word in FEATURES)
     known = {"us", "no-check", "graphs", "fused-qkv", "cutlass", "one-thread", *FEATURES}
+    known.update(["op-fuser"], recomputations[:1], kept[:1] if "recompute" in features else ())
     known.update(budgets[:1] if "head" in features else ())
     if stack not in STACKS or not known.issuperset(words):
         raise ValueError(f"There is no row {text!r}. A row is {HELP}.")
@@ -64,6 +72,9 @@ def read_row(text: str) -> Row:
         stack=stack,
         features=features,
         head_memory_mib=float(budgets[0].removeprefix("head=")) if budgets else None,
+        activation_memory_mib=kept[0].removeprefix("keep=") if kept else None,
+        recomputation="".join(recomputations),
+        op_fuser="op-fuser" in words,
         nan_check="no-check" not in words,
         graphs="graphs" in words,
         fused_qkv="fused-qkv" in words,

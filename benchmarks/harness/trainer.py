@@ -36,6 +36,11 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
     """Every fusion that the row can run is on."""
     te = row.has_te_flags
     options = dict(RECIPES[model.recipe].config)
+    if row.recomputation:
+        options = {name: each for name, each in options.items() if "recompute" not in name}
+    if row.recomputation == "selective":  # Megatron's default, attention, saves nothing once fused
+        modules = ["moe" if model.experts else "mlp"]
+        options.update(recompute_granularity="selective", recompute_modules=modules)
     if te:  # or Transformer Engine may fall back to unfused attention, without a word
         options.update(attention_backend=AttnBackend.fused)
     if model.experts:
@@ -99,7 +104,7 @@ def fill_weights(gpt: torch.nn.Module) -> None:
             weight.data.normal_(std=0.02)
 
 
-def _packing(tokens: int, seed: int) -> PackedSeqParams:
+def packing_of(tokens: int, seed: int) -> PackedSeqParams:
     """Documents of log-normal lengths, none longer than a quarter of the row."""
     draw, lengths = random.Random(seed), list[int]()
     while left := tokens - sum(lengths):
@@ -135,7 +140,8 @@ class Trainer:
             position_embedding_type="rope",
         ).cuda()
         if recipe.lora:
-            lora.adapt(gpt)
+            form, rank = recipe.lora
+            lora.adapt(gpt, "bridge-fused" if row.op_fuser else form, rank)
         fill_weights(gpt)
         buckets = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -160,7 +166,7 @@ class Trainer:
         shape = count, microbatch // length, length + 1
         draw = torch.Generator().manual_seed(0)
         self.batches = torch.randint(model.vocabulary, shape, generator=draw).cuda().unbind()
-        self.packings = [_packing(length, seed) if is_packed else None for seed in range(count)]
+        self.packings = [packing_of(length, seed) if is_packed else None for seed in range(count)]
         self.has_stepped, self.graphs = False, None
 
     def step(self, microbatches: int | None = None) -> tuple[float, float]:

@@ -80,8 +80,9 @@ def take(model: Model, row: Row, microbatch: int, seconds: float) -> Turn:
     with _trainer(model, row, microbatch) as trainer:
         # The optimizer makes its state in the first, and the allocator settles in the second.
         # Each packed row has a shape of its own, which attention must have met before it is timed.
-        count = None if RECIPES[model.recipe].packed else model.microbatch // microbatch
-        first_steps = [trainer.step(count) for _ in range(2)]
+        count = model.microbatch // microbatch
+        first_steps = [trainer.step(None if RECIPES[model.recipe].packed else count)]
+        first_steps.append(trainer.step(count))
         torch.cuda.reset_peak_memory_stats()
         resting, ms = torch.cuda.memory_allocated(), list[float]()
         while sum(ms) < seconds * 1000:
@@ -114,7 +115,9 @@ def _trainer(model: Model, row: Row, microbatch: int) -> Iterator[Any]:
     _forget_other_shapes(model)
     if row.features:
         off = set(FEATURES) - set(row.features)
-        sys.modules["mega_adapt"].configure(disable=off, head_memory_mib=row.head_memory_mib)
+        settings = {} if row.checkout else {"activation_memory_mib": row.activation_memory_mib}
+        settings |= {"disable": off, "head_memory_mib": row.head_memory_mib}
+        sys.modules["mega_adapt"].configure(**settings)
     try:
         trainer = Trainer(model, row, microbatch)
     except ValueError as error:

@@ -40,6 +40,8 @@ def can_run(model: Model, row: Row) -> bool:
         print(f"  {row.name} is left out: graphs need TE's layer spec, and with experts TE itself")
     elif refused := model.recipe != "plain" and not row.has_te_flags:
         print(f"  {row.name} is left out: the recipes need TE's layer spec")
+    elif refused := row.op_fuser and RECIPES[model.recipe].lora is None:
+        print(f"  {row.name} is left out: the recipe has no adapters")
     elif refused := RECIPES[model.recipe].packed and row.graphs:
         print(f"  {row.name} is left out: a graph cannot hold packed rows")
     return not refused
@@ -59,6 +61,10 @@ def require_ran(model: Model, row: Row, turn: Turn) -> None:
         expected.add("attention")
     if model.experts:
         expected.add("moe")
+    if RECIPES[model.recipe].packed and not row.recomputation:
+        expected.add("recompute")
+    if RECIPES[model.recipe].lora:
+        expected.add("lora")
     expected.difference_update(RECIPES[model.recipe].stock_serves)
     if idle := expected.intersection(row.features) - ran:
         sys.exit(
@@ -93,12 +99,11 @@ class Comparison:
         }
 
     def time(self) -> None:
-        options, first = self.options, self.field[0]
+        options, first, recipe = self.options, self.field[0], RECIPES[self.model.recipe]
         # Stock's experts multiply in hundreds of shapes, and cuBLAS plans each when it first meets
         # it. So an untimed turn goes first, through the very steps that the timed ones repeat.
-        stock_moe = "moe" in RECIPES[self.model.recipe].stock_serves
         for row in self.field:
-            if self.model.experts and (stock_moe or "moe" not in row.features):
+            if self.model.experts and ("moe" not in row.features or recipe.stock_serves):
                 self._call(turns.take, row, 1.5 * options.seconds)
         for index, row in schedule(self.field, options.rounds, options.other_rounds):
             if turn := self._call(turns.take, row, options.seconds):

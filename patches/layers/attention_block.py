@@ -98,11 +98,13 @@ def _attend(attention: Any, heads: Any, inputs: Inputs, tape: Tape) -> Any:
 def _why_not_kept(attention: Any, packing: Any) -> Any:
     """Core attention would run once, where stock runs it twice."""
     core = attention.core_attention
+    mask_function = getattr(getattr(core, "scale_mask_softmax", None), "mask_func", None)
     return (
         getattr(packing, "cp_group", None) is not None
         or attention.checkpoint_core_attention
         or bypass.why_other_class(core, ("DotProductAttention", "TEDotProductAttention"))
         or bypass.why_not_modules(list(core.modules()))
+        or (mask_function and bypass.why_not_function(mask_function, "mask_func"))
     )
 
 

@@ -17,7 +17,7 @@ from .sizes import sizes_of
 
 # In layer inputs:
 _HEADS_BUFFERS = 3  # what the head needs besides its chunk
-_TABLES = 1 / 8  # what a layer may keep whatever the room, for its routing and its adapters
+_ADAPTERS = 1 / 8  # the most that their narrow products take
 
 
 @dataclasses.dataclass
@@ -26,6 +26,7 @@ class Plan:
     allowed: float  # bytes
     free: float  # of those, what the head need not lend
     hidden: int
+    tables: float  # what a layer may keep whatever the room
     loan: Loan
     start: int  # of its latest checkpoint
     longest: int
@@ -34,7 +35,7 @@ class Plan:
 
     def spend(self, amount: int, layers: int, is_least: bool) -> bool:
         """Whether a checkpoint may keep so much."""
-        if is_least and amount <= layers * self.hidden * _TABLES:
+        if is_least and amount <= layers * self.tables:
             self.allowed, self.free = self.allowed + amount, self.free + amount
         if self.spent + amount > self.allowed:
             return False
@@ -71,7 +72,8 @@ def plan_for(
     by_id = {id(layer): parts for layer, parts in zip(layers, wanted, strict=False)}
     allowed = max(planned * 1.02, min(space.in_layers, space.in_all))
     free = space.in_all if space.on_loan else math.inf
-    _plans[module] = Plan(by_id, allowed, free, hidden_states.nbytes, loan, start, longest)
+    tables = max(each.parts[Part.OUTPUT] + _ADAPTERS * each.hidden for each in block.sizes)
+    _plans[module] = Plan(by_id, allowed, free, hidden_states.nbytes, tables, loan, start, longest)
     return _plans[module]
 
 

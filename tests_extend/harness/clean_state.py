@@ -17,9 +17,10 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 
+from benchmarks.harness import lora
 from tests_extend.harness.snapshot import Snapshot
 
-_RESTORED_PACKAGES = "megatron", "mega_adapt", "verl", "swift", "slime", "nemo_rl"
+_RESTORED_PACKAGES = "megatron", "mega_adapt", "verl", "swift", "mcore_bridge", "slime", "nemo_rl"
 # What tests and Megatron import inside functions. Some releases lack some of them.
 _IMPORTED_LATE = (
     "megatron.core.extensions.kitchen",
@@ -59,6 +60,8 @@ class CleanState:
         for name in *_IMPORTED_LATE, *(each.name for each in ours if "__main__" not in each.name):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
+        with contextlib.suppress(ImportError):
+            lora.adapter_module("bridge")
         self.remember()
 
     def remember(self):

@@ -37,6 +37,7 @@ class Model:
         usual = {"num_layers": LAYERS, "hidden_size": 32, "ffn_hidden_size": 64, **LLAMA, **FUSED}
         usual["sequence_parallel"] = sizes["tensor_model_parallel_size"] > 1
         self.config = tiny_config(**usual | sizes | {"num_attention_heads": 4} | options)
+        torch.compiler.set_stance("force_eager")  # stock's fusions would take seconds to compile
         torch.manual_seed(0)
         self.gpt = tiny_gpt(self.config, vocabulary, length, te_spec)
         self.gpt.to(DEVICE, self.config.params_dtype)
@@ -56,7 +57,7 @@ class Model:
         self.ddp = distributed.DistributedDataParallel(self.config, buckets, self.gpt)
         self.packed, self.vocabulary, self.length = packed, vocabulary, length
 
-    def forward(self):
+    def forward(self, is_first=True):
         rank = parallel_state.get_data_parallel_rank(with_context_parallel=True)
         draw = torch.Generator().manual_seed(rank)
         length = self.length // self.config.context_parallel_size
@@ -71,11 +72,13 @@ class Model:
             call["loss_mask"] = torch.ones_like(tokens[:, 1:], dtype=torch.float32)
         positions = torch.arange(length, device=DEVICE).expand_as(tokens[:, 1:])
         tensor_parallel.model_parallel_cuda_manual_seed(7)
-        self.ddp.zero_grad_buffer()
+        if is_first:
+            self.ddp.zero_grad_buffer()
         return self.ddp(tokens[:, :-1], positions, None, labels=tokens[:, 1:], **call)
 
     def step(self, between=lambda: None):
         """The figures by name. `calls` are then those of its backward."""
+        moe_utils.clear_aux_losses_tracker()
         losses = self.forward()
         between()
         with _counting_work() as self.calls:

@@ -15,6 +15,7 @@ import torch
 from tests_extend.harness.launcher import run_on_ranks
 from tests_extend.harness.machine import HAS_TE
 from tests_extend.harness.processes import run_code
+from tests_extend.support.adapters import require_adapters
 from tests_extend.system_tests.parity.cases import FROZEN, draw
 from tests_extend.system_tests.parity.habits import HABITS, Plain
 from tests_extend.system_tests.parity.job import FP16_LOSS_SCALE, SIZES, train
@@ -40,6 +41,8 @@ DUE = {
     "moe router_gating_linear": lambda case: (
         "num_moe_experts" in case.model and case.dtype == "bfloat16"
     ),
+    "recompute": lambda case: "recompute_method" in case.model and case.frozen == "nothing",
+    "lora": lambda case: case.adapters,
     "pipeline_layers": lambda case: case.pp > 1 or case.noop_chunks,
     "sequence_parallel": lambda case: case.model["sequence_parallel"] and not case.te_spec,
     "aux_losses": lambda case: "num_moe_experts" in case.model,
@@ -63,7 +66,7 @@ ENTRANCES = {
 
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
-        cases = map(draw, metafunc.config.getoption("seeds") or range(len(HABITS)))
+        cases = map(draw, metafunc.config.getoption("seeds") or [*range(len(HABITS)), 300, 301])
         name = "{0.seed}-{0.habit}-{0.world_size}ranks".format
         metafunc.parametrize("case", list(cases), ids=name)
 
@@ -122,6 +125,8 @@ def judge_of(case):
 )
 def test_three_steps_give_the_losses_gradients_and_weights_of_float64(case):
     print(f"To repeat this case, pass --seeds {case.seed}.\n{pprint.pformat(case, width=100)}")
+    if case.adapters:
+        require_adapters("bridge")
     steps, ranks = train_on_ranks(case, ours=True)
     assert all(map(FROZEN[case.frozen], steps[0].weights.keys() - steps[0].gradients.keys()))
     wrong = report(*judge_of(case).shares_of_the_bounds(steps, stocks_steps(case)))

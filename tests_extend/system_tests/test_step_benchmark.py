@@ -13,7 +13,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.harness import kernel_kinds, lora, turns
+from benchmarks.harness import kernel_kinds, turns
 from benchmarks.harness.models import Model
 from benchmarks.harness.processes import Processes
 from benchmarks.harness.recipes import RECIPES
@@ -25,6 +25,7 @@ from benchmarks.tables.results import Results
 from benchmarks.training import step, step_report
 from tests_extend.commons import initialize_model_parallel
 from tests_extend.harness.machine import HAS_TE, ROOT
+from tests_extend.support.adapters import require_adapters
 from tests_extend.unit_tests.common import DistributedTest
 
 TINY = Model(2, 32, 48, 4, 2, 16, 128, 16, microbatch=32, microbatches=2)
@@ -60,13 +61,14 @@ class TestTrainer(DistributedTest):
     @pytest.mark.parametrize("experts", [None, 4])
     def test_the_lora_recipe_trains_only_the_adapters_as_merged_weights_would(self, experts):
         initialize_model_parallel()
+        require_adapters("bridge")
         model = TINY._replace(head_size=64, microbatches=1, experts=experts, top_k=experts or 1)
         row = read_row("pip+us")
         trainer = Trainer(model._replace(recipe="lora"), row, 32)
         (batch,), (packing,), gpt = trainer.batches, trainer.packings, trainer.ddp.module.module
         assert batch.shape == (1, 33)
         assert packing.cu_seqlens_q.tolist() == [0, 8, 16, 24, 32]
-        adapters = {n: m for n, m in gpt.named_modules() if isinstance(m, lora.Adapted)}
+        adapters = {n: m for n, m in gpt.named_modules() if hasattr(m, "to_wrap")}
         assert len(adapters) == 4 * model.layers
         assert sum(weight.requires_grad for weight in gpt.parameters()) == 2 * len(adapters)
 
@@ -76,19 +78,25 @@ class TestTrainer(DistributedTest):
             name: matrices(merged.ddp.module.module.get_submodule(name)) for name in adapters
         }
         for name, each in adapters.items():
-            for weight, frozen in zip(weights[name], matrices(each.linear), strict=True):
-                weight.data.copy_(frozen + each.up.weight @ each.down.weight)
+            for weight, frozen in zip(weights[name], matrices(each.to_wrap), strict=True):
+                weight.data.copy_(
+                    frozen + 2 * each.adapter.linear_out.weight @ each.adapter.linear_in.weight
+                )
         for name, weight in gpt.named_parameters():  # the others were drawn by the same names
             assert "linear" in name or weight.equal(merged.ddp.module.module.get_parameter(name))
         assert trainer.step()[0] == pytest.approx(merged.step()[0], rel=2e-3)
         for name, each in adapters.items():
-            true = sum(weight.main_grad for weight in weights[name]) @ each.down.weight.float().T
-            assert torch.cosine_similarity(each.up.weight.main_grad.ravel(), true.ravel(), 0) > 0.99
+            down, up = each.adapter.linear_in.weight, each.adapter.linear_out.weight
+            true = sum(weight.main_grad for weight in weights[name]) @ down.float().T
+            assert torch.cosine_similarity(up.main_grad.ravel(), true.ravel(), 0) > 0.99
 
     @pytest.mark.skipif(HAS_TE, reason="Transformer Engine serves them")
     def test_a_recipe_trains_or_is_refused_by_name(self):
         initialize_model_parallel()
+        require_adapters("bridge")
         for name, recipe in RECIPES.items():
+            if name == "lora-swift":  # which takes long to import
+                continue
             model = TINY._replace(head_size=64, recipe=name)
             refusal = pytest.raises(turns.Refused, match="Transformer Engine")
             outcome = refusal if recipe.needs_te else contextlib.nullcontext()

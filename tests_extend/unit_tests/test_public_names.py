@@ -66,6 +66,8 @@ FEATURES = {
     "pipeline_layers",
     "sequence_parallel",
     "attention",
+    "recompute",
+    "lora",
     "aux_losses",
     "parallel_state",
     "cpu",

@@ -9,7 +9,9 @@ from megatron.core import distributed, parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.moe import moe_utils
 
+from benchmarks.harness import lora
 from tests_extend.harness.machine import DEVICE
+from tests_extend.support.adapters import require_adapters
 from tests_extend.support.gpt import running_sizes, tiny_config, tiny_gpt
 from tests_extend.support.optimizers import Run
 
@@ -19,13 +21,19 @@ LENGTH, VOCABULARY, DOCUMENTS = 8, 32, (0, 3, 8)
 class ModelStep:
     """Forward, backward and the gradients' reduction, on tokens that differ by data rank."""
 
-    def __init__(self, te_spec=False, packed=False, **options):
+    def __init__(self, te_spec=False, packed=False, adapters=None, **options):
         sizes = running_sizes("tensor_model", "expert_model", "expert_tensor")
         sizes["sequence_parallel"] = sizes["tensor_model_parallel_size"] > 1
         config = tiny_config(
             hidden_size=32, ffn_hidden_size=32, init_method_std=0.2, **sizes | options
         )
         self.model = tiny_gpt(config, VOCABULARY, LENGTH, te_spec)
+        if adapters:
+            require_adapters(adapters)
+            lora.adapt(self.model, adapters, rank=4)
+            for weight in self.model.to(DEVICE).parameters():
+                if not weight.any():  # an adapter's second factor, which would hide its first
+                    weight.data.normal_(std=0.2, generator=torch.Generator(DEVICE).manual_seed(0))
         buckets = distributed.DistributedDataParallelConfig(
             check_for_nan_in_grad=True, overlap_grad_reduce=True
         )
@@ -50,7 +58,8 @@ class ModelStep:
             losses.mean().backward()
             distributed.finalize_model_grads([self.ddp])
         moe_utils.clear_aux_losses_tracker()
-        gradients = {name: each.main_grad.clone() for name, each in self.model.named_parameters()}
+        trained = (each for each in self.model.named_parameters() if each[1].requires_grad)
+        gradients = {name: each.main_grad.clone() for name, each in trained}
         return {"losses": losses.detach(), **gradients}
 
 

@@ -98,9 +98,9 @@ def _modules_and_classes():
     names = [name for name in sys.modules if name.startswith("megatron.") or name in _OTHERS]
     modules = [sys.modules[name] for name in names]
     classes = {
-        value: None
+        id(value): value
         for module in modules
         for value in vars(module).values()
         if issubclass(type(value), type) and value.__module__ in names
     }
-    return [*modules, *classes]
+    return [*modules, *classes.values()]

@@ -32,6 +32,7 @@ class Case:
     loss_mask: str
     passes_attention_mask: bool
     packing: str | None  # what a packed row gives as its `max_seqlen`
+    adapters: bool  # Megatron-Bridge's, on every linear layer of the blocks but the experts'
 
     @property
     def world_size(self):
@@ -55,6 +56,7 @@ class Case:
         model = self.model
         return not (
             self.needs_our_attention
+            or self.adapters
             or "layernorm" in model.get("recompute_modules", ())  # it would compile C++
             or (self.positions == "yarn" and self.rotary_percent < 1)
             or ("num_moe_experts" in model and model["add_bias_linear"])
@@ -69,7 +71,8 @@ def draw(seed):
         """Each aspect has its own generator, so that adding one leaves the others as they were."""
         return random.Random(f"{seed} {aspect}").choice(values)
 
-    habit = list(HABITS)[seed % len(HABITS)]
+    adapters = seed >= FIRST_WITH_ADAPTERS
+    habit = "Plain" if adapters else list(HABITS)[seed % len(HABITS)]
     tp, pp, dp, cp = pick("layout", *_LAYOUTS)
     dtype = pick("dtype", "float32", "float32", "float32", "bfloat16", "bfloat16", "float16")
     chunks = pick("chunks", 1, 2) if pp > 1 else 1
@@ -78,7 +81,7 @@ def draw(seed):
     model = _layers(pick) | _recomputation(pick)
     positions = pick("positions", "rope", "rope", "learned_absolute", "llama3", "yarn", "mrope")
     rotary_percent = pick("rotary part", 1.0, 1.0, 0.5)
-    if pick("latent attention", True, False, False, False):
+    if pick("latent attention", True, False, False, False) and not adapters:
         positions, rotary_percent = pick("latent positions", "rope", "yarn"), 1.0
         model |= _latent_attention(pick, positions, model["qk_layernorm"])
     elif positions in ("rope", "llama3"):  # Megatron interleaves no others
@@ -121,13 +124,18 @@ def draw(seed):
             "weight_decay": pick("decay", 0.0, 0.1),
         },
         # At 0.001 MiB, the logits make several chunks.
-        settings=pick("head", {}, {"head_memory_mib": 0.001}) | {"verify": pick("verify", 0, 0, 2)},
+        settings=pick("head", {}, {"head_memory_mib": 0.001})
+        | {"verify": pick("verify", 0, 0, 2)}
+        | {"activation_memory_mib": pick("activation memory", None, 0.02, "inf")},
         fusions=[flag for flag in _FUSIONS if pick(flag, True, False)],
         te_spec=HABITS[habit].allows_te_spec and pick("spec", True, False),
         rotary_percent=rotary_percent,
         positions=positions,
         tied=pick("tied", True, False),
-        frozen=pick("frozen", "nothing", "nothing", *FROZEN),
+        frozen="all but adapters"
+        if adapters
+        else pick("frozen", "nothing", "nothing", *[*FROZEN][:-1]),
+        adapters=adapters,
         loss_mask=pick("loss mask", "nothing", "at random", "prompts", "whole microbatches"),
         passes_attention_mask=pick("attention mask", True, False),
         packing=pick("packing", None, None, None, None, "the longest document", "the row"),
@@ -142,7 +150,9 @@ FROZEN = {
     "attention": lambda name: "self_attention" in name,
     "the layers' matrices": lambda name: "linear_" in name and name.endswith("weight"),
     "a third": lambda name: zlib.crc32(name.rpartition(".")[0].encode()) % 3 == 0,
+    "all but adapters": lambda name: not name.endswith(("weight_down", "lora_up")),
 }
+FIRST_WITH_ADAPTERS = 300
 # As (TP, PP, DP, CP). Eight ranks cost most, and are drawn least.
 _LAYOUTS = [
     *[(1, 1, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1), (1, 3, 1, 1), (1, 1, 3, 1), (1, 1, 4, 1)],

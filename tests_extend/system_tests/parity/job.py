@@ -14,6 +14,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.utils import unwrap_model
 
+from benchmarks.harness import lora
 from tests_extend.commons import initialize_model_parallel
 from tests_extend.harness.machine import DEVICE, HAS_TE
 from tests_extend.support.gpt import tiny_gpt
@@ -151,6 +152,8 @@ class Job:
             rotary_percent=self.case.rotary_percent,
             vp_stage=stage,
         )
+        if self.case.adapters:
+            lora.adapt(model, "bridge", rank=4, on_experts=False)
         return model.to(DEVICE, config.params_dtype)
 
     def _set_weights(self):

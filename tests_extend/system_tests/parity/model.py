@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 YARN_FACTOR, YARN_CONTEXT = 4.0, 256
-EPSILON, ROTARY_BASE, MTP_WEIGHT = 1e-5, 10_000, 0.1
+EPSILON, ROTARY_BASE, MTP_WEIGHT, ADAPTER_SCALE = 1e-5, 10_000, 0.1, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +113,8 @@ class Model:
 
     def linear(self, name, x):
         product = self.hooked(name, x @ self.weights[f"{name}.weight"].T)
+        if (down := self.weights.get(f"{name}.weight_down")) is not None:
+            product = product + (ADAPTER_SCALE * x @ down.T) @ self.weights[f"{name}.lora_up"].T
         return product + self.weights.get(f"{name}.bias", 0)
 
     def norm(self, name, x):

@@ -19,7 +19,7 @@ from tests_extend.system_tests.parity.judge import Step
 from tests_extend.system_tests.parity.model import Microbatch
 from tests_extend.system_tests.parity.routing import Routing
 
-_BY_ROWS = r"word_embeddings|output_layer|eh_proj|linear_(qkv|fc1|q_proj|\w+_up_proj)\."
+_BY_ROWS = r"word_embeddings|output_layer|eh_proj|linear_(qkv|fc1|q_proj|\w+_up_proj)\.|lora_up"
 _BY_COLUMNS = r"linear_(proj|fc2)\.weight"
 
 
@@ -34,7 +34,8 @@ class Part(NamedTuple):
 
 def unsplit_name(model, name):
     """The same under either layer spec, on any rank, and whatever the no-op layers."""
-    config, name = model.config, local_name(name)
+    name = name.replace(".to_wrap", "").replace("adapter.linear_in.weight", "weight_down")
+    config, name = model.config, local_name(name).replace("adapter.linear_out.weight", "lora_up")
     if found := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
         index = model.decoder.layers[int(found[1])].layer_number - 1
         skipped = sum(other < index for other in getattr(config, "noop_layers", None) or ())
@@ -195,7 +196,9 @@ def _copies(ranks, gated):
         found.setdefault(part.name, [[] for _ in range(part.count)])[part.index].append(part.values)
     for name, parts in found.items():
         parts = [torch.stack(copies) for copies in parts]
-        if gated and "linear_fc1" in name:  # each rank has its share of both halves
+        if (
+            gated and "linear_fc1" in name and "weight_down" not in name
+        ):  # each rank has its share of both halves
             parts = [part.chunk(2, 1)[half] for half in (0, 1) for part in parts]
         wholes[name] = torch.cat(parts, 2 if re.search(_BY_COLUMNS, name) else 1)
     return wholes

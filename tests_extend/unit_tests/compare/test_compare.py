@@ -11,6 +11,7 @@ import mega_adapt
 import pytest
 import torch
 import torch.distributed as dist
+from mega_adapt._engine.process import PROCESS
 from mega_adapt._engine.stock import STOCK
 from mega_adapt.patches.compare import rival, turns
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -71,3 +72,42 @@ class TestTwoRanks(DistributedTest):
             rate = LENGTH * (1 if "call" in options else ROWS) // 2
             line = f"stock Megatron: {reason}. With mega_adapt, rank 0 trained on {rate} tokens a"
             assert (line in printed) == (dist.get_rank() == 0), printed
+            for record in PROCESS.records:
+                record.beyond_stock = ""
+
+    def test_stock_gets_no_step_whose_loss_it_would_get_wrong(self):
+        initialize_model_parallel(2)
+        mega_adapt.configure(compare=2)
+        job = Job(tensor_model_parallel_size=2)
+        job.model.output_layer.gather_output = True
+        with on_a_clock(job) as whose:
+            printed = job.train(7)
+        assert set(whose) == {"o"}
+        assert ("stock's loss is wrong for it" in printed) == (dist.get_rank() == 0)
+
+    def test_stocks_turns_ignore_negative_labels_as_ours_do(self):
+        initialize_model_parallel()
+
+        def trained(**settings):
+            mega_adapt.configure(**settings)
+            job = Job()
+            job.model.register_forward_pre_hook(
+                lambda _, args, call: (args, call | {"labels": call["labels"] - 8}),
+                with_kwargs=True,
+            )
+            job.train(6)
+            return [*job.model.parameters()]
+
+        torch.testing.assert_close(trained(), trained(compare=1))
+        assert "inside mega_adapt.stock()" in status_of("_forward_mlp").reason
+
+    def test_a_rank_that_takes_no_such_step_is_not_waited_for(self):
+        initialize_model_parallel()
+        with mock.patch.object(rival, "PATIENCE_SECONDS", 0.2):
+            seen = rival.Seen(number=-1)
+            if dist.get_rank():
+                dist.barrier()
+            assert rival.why_not_stock(seen) == "its ranks do not take their steps together"
+            if not dist.get_rank():
+                dist.barrier()
+            dist.barrier()

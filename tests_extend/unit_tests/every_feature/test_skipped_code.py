@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from tests_extend.harness.machine import HAS_TE
 from tests_extend.support.gpt import FUSED, LLAMA
+from tests_extend.support.recomputing import FULL
 from tests_extend.support.skipping import changes, tracing
 from tests_extend.support.skipping.steps import ModelStep, OptimizerStep, on_every_rank
 from tests_extend.unit_tests.common import DistributedTest
@@ -48,6 +49,10 @@ STEPS = {
     "moe": (model(**MOE), "moe"),
     "moe-grouped": (model(**GROUPED), "moe"),
     "moe-all-gather": (model(**MOE | {"moe_token_dispatcher_type": "allgather"}), "moe"),
+    "recomputed": (model(**DENSE | FULL), "recompute"),
+    "recomputed-moe": (model(**GROUPED | FULL), "recompute"),
+    "adapters": (model(te_spec=True, adapters="bridge", **DENSE), "lora"),
+    "adapters-moe": (model(adapters="swift", **GROUPED), "lora moe"),
     "optimizer": (optimizer(torch.bfloat16), "optimizer"),
     "optimizer-fp16": (optimizer(torch.float16, distributed=False, **EXPERTS), "optimizer"),
     "optimizer-fp32": (optimizer(torch.float32, distributed=False), "optimizer"),
@@ -98,6 +103,7 @@ def assert_nothing_is_skipped(name, changed_ranks):
     build, features = STEPS[name]
     if name == "fused-head":
         mega_adapt.configure(head_memory_mib=0)
+    mega_adapt.configure(activation_memory_mib="inf")
     with tracing.as_plain_python():
         step = build()
         mine, faults = changes_to(step, features), {}
@@ -149,6 +155,9 @@ class TestOnOneOfTwoRanks(DistributedTest):
             ("moe-grouped", {"expert_model_parallel_size": 2}),
             ("moe", {"tensor_model_parallel_size": 2}),
             ("moe-all-gather", {"expert_model_parallel_size": 2}),
+            ("recomputed", {"tensor_model_parallel_size": 2}),
+            ("recomputed-moe", {"expert_model_parallel_size": 2}),
+            ("adapters", {"tensor_model_parallel_size": 2}),
             ("optimizer", {}),
             ("optimizer-fp16", {"expert_model_parallel_size": 2}),
             ("optimizer-fp32", {"tensor_model_parallel_size": 2}),

@@ -13,9 +13,13 @@ from mega_adapt.ops.linear.adapter import AdapterCall
 from mega_adapt.ops.moe.adapters import ExpertAdapters
 
 from benchmarks.harness import lora
+from tests_extend.support.adapters import require_adapters
 from tests_extend.support.recomputing import FULL, LAYERS, MOE, Model, assert_same
 from tests_extend.support.reference import counting
 from tests_extend.unit_tests.common import DistributedTest
+
+FORMS = "bridge", "swift"
+require_adapters(*FORMS)
 
 
 def adapted(form, dropout=0.0, **options):
@@ -41,7 +45,6 @@ def check(model, dense, experts=0):
     return found
 
 
-FORMS = "bridge", "swift"
 FUSION = {"gradient_accumulation_fusion": True}
 
 
@@ -119,13 +122,12 @@ class TestOneRank(DistributedTest):
     def test_a_step_may_mix_our_microbatches_with_the_trainers(self):
         initialize_model_parallel()
         model = adapted("swift", **MOE, **FUSION)
-        wanted = model.step()
+        wanted = [name for name, each in model.gpt.named_parameters() if each.requires_grad]
         with model.ddp.no_sync():
             with mega_adapt.stock():
                 model.forward().sum().backward()
             first = {n: w.main_grad.clone() for n, w in model.gpt.named_parameters() if n in wanted}
-            model.ddp.zero_grad_buffer = lambda: None
-            model.forward().sum().backward()
+            model.forward(is_first=False).sum().backward()
         both = {n: w.main_grad / 2 for n, w in model.gpt.named_parameters() if n in wanted}
         assert_same(both, first)
 

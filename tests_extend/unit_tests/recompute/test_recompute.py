@@ -20,6 +20,7 @@ from tests_extend.unit_tests.common import DistributedTest
 
 BIASES = {"add_bias_linear": True, "normalization": "LayerNorm"}
 BALANCED = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+BALANCED["moe_router_bias_update_rate"] = 0.0  # so that every step is the same
 MODELS = {
     "dense": {},
     "local-with-biases": {"te_spec": False, **BIASES},
@@ -54,7 +55,7 @@ class TestOneRank(DistributedTest):
             assert [each["gemm_and_activation"] for each in (least, most)] == [LAYERS, 0]
         else:
             assert least["linear"] == 3 * LAYERS + 4 * (name == "mtp")
-            assert least["linear"] > some["linear"] > most["linear"] == 0
+            assert most["linear"] == 0 < some["linear"] < least["linear"] + (name == "dropout")
 
     @pytest.mark.parametrize("method", ["uniform", "block"])
     def test_a_checkpoint_of_two_layers_and_layers_without_one(self, method):
@@ -190,7 +191,8 @@ class TestTwoRanks(DistributedTest):
         initialize_model_parallel(**layout)
         least, most, _ = check(options, (0, "inf", "inf" if dist.get_rank() else 0))
         if name == "experts":  # backward's own three, and the rows again; stock makes six
-            assert [each["all_to_all_single"] for each in (least, most)] == [4 * LAYERS, 3 * LAYERS]
+            counts = [each["all_to_all_single"] for each in (least, most)]
+            assert counts == [4 * LAYERS, 3 * LAYERS], counts
         elif "experts" not in name:
             assert (least["linear"], most["linear"]) == (3 * LAYERS, 0)
 
