@@ -20,7 +20,8 @@ def _status(every_row: bool) -> None:
     in_frameworks = [record for record in PROCESS.records if record.patch.fingerprints]
     for record in PROCESS.records:
         for home in () if record in in_frameworks else record.patch.homes:
-            if record.enabled and record.home is None and lookup.find_spec(home):
+            is_awaited = record.enabled and record.home is None
+            if is_awaited and lookup.project(home) != "megatron.bridge" and lookup.find_spec(home):
                 try:
                     importlib.import_module(home)
                 except ImportError:

@@ -39,7 +39,7 @@ def _set_up() -> str:
         for feature in features
         for record in feature.records
         if record.patch.fingerprints
-        and lookup.find_spec(lookup.package_of(record.patch.homes[0]))
+        and lookup.find_spec(lookup.project(record.patch.homes[0]))
         and fingerprint.mismatch(record.patch, record.patch.homes[0])
     ]
     return f"{versions()}, with {', '.join(sorted(names) + changed) or 'every feature disabled'}"

@@ -207,7 +207,7 @@ def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType |
 
 def _may_yet_define(record: Record, home: str) -> bool:
     """Asked early, since a module that a release left behind may never be imported."""
-    if lookup.package_of(home) not in sys.modules:
+    if lookup.project(home) not in sys.modules:
         return True
     patch = record.patch
     if patch.mode == "add" or patch.fingerprints:

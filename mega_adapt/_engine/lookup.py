@@ -15,6 +15,13 @@ def package_of(module_name: str | None) -> str:
     return (module_name or "").partition(".")[0]
 
 
+def project(module: str) -> str:
+    parts = module.split(".")
+    # Megatron-Bridge and others share the namespace.
+    shared = parts[0] == "megatron" and parts[1:2] not in (["core"], ["training"])
+    return ".".join(parts[: 1 + shared])
+
+
 def finished_module(name: str) -> ModuleType | None:
     """The module, unless it is not imported yet or its body is still running."""
     module = sys.modules.get(name)

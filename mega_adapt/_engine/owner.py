@@ -10,6 +10,7 @@ from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 from . import lookup
+from .lookup import project
 from .process import PROCESS, USER
 from .record import Feature, Record
 
@@ -111,10 +112,3 @@ def is_users_patch(value: Any) -> bool:
 
 def _is_our_patch(value: Any) -> bool:
     return any(value is r.installed for r in PROCESS.records if r.feature.name != USER)
-
-
-def project(module: str) -> str:
-    parts = module.split(".")
-    # Megatron-Bridge and others share the namespace.
-    shared = parts[0] == "megatron" and parts[1:2] not in (["core"], ["training"])
-    return ".".join(parts[: 1 + shared])

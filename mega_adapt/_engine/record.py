@@ -90,7 +90,7 @@ class Record:
         """Whether it is for a framework that this process has not imported, or is not asked for."""
         if not (self.feature.on or self.feature.is_listed_when_off):
             return True
-        package = lookup.package_of(self.patch.homes[0])
+        package = lookup.project(self.patch.homes[0])
         return bool(self.patch.fingerprints) and not (package in sys.modules or self.is_asked_about)
 
     def takes(self, reason: str | None = None) -> bool:

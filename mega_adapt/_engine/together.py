@@ -66,7 +66,7 @@ def _places_of(record: Record) -> Iterator[Place]:
         return
     for module, namespace in lookup.loaded_namespaces(lookup.package_of(record.home)).items():
         # Its callers import it by name. A package's attribute may be a module of that name.
-        if callable(namespace.get(name)) and owner.project(module) == owner.project(record.home):
+        if callable(namespace.get(name)) and lookup.project(module) == lookup.project(record.home):
             yield record, namespace, name
 
 
@@ -75,8 +75,8 @@ def _is_lost(record: Record, value: Any) -> bool:
     if owner.calls(getattr(value, "__func__", value), ours, depth=8):
         return False
     namesake = value is not ours and getattr(value, "__module__", None) != record.home
-    author = owner.project(owner.author(value))
-    return not (namesake and author in ("torch", owner.project(record.home or "")))
+    author = lookup.project(owner.author(value))
+    return not (namesake and author in ("torch", lookup.project(record.home or "")))
 
 
 def _lost_on(model: Any, methods: Mapping[str, Record]) -> Iterator[Record]:

@@ -84,7 +84,7 @@ def why_not_helpers(record: Record) -> str | None:
             helper = lookup.attribute(sys.modules.get(holder), name)
             if helper is not None and not owner.is_own(helper, module):
                 return f"the script or another library has replaced {name}"
-        is_megatrons = owner.project(module) == "megatron" and module in sys.modules
+        is_megatrons = lookup.project(module) == "megatron" and module in sys.modules
         if (
             is_megatrons
             and not is_dynamo_compiling()
@@ -112,7 +112,7 @@ def why_output_hooked(module: Any) -> str | None:
 def why_other_class(value: Any, names: Collection[str]) -> str | None:
     """Megatron's own subclasses compute other things, so its class must be one of these."""
     kind = type(value)
-    if kind.__name__ in names and owner.project(kind.__module__) in _KNOWN:
+    if kind.__name__ in names and lookup.project(kind.__module__) in _KNOWN:
         return None
     return f"we do not know the class {kind.__module__}.{kind.__name__}"
 
@@ -160,7 +160,7 @@ def _answer(*question: Any) -> _Answer:
 
 
 def is_entered(module: str) -> bool:
-    return owner.project(module) == "megatron" or module.startswith(_ENTERED)
+    return lookup.project(module) == "megatron" or module.startswith(_ENTERED)
 
 
 def _is_judged(binding: Binding) -> bool:
@@ -177,7 +177,7 @@ def _why_replaced(binding: Binding) -> str | None:
     stranger = _stranger_in(binding.value)
     if stranger is None:
         return None
-    if owner.project(binding.module) in _KNOWN:
+    if lookup.project(binding.module) in _KNOWN:
         # A library holds what its own imports made, or mocks where a package is missing.
         extension = vars(sys.modules.get(_EXTENSION, sys)).get(binding.name)
         module = _EXTENSION if extension is binding.value else binding.module
@@ -195,7 +195,7 @@ def _stranger_in(value: Any) -> str | None:
         # Instances of these two carry someone else's behaviour.
         if module == "unittest.mock" or (module, type(layer).__name__) == ("functools", "partial"):
             return f"{module}.{type(layer).__name__}"
-        if owner.project(module) not in _KNOWN:
+        if lookup.project(module) not in _KNOWN:
             return module or "code with no module"
     return None
 

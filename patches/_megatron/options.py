@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ..._engine import owner
+from ..._engine import lookup
 from ..._engine.reach import SET, Reach
 from . import bypass
 
@@ -57,7 +57,7 @@ def why_other_base(instance: Any, names: Collection[str]) -> str | None:
 
 @functools.cache
 def _megatrons_base(cls: type) -> str:
-    own = (each for each in cls.__mro__ if owner.project(each.__module__) == "megatron")
+    own = (each for each in cls.__mro__ if lookup.project(each.__module__) == "megatron")
     return next(own, cls).__name__
 
 

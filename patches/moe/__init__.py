@@ -33,6 +33,7 @@ MOE = Feature(
                 mode="watch",
                 eager=True,
                 apart=True,
+                optional=True,
             )
             for name in ("TEGroupedMLP", "SequentialMLP")
         ),

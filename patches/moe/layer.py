@@ -51,12 +51,13 @@ def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., A
         if not record.enabled:
             return None
         reason = stock_cases.why_stock(original, layer, staged) or why_not_these(hidden_states)
-        if not record.takes(reason):
+        experts, own = LocalExperts(layer.experts, record, tape_of(layer)), None
+        if not reason:
+            own = stock_cases.why_own_experts(layer.experts) or experts.why_stock(hidden_states)
+        if not record.takes(reason or (None if layer.config.cuda_graph_impl == "none" else own)):
             return None
-        experts = LocalExperts(layer.experts, record, tape_of(layer))
-        reason = stock_cases.why_own_experts(layer.experts) or experts.why_stock(hidden_states)
-        record.note(reason, kind="the experts run their own code")
-        return CalledExperts(layer.experts) if reason else experts
+        record.note(own, kind="the experts run their own code")
+        return CalledExperts(layer.experts) if own else experts
 
     def _router_alone(layer: Any) -> Any:
         is_on = record.enabled and not STOCK.blocks and stock_cases.is_only_the_dispatch(layer)

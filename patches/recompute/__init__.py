@@ -30,6 +30,7 @@ RECOMPUTE = Feature(
             mode="watch",
             apart=True,
             together=("tp", "cp", "tp_ep"),
+            optional=True,
         ),
         Patch("te_checkpoint", _EXTENSION, _passes.left_to_te, apart=True, optional=True),
     ),

@@ -95,6 +95,7 @@ class CleanState:
         if dist.is_initialized():
             dist.destroy_process_group()
         torch._dynamo.reset()
+        torch.compiler.set_stance("default")
         # Triton's interpreter adds names to a kernel's module, once, and goes on relying on them.
         kernels = [vars(each) for name, each in self._modules.items() if ".kernels." in name]
         grown = [dict(namespace) for namespace in kernels]

@@ -37,7 +37,7 @@ def indirect(stages: int) -> int:
 
 def is_narrow(width: int, length: int) -> bool:
     """As an adapter's product is, which would leave most of Hopper's tile empty."""
-    return width <= 128 and length >= max(4 * width, 256)
+    return width <= 128 and length >= max(6 * width, 256)
 
 
 def tiled(

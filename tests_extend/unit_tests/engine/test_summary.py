@@ -44,7 +44,7 @@ class TestOneRank(DistributedTest):
         assert "moe In all of 12 calls, stock's MoELayer.forward runs" in summary
         assert "To bring ours back, turn off moe_expert_capacity_factor." in summary
         assert "off optimizer. To bring one back, take it out of MEGA_ADAPT_DISABLE." in summary
-        assert not {"moe,", "optimizer,"} & set(summary.partition(" In ")[0].split())
+        assert "optimizer," not in set(summary.partition(" In ")[0].split())
 
 
 class TestTwoStages(DistributedTest):

@@ -39,7 +39,9 @@ def stock_and_ours(run, target=HEAD, last_stage=True):
     assert not calls
     with kernel_calls(KERNELS) as calls:
         ours = run()
-    assert status_of(target).ran == (calls["gradient"] > calls["combined_loss"]) == last_stage
+    # A frozen head has its gradient by the end of forward.
+    in_chunks = calls["gradient"] > calls["combined_loss"] or calls["loss_and_gradient"] > 1
+    assert status_of(target).ran == in_chunks == last_stage
     assert not status_of("vocab_parallel_cross_entropy").ran
     return ours, stock
 

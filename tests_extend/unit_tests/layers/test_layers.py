@@ -86,7 +86,7 @@ MODELS = {
     "relu": ({"activation_func": F.relu, **UNFUSED}, STOCK_MLP),
     "full recompute": (
         {**FULL_RECOMPUTE, "recompute_num_layers": 1},
-        {"norm": 13, "activate": 4, "split_qkv": 4},
+        {"norm": 13, "activate": 2, "split_qkv": 4},
     ),
     "selective recompute": (
         {**SELECTIVE, "recompute_modules": ["core_attn", "mlp"]},

@@ -156,7 +156,7 @@ class TestValues:
         it.rows = int((it.chosen >= 0).sum())
         check(it, kernels)
         output = run(it)
-        assert len(output.grad_fn.saved_tensors[2]) == it.rows
+        assert len(output.grad_fn.saved_tensors[0]) == it.rows
 
     @pytest.mark.parametrize("routing", ["no tokens", "no slots", "one expert"])
     @pytest.mark.slow_when_interpreted

@@ -131,7 +131,7 @@ def run_cases(layout, ours):
             results[name] = one_pass(layer, ddp, case.padded)
         assert len(seen) == hooked, name
         row = status_of("MoELayer.forward")
-        assert row.ran == (ours and not hooked), (name, row.reason)
+        assert (row.ran, "own code" in row.reason) == (ours, ours and hooked), (name, row.reason)
     assert ours or {row.feature for row in mega_adapt.status() if row.ran} <= {"cpu"}
     return results
 
