@@ -41,7 +41,7 @@ class Turn(NamedTuple):
         return self.peak_mib - self.resting_mib
 
 
-def start(row: Row) -> None:
+def choose_stack(row: Row) -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     os.environ["NVTE_FP8_BLOCK_SCALING_FP32_SCALES"] = "1"  # as Megatron's recipes do on Hopper
     os.environ["NVTE_USE_CUTLASS_GROUPED_GEMM"] = str(int(row.cutlass))
@@ -57,6 +57,10 @@ def start(row: Row) -> None:
         sys.path.insert(0, os.path.abspath(row.checkout))
     if row.features:
         print(f"{row.name} runs {importlib.import_module('mega_adapt').__path__[0]}", flush=True)
+
+
+def start(row: Row) -> None:
+    choose_stack(row)
     from megatron.core import parallel_state
 
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -91,7 +95,7 @@ def take(model: Model, row: Row, microbatch: int, seconds: float) -> Turn:
             torch.cuda.synchronize()
             ms.append((time.perf_counter() - started) * 1000)
         peak = torch.cuda.max_memory_allocated() + _held_by_graphs()
-    return Turn(first_steps, ms, peak / 2**20, resting / 2**20, _features_that_ran())
+    return Turn(first_steps, ms, peak / 2**20, resting / 2**20, features_that_ran())
 
 
 def profile(model: Model, row: Row, microbatch: int) -> dict[str, Any]:
@@ -139,6 +143,6 @@ def _held_by_graphs() -> int:
     return sum(each["total_size"] - each["allocated_size"] for each in pools)
 
 
-def _features_that_ran() -> list[str]:
+def features_that_ran() -> list[str]:
     rows = sys.modules["mega_adapt"].status() if "mega_adapt" in sys.modules else ()
     return sorted({row.feature for row in rows if row.ran}.intersection(FEATURES))

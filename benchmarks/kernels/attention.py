@@ -23,7 +23,11 @@ from benchmarks.harness import measure
 from examples.train_gpt import initialize
 
 TOKENS, CALLS = 16384, 4
-DOCUMENTS = (4096, 3000, 2500, 2048, 1500, 1000, 800, 600, 400, 240, 200)
+DOCUMENTS = {
+    "short": (300, 212) * 32,
+    "mixed": (4096, 3000, 2500, 2048, 1500, 1000, 800, 600, 400, 240, 200),
+    "long": (7000, 5384, 4000),
+}
 
 
 class Case(NamedTuple):
@@ -32,7 +36,7 @@ class Case(NamedTuple):
     size: int = 128
     row: int = 4096
     value_size: int | None = None
-    packed: bool = False
+    packed: tuple[int, ...] = ()  # the documents' lengths
     masked: bool = False  # with the causal tensor of Megatron's loop, which TE does not read
     options: tuple[tuple[str, Any], ...] = ()
 
@@ -43,18 +47,27 @@ CASES = {
     "8B": Case(),
     "dropout": Case(options=(("attention_dropout", 0.1),)),
     "latent": Case(16, 16, 192, value_size=128),
-    "packed": Case(row=TOKENS, packed=True),
+    **{
+        f"{name}-{size}": Case(size=size, row=TOKENS, packed=lengths)
+        for size in (64, 128)
+        for name, lengths in DOCUMENTS.items()
+    },
     "window": Case(options=(("window_size", (1023, 0)),)),
     "sinks": Case(64, 8, 64, options=(("window_size", (127, 0)), ("softmax_type", "learnable"))),
     "mask": Case(masked=True),
 }
 
 
-def rival(kind: type, case: Case, row: int | None = None) -> Callable[[], None]:
-    """A shorter `row` leaves the GPU next to nothing to do, and so times the host."""
+def rival(
+    kind: type, case: Case, row: int | None = None, layers: int = CALLS
+) -> Callable[[], None]:
+    """A shorter `row` leaves the GPU next to nothing to do, and so times the host.
+
+    The calls of a turn are so many `layers` of a model, which share what they make of a mask.
+    """
     row, batch, value_size = row or case.row, TOKENS // case.row, case.value_size or case.size
     config = TransformerConfig(
-        num_layers=1,
+        num_layers=layers,
         hidden_size=case.heads * case.size,
         num_attention_heads=case.heads,
         num_query_groups=case.groups,
@@ -64,7 +77,9 @@ def rival(kind: type, case: Case, row: int | None = None) -> Callable[[], None]:
         **{"attention_dropout": 0.0, **dict(case.options)},
     )
     sizes = {"k_channels": case.size, "v_channels": value_size} if case.value_size else {}
-    module = kind(config, 1, AttnMaskType.causal, "self", **sizes)
+    modules = [
+        kind(config, 1 + i % layers, AttnMaskType.causal, "self", **sizes) for i in range(CALLS)
+    ]
     front = (row,) if case.packed else (row, batch)
     shapes = (case.heads, case.size), (case.groups, case.size), (case.groups, value_size)
     torch.manual_seed(0)
@@ -75,12 +90,12 @@ def rival(kind: type, case: Case, row: int | None = None) -> Callable[[], None]:
     if case.masked:
         mask = torch.ones(batch, 1, row, row, dtype=torch.bool, device="cuda").triu(1)
     if case.packed:
-        ends = torch.tensor([0, *itertools.accumulate(DOCUMENTS)], dtype=torch.int32).cuda()
-        packing = PackedSeqParams("thd", ends, ends, None, None, max(DOCUMENTS), max(DOCUMENTS))
+        ends = torch.tensor([0, *itertools.accumulate(case.packed)], dtype=torch.int32).cuda()
+        packing = PackedSeqParams("thd", ends, ends, None, None, *[max(case.packed)] * 2)
 
     def run() -> None:
-        for _ in range(CALLS):
-            output = module(*tensors, mask, AttnMaskType.causal, packed_seq_params=packing)
+        given = *tensors, mask, AttnMaskType.causal
+        for output in [each(*given, packed_seq_params=packing) for each in modules]:
             torch.autograd.grad(output, tensors, upstream)
 
     return run
@@ -107,6 +122,8 @@ def host_microseconds(run: Callable[[], None]) -> float:
 def compare(name: str, kinds: dict[str, type], rounds: int) -> dict[str, Any]:
     case = CASES[name]
     rivals = {label: rival(kind, case) for label, kind in kinds.items()}
+    if case.packed or case.masked:
+        rivals["unshared"] = rival(DotProductAttention, case, layers=1)
     if name in ("0.5B", "1.2B", "8B"):
         rivals["stock"] = in_stock(rival(DotProductAttention, case))
     results = measure.interleaved(rivals, rounds, calls=CALLS)

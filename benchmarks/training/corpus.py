@@ -5,13 +5,11 @@ from pathlib import Path
 
 import torch
 
-from examples.train_gpt import tokenize
-
 # These sources have about 3.5. Reading no more than is needed keeps tokenizing short.
 _BYTES_PER_TOKEN = 5
 
 
-def _sources(size: int) -> bytes:
+def sources(size: int) -> bytes:
     paths = sorted(Path(torch.__file__).parent.rglob("*.py"))
     random.Random(0).shuffle(paths)
     text = bytearray()
@@ -24,8 +22,10 @@ def _sources(size: int) -> bytes:
 
 def rows(count: int, length: int, vocabulary: int, file: Path | None = None) -> torch.Tensor:
     """Shuffled rows of `length` + 1 tokens. No label comes twice, so a loss is on unseen text."""
+    from examples.train_gpt import tokenize  # it imports mega_adapt
+
     needed = count * length + 1
-    text = file.read_bytes() if file else _sources(needed * _BYTES_PER_TOKEN)
+    text = file.read_bytes() if file else sources(needed * _BYTES_PER_TOKEN)
     tokens = tokenize(text, vocabulary)
     if len(tokens) < needed:
         raise ValueError(f"the text has {len(tokens):,} tokens, and this run needs {needed:,}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 
 import torch
 from megatron.core import distributed, optimizer, parallel_state
@@ -55,5 +56,6 @@ class Job:
                 self.passes()
                 self.optimizer.step()
         lines = printed.getvalue().splitlines()
-        assert all(len(line) <= 100 for line in lines if not line.startswith("mega_adapt, "))
+        ours = re.compile(r"mega_adapt (after|ran|cannot)|Rank 0's|With mega_adapt|  \w+  | {16}")
+        assert all(len(line) <= 100 for line in filter(ours.match, lines))
         return " ".join(printed.getvalue().split())

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..hardware import is_hopper
+from ..internals import triton_is_known
 from ..launch import Launcher
 from . import tiles
 from .spans import measure
@@ -25,13 +28,13 @@ class Tiling(NamedTuple):
 # H100 mostly let two programs share a multiprocessor: one multiplies while the other exponentiates.
 TILINGS = {
     "forward": {
-        (64, False): Tiling(128, 64, 8, 3),
+        (64, False): Tiling(64, 128, 4, 2),
         (64, True): Tiling(64, 64, 4, 3),
         (128, False): Tiling(64, 64, 4, 3),
         (128, True): Tiling(128, 64, 8, 3),
     },
     "query_gradient": {
-        (64, False): Tiling(64, 128, 4, 3),
+        (64, False): Tiling(64, 64, 4, 3),
         (64, True): Tiling(64, 64, 4, 3),
         (128, False): Tiling(64, 64, 4, 2),
         (128, True): Tiling(128, 64, 8, 3),
@@ -100,12 +103,32 @@ def _run(
     tiling = TILINGS[kernel][size, hidden is not None]
     strides = *query.stride()[:3], *key.stride()[:3], *value.stride()[:3], _batch_stride(spans)
     mask_strides = (0, 0, 0) if hidden is None else (_batch_stride(hidden), *hidden.stride()[1:])
-    constants = heads // key.size(2), size, tiling.block, tiling.step
+    matrices: list[Any] = [*inputs, *others]
+    if by_tma := hidden is None and _suit_tma(matrices):
+        # A program owns a block of the side whose gradient it writes, and steps through the other.
+        of_keys = kernel == "key_and_value_gradients"
+        for index, each in enumerate(matrices):
+            if each.dim() == 4:
+                is_key = index in (1, 2) or (of_keys and index >= len(matrices) - 2)
+                rows = tiling.block if is_key == of_keys else tiling.step
+                by_head = each.permute(
+                    1, 2, 0, 3
+                )  # Triton drops only a block's leading ones for free
+                matrices[index] = TensorDescriptor.from_tensor(by_head, [1, 1, rows, size])
+    constants = heads // key.size(2), size, tiling.block, tiling.step, by_tma
     _launcher(kernel, tiling)(
         (batch * own_heads, -(-length // tiling.block)),
-        (*inputs, spans, None if hidden is None else hidden.view(torch.uint8), *others),
+        (spans, None if hidden is None else hidden.view(torch.uint8), *matrices),
         (*strides, *mask_strides, length, heads, scale, *constants),
     )
+
+
+def _suit_tma(tensors: list[Tensor]) -> bool:
+    """It moves rows of whole 16 bytes."""
+    rows = [each for each in tensors if each.dim() == 4]
+    steps = (step * each.itemsize for each in rows for step in each.stride()[:3])
+    is_aligned = all(each and not each % 16 for each in (*steps, *map(Tensor.data_ptr, rows)))
+    return is_aligned and is_hopper(rows[0].get_device()) and triton_is_known()
 
 
 def _batch_stride(tensor: Tensor) -> int:

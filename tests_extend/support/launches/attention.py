@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 from mega_adapt.kernels.attention import in_triton
 
@@ -8,3 +10,6 @@ def launch():
     given = query, key, key, in_triton.spans_of(hidden), hidden
     output, lse = in_triton.forward(*given, 0.1)
     in_triton.backward(*given, output, lse, output, 0.1)
+    given = *given[:-1], None
+    with mock.patch.object(in_triton, "is_hopper", return_value=True):
+        in_triton.backward(*given, *in_triton.forward(*given, 0.1), output, 0.1)

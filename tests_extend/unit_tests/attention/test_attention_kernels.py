@@ -32,7 +32,10 @@ VARIANTS = [(torch.bfloat16, 128), (torch.float16, 64)] if ON_GPU else [(torch.f
 
 
 @pytest.fixture(autouse=True)
-def _interpreted_in_small_tiles(monkeypatch):
+def _in_small_tiles_and_with_either_loads(monkeypatch):
+    """The calls take turns between TMA and plain loads, which other releases of Triton get."""
+    turns = itertools.cycle([True, True, False, False, True, False, True])
+    monkeypatch.setattr(in_triton, "is_hopper", lambda device: next(turns))
     if not ON_GPU:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
         monkeypatch.setattr(tiled, "_is_tuned_for", lambda query: True)

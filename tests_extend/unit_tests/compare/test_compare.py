@@ -4,7 +4,6 @@ from tests_extend.commons import initialize_model_parallel, status_of
 
 # isort: split
 import contextlib
-import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -81,7 +80,6 @@ class TestTwoRanks(DistributedTest):
         mega_adapt.configure(compare=2)
         job = Job(tensor_model_parallel_size=2)
         job.model.output_layer.gather_output = True
-        warnings.simplefilter("ignore")  # Megatron's, which are long
         with on_a_clock(job) as whose:
             printed = job.train(7)
         assert set(whose) == {"o"}

@@ -125,7 +125,7 @@ class TestOneRank(DistributedTest):
         wanted = [name for name, each in model.gpt.named_parameters() if each.requires_grad]
         with model.ddp.no_sync():
             with mega_adapt.stock():
-                model.forward().sum().backward()
+                model.forward(is_first=False).sum().backward()
             first = {n: w.main_grad.clone() for n, w in model.gpt.named_parameters() if n in wanted}
             model.forward(is_first=False).sum().backward()
         both = {n: w.main_grad / 2 for n, w in model.gpt.named_parameters() if n in wanted}

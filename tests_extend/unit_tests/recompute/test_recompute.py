@@ -68,7 +68,7 @@ class TestOneRank(DistributedTest):
     def test_what_waits_for_backward_stays_within_the_budget(self, budget):
         initialize_model_parallel()
         mega_adapt.configure(activation_memory_mib=budget)
-        model = Model(**FULL)
+        model = Model(te_spec=False, **FULL)
         waiting = [model.forward() for _ in range(3)]
         assert 0.4 * budget < sum(passes._waiting.values()) / 2**20 <= budget
         del waiting
@@ -89,10 +89,10 @@ class TestOneRank(DistributedTest):
     def test_a_second_backward_recomputes_everything(self):
         initialize_model_parallel()
         mega_adapt.configure(activation_memory_mib="inf")
-        model = Model(**FULL)
+        model = Model(te_spec=False, **FULL)  # Transformer Engine has no second backward
         weight = model.gpt.decoder.layers[0].mlp.linear_fc1.weight
         with model.ddp.no_sync():
-            loss = model.forward().sum()
+            loss = model.forward(is_first=False).sum()
             loss.backward(retain_graph=True)
             once = weight.main_grad.clone()
             loss.backward()
@@ -155,7 +155,7 @@ class TestOneRank(DistributedTest):
             mega_adapt.configure(disable=disabled)
             torch.cuda.reset_peak_memory_stats()
             with model.ddp.no_sync():
-                model.forward().sum().backward()
+                model.forward(is_first=False).sum().backward()
             peaks.append(torch.cuda.max_memory_allocated())
         assert peaks[2] <= peaks[3], peaks
 
