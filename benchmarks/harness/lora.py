@@ -18,7 +18,17 @@ FORMS = {
 _LINEARS = "linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"
 # Importing these would load every model and recipe of the trainer, and a hundred packages.
 _PACKAGES = {
-    "megatron": ("megatron.bridge", "megatron.bridge.training", "megatron.bridge.training.utils"),
+    "megatron": tuple(
+        f"megatron.bridge{part}"
+        for part in (
+            "",
+            ".training",
+            ".training.utils",
+            ".models",
+            ".models.common",
+            ".models.conversion",
+        )
+    ),
     "mcore_bridge": ("mcore_bridge", "mcore_bridge.tuners"),
 }
 

@@ -72,6 +72,12 @@ def _loan_of(model: Any) -> Loan | None:
     return LOANS.get(model.decoder) if LOANS and hasattr(model, "_postprocess") else None
 
 
+def _buffers(head: Any, hidden: Tensor, weight: Tensor) -> int:
+    """The bytes that we hold beside a chunk of logits, and stock does not."""
+    sums_in_fp32 = head.of_weight and weight.itemsize < 4 and not head.accumulation_fusion
+    return 3 * hidden.nbytes + 4 * weight.numel() * int(sums_in_fp32)
+
+
 def _width(model: Any) -> int:
     """It asks nothing of the output layer, which one rank may have wrapped."""
     return int(model.vocab_size // shard_of(model.pg_collection.tp)[1])
@@ -127,7 +133,8 @@ def fused_loss(
     head = head._replace(accumulation_fusion=layer.gradient_accumulation_fusion, **fields)
     is_ahead = goes_ahead(head)
     if (loan := _loan_of(model)) is not None:
-        rows = -(-loan.amount // (len(weight) * head.dtype.itemsize))
+        spared = loan.amount + loan.is_asked * _buffers(head, hidden, weight)
+        rows = -(-spared // (len(weight) * head.dtype.itemsize))
         head = head._replace(chunk=fewer_rows(head.chunk, rows))
         loan.was_fused, loan.is_frozen, loan.is_asked, loan.amount = True, is_ahead, False, 0
     if is_ahead:

@@ -15,9 +15,7 @@ from . import room
 from .room import Block, Room
 from .sizes import sizes_of
 
-# In layer inputs:
-_HEADS_BUFFERS = 3  # what the head needs besides its chunk
-_ADAPTERS = 1 / 8  # the most that their narrow products take
+_ADAPTERS = 1 / 8  # of a layer's input: the most that their narrow products take
 
 
 @dataclasses.dataclass
@@ -41,7 +39,7 @@ class Plan:
             return False
         self.spent += amount
         if self.spent > self.free:
-            self.loan.amount = int(self.spent - self.free) + _HEADS_BUFFERS * self.hidden
+            self.loan.amount = int(self.spent - self.free)
         return True
 
 

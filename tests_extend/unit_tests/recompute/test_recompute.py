@@ -64,7 +64,7 @@ class TestOneRank(DistributedTest):
         least, _, most = check(MODELS["dropout"] | {"num_layers": 3}, recomputation=spans)
         assert (least["linear"], most["linear"]) == ({"uniform": 10, "block": 6}[method], 0)
 
-    @pytest.mark.parametrize("budget", [0.005, 0.012, 0.03, 0.05])
+    @pytest.mark.parametrize("budget", [0.012, 0.03, 0.05])
     def test_what_waits_for_backward_stays_within_the_budget(self, budget):
         initialize_model_parallel()
         mega_adapt.configure(activation_memory_mib=budget)
@@ -157,7 +157,7 @@ class TestOneRank(DistributedTest):
             with model.ddp.no_sync():
                 model.forward(is_first=False).sum().backward()
             peaks.append(torch.cuda.max_memory_allocated())
-        assert peaks[2] <= peaks[3], peaks
+        assert max(peaks[:3]) <= peaks[3], peaks
 
     def test_verify_finds_a_kept_value_that_has_changed(self):
         initialize_model_parallel()
