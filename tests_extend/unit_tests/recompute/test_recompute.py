@@ -64,13 +64,14 @@ class TestOneRank(DistributedTest):
         least, _, most = check(MODELS["dropout"] | {"num_layers": 3}, recomputation=spans)
         assert (least["linear"], most["linear"]) == ({"uniform": 10, "block": 6}[method], 0)
 
-    @pytest.mark.parametrize("budget", [0.012, 0.03, 0.05])
+    @pytest.mark.parametrize("budget", [0.005, 0.012, 0.03, 0.05])
     def test_what_waits_for_backward_stays_within_the_budget(self, budget):
         initialize_model_parallel()
         mega_adapt.configure(activation_memory_mib=budget)
         model = Model(te_spec=False, **FULL)
         waiting = [model.forward() for _ in range(3)]
-        assert 0.4 * budget < sum(passes._waiting.values()) / 2**20 <= budget
+        held = sum(passes._waiting.values()) / 2**20
+        assert 0.4 * budget < held <= budget, held
         del waiting
         assert not passes._waiting
 
