@@ -30,6 +30,11 @@ _IMPORTED_LATE = (
     "megatron.core.models.gpt",
     "megatron.training",
 )
+# These come after `adapter_module`, which keeps the rest of Megatron-Bridge from loading.
+_IMPORTED_BY_ADAPTERS = (
+    "megatron.bridge.models.conversion.quantization_utils",
+    "megatron.bridge.models.common.nvfp4_grouped_linear",
+)
 # Frameworks replace functions in these, and so do the tests that imitate them.
 _TORCH_MODULES = torch, torch.cuda, torch.nn.functional, dist, dist.distributed_c10d
 
@@ -62,6 +67,8 @@ class CleanState:
                 importlib.import_module(name)
         with contextlib.suppress(ImportError):
             lora.adapter_module("bridge")
+            for name in _IMPORTED_BY_ADAPTERS:
+                importlib.import_module(name)
         self.remember()
 
     def remember(self):

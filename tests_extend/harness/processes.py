@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 from pathlib import Path
 
 from tests_extend.harness import warm_python
@@ -28,6 +29,7 @@ _MEGATRON = (
     "megatron.core.tokenizers.text",
     "megatron.training",
 )
+_STARTING = threading.Lock()  # or each thread that misses the cache would start a server
 
 
 def _environment(path=()):
@@ -55,11 +57,13 @@ def _warm_python(settings=None):
         )
     atexit.register(shutil.rmtree, folder)
     atexit.register(server.communicate)
-    command.write_text(
+    script = (
         f"#!{sys.executable} -IS\n"
         f"import sys; sys.path.append({str(ROOT)!r})\n"
         f"from tests_extend.harness.warm_python import client; client({address!r})\n"
     )
+    # Another thread's fork would inherit a file that we have open, and Linux runs no such file.
+    subprocess.run(["tee", command], input=script, stdout=subprocess.DEVNULL, text=True, check=True)
     command.chmod(0o700)
     return str(command)
 
@@ -76,13 +80,14 @@ def python(*arguments, path=(), cwd=None, fails=False, cold=False, hot=False, **
     has_options = arguments[0].startswith("-") and arguments[0] not in ("-c", "-m")
     sets_torch = any(name.startswith(_READ_AT_IMPORT) for name in variables)
     cold = cold or has_options or sets_torch or environment.get("TRITON_INTERPRET") == "1"
-    if cold:
-        command = sys.executable
-    elif hot and not ON_GPU:  # there, the import may start CUDA, which a fork cannot inherit
-        ours = (pair for pair in variables.items() if pair[0].startswith("MEGA_ADAPT_"))
-        command = _warm_python(frozenset(ours))
-    else:
-        command = _warm_python()
+    with _STARTING:
+        if cold:
+            command = sys.executable
+        elif hot and not ON_GPU:  # there, the import may start CUDA, which a fork cannot inherit
+            ours = (pair for pair in variables.items() if pair[0].startswith("MEGA_ADAPT_"))
+            command = _warm_python(frozenset(ours))
+        else:
+            command = _warm_python()
     result = subprocess.run(
         [command, *arguments],
         env={**environment, "PYTHON_EXEC": command},  # what torchrun starts

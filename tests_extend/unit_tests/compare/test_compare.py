@@ -85,6 +85,7 @@ class TestTwoRanks(DistributedTest):
         assert set(whose) == {"o"}
         assert ("stock's loss is wrong for it" in printed) == (dist.get_rank() == 0)
 
+    @pytest.mark.slow
     def test_stocks_turns_ignore_negative_labels_as_ours_do(self):
         initialize_model_parallel()
 
@@ -101,6 +102,7 @@ class TestTwoRanks(DistributedTest):
         torch.testing.assert_close(trained(), trained(compare=1))
         assert "inside mega_adapt.stock()" in status_of("_forward_mlp").reason
 
+    @pytest.mark.slow
     def test_a_rank_that_takes_no_such_step_is_not_waited_for(self):
         initialize_model_parallel()
         with mock.patch.object(rival, "PATIENCE_SECONDS", 0.2):

@@ -31,6 +31,7 @@ class TestTwoRanks(DistributedTest):
     @pytest.mark.parametrize(
         ("replace", "ranks"), [(checkpoint_without_us, {0, 1}), (checkpoint_around_us, {1})]
     )
+    @pytest.mark.slow_but("checkpoint_around_us-ranks1")
     def test_all_ranks_may_replace_it_and_one_may_wrap_it(self, replace, ranks):
         initialize_model_parallel(2)
         model = Model(**FULL)
@@ -40,6 +41,7 @@ class TestTwoRanks(DistributedTest):
         assert_same(model.step(), wanted)
 
     @pytest.mark.parametrize("target", ["checkpoint", "HybridModel.forward"])
+    @pytest.mark.slow_but("checkpoint")
     def test_one_rank_alone_gets_an_error_that_names_it(self, target):
         if target != "checkpoint":
             hybrid = pytest.importorskip("megatron.core.models.hybrid.hybrid_model").HybridModel

@@ -46,6 +46,9 @@ SIZES += [(4100, 2048, 3072, 16), (5000, 1024, 520, 64)] * ON_GPU  # several til
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize(("tokens", "inputs", "outputs", "rank"), SIZES)
+@pytest.mark.slow_but(
+    "torch-130-72-264-8-0.3", "portable-7-128-64-80-0.3", "hopper-130-72-264-8-0.0"
+)
 def test_a_linear_layer(way, tokens, inputs, outputs, rank, dropout):
     torch.manual_seed(0)
     shapes = (tokens, inputs), (outputs, inputs), (outputs,), (rank, inputs), (outputs, rank)
@@ -72,6 +75,9 @@ LAYERS = [(50, 3, 64, 32, 4), (20, 2, 256, 48, 16)] + [(3000, 8, 1024, 384, 64)]
 
 @pytest.mark.parametrize("form", ["each", "stacked", "shared", "second-alone"])
 @pytest.mark.parametrize(("count", "number", "hidden", "width", "rank"), LAYERS)
+@pytest.mark.slow_but(
+    "torch-50-3-64-32-4-shared", "portable-20-2-256-48-16-stacked", "hopper-20-2-256-48-16-each"
+)
 def test_experts_are_as_with_merged_weights(way, form, count, number, hidden, width, rank):
     it = experts.layer(count, 2, number, hidden, width)
     it.first, it.second = (

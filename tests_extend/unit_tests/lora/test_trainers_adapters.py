@@ -53,6 +53,7 @@ class TestOneRank(DistributedTest):
 
     @pytest.mark.parametrize("dropout", [0.0, 0.2])
     @pytest.mark.parametrize("form", FORMS)
+    @pytest.mark.slow_but("bridge-0.2", "swift-0.0")
     def test_dense_layers(self, form, dropout):
         initialize_model_parallel()
         check(model := adapted(form, dropout, add_qkv_bias=True, **FULL), 4 * LAYERS)
@@ -60,11 +61,13 @@ class TestOneRank(DistributedTest):
 
     @pytest.mark.parametrize("dropout", [0.0, 0.2])
     @pytest.mark.parametrize("form", [*FORMS, "bridge-each"])
+    @pytest.mark.slow_but("bridge-0.0", "swift-0.2")
     def test_experts(self, form, dropout):
         initialize_model_parallel()
         shared = {"moe_shared_expert_intermediate_size": 16}
         check(adapted(form, dropout, **MOE, **FULL, **shared), 4 * LAYERS, 2 * LAYERS)
 
+    @pytest.mark.slow
     def test_the_local_spec_and_verify(self):
         initialize_model_parallel()
         model = adapted("bridge", te_spec=False, **MOE | {"moe_grouped_gemm": False})
@@ -74,6 +77,7 @@ class TestOneRank(DistributedTest):
         assert {"lora", "moe"} <= {row.feature for row in mega_adapt.status() if row.verified}
 
     @pytest.mark.parametrize("form", FORMS)
+    @pytest.mark.slow_but("swift")
     def test_adapters_that_are_off_or_merged(self, form):
         initialize_model_parallel()
         model = adapted(form, **MOE)
@@ -102,6 +106,7 @@ class TestOneRank(DistributedTest):
         ("where", "left"),
         [("", 0), ("to_wrap", 1), ("adapter", 1), ("adapter.linear_in", 1), ("adapter.dropout", 1)],
     )
+    @pytest.mark.slow_but("to_wrap-1")
     def test_a_hook_costs_at_most_its_own_layer(self, where, left):
         initialize_model_parallel()
         model = adapted("bridge", **FULL)
@@ -119,6 +124,7 @@ class TestOneRank(DistributedTest):
         reasons = {row.feature for row in mega_adapt.status() if "has an activation" in row.reason}
         assert {"lora", "moe"} <= reasons
 
+    @pytest.mark.slow
     def test_a_step_may_mix_our_microbatches_with_the_trainers(self):
         initialize_model_parallel()
         model = adapted("swift", **MOE, **FUSION)
@@ -135,6 +141,7 @@ class TestOneRank(DistributedTest):
 class TestTwoRanks(DistributedTest):
     @pytest.mark.parametrize("by_tokens", [False, True])
     @pytest.mark.parametrize("form", FORMS)
+    @pytest.mark.slow_but("swift-True")
     def test_tensor_parallelism_also_with_a_hook_on_one_rank(self, form, by_tokens):
         initialize_model_parallel(2)
         model = adapted(form, sequence_parallel=by_tokens, **FULL)
@@ -146,6 +153,7 @@ class TestTwoRanks(DistributedTest):
         check(model, 4 * LAYERS - 1)
 
     @pytest.mark.parametrize("form", [*FORMS, "bridge-each"])
+    @pytest.mark.slow_but("bridge")
     def test_expert_parallelism_also_with_a_hook_on_one_rank(self, form):
         initialize_model_parallel(expert_model_parallel_size=2)
         model = adapted(form, **MOE, **FULL)
@@ -156,6 +164,7 @@ class TestTwoRanks(DistributedTest):
             )
         check(model, 2 * LAYERS, 2 * LAYERS - 2 * is_hooked)
 
+    @pytest.mark.slow
     def test_the_ranks_copies_of_one_adapter_for_all_experts_stay_equal(self):
         initialize_model_parallel(expert_model_parallel_size=2)
         figures = adapted("bridge", **MOE, **FUSION).step()
@@ -165,6 +174,7 @@ class TestTwoRanks(DistributedTest):
         assert torch.equal(*both)
 
     @pytest.mark.parametrize("shards", [1, 2])
+    @pytest.mark.slow
     def test_experts_beside_tensor_parallelism(self, shards):
         initialize_model_parallel(2, expert_tensor_parallel_size=shards)
         check(adapted("bridge", **MOE), 2 * LAYERS, 2 * LAYERS * (shards == 1))

@@ -49,6 +49,7 @@ class TestParts(DistributedTest):
     world_size = 1, 2
 
     @pytest.mark.parametrize("name", CASES)
+    @pytest.mark.slow_but("1ranks-capacity", "1ranks-another-dispatcher", "2ranks-hooked-experts")
     def test_the_others_stay_ours(self, name):
         initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())
         options, due = CASES[name]
