@@ -2,13 +2,15 @@
 
 import weakref
 from collections.abc import Sequence
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..._engine import Record, feature_named
+from ..._engine import Record, feature_named, owner
+from ..._engine.fingerprint import fingerprint
 from ..._engine.stock import STOCK
 from ...kernels.internals import own_parameters
 from . import bypass
@@ -24,6 +26,8 @@ _FACTORS = {
     *("TEGroupedLinear", "TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear"),
 }
 _METHODS = frozenset({"forward", "base_linear_forward", "adapter_forward"})
+_MOVER = "swift.tuners.peft", "keep_device_forward"
+_MOVERS_FINGERPRINTS = ("7fec3124",)  # ms-swift 4.6.0
 
 # Under tensor parallelism: whether every rank could read this wrapper, when its block last began.
 AGREED = weakref.WeakKeyDictionary[Module, bool]()
@@ -98,18 +102,36 @@ def _read(base: Any, factors: Any, scale: float, dropout: Any, *others: Any) -> 
         if type(module).__module__ == _UTILS:  # it only holds all experts' matrices
             reason = _why_changed(module)
         else:
-            reason = bypass.why_other_class(module, _FACTORS) or bypass.why_not_modules([module])
+            judged = ("forward",) if _only_moves_its_input(module) else ()
+            reason = bypass.why_other_class(module, _FACTORS)
+            reason = reason or bypass.why_not_modules([module], judged=judged)
         held = {name: each for name, each in own_parameters(module).items() if each is not None}
         if reason or not held or not all(name.startswith("weight") for name in held):
             return reason or "the adapter has a bias, or computed weights"
         if not are_whole(module, *held.values()):
             return "the adapter's weights are sharded further, or quantised"
         weights.append(list(held.values()))
+    if weights[0][0].device != weights[1][0].device:
+        return "the adapter's factors are on different devices"
     probability = getattr(dropout, "p", 0.0) * dropout.training
     if probability and weights[0][0].is_cuda and torch.cuda.is_current_stream_capturing():
         return "the adapter has dropout, inside a CUDA graph"
     found = Adapted(base, weights[0], weights[1], float(scale), probability, (*factors, *others))
     return bypass.why_not_modules([dropout]) or found
+
+
+def _only_moves_its_input(factor: Any) -> bool:
+    """ms-swift gives each factor a `forward` that first moves the input to the weight's device."""
+    outer, inner = vars(factor).get("forward"), vars(factor).get("forward_origin")
+    if type(outer) is not MethodType or type(inner) is not MethodType:
+        return False
+    is_own = outer.__self__ is factor is inner.__self__ and inner.__func__ is type(factor).forward
+    return is_own and type(outer.__func__) is FunctionType and _is_mover(outer.__func__)
+
+
+def _is_mover(function: FunctionType) -> bool:
+    is_named_so = (owner.written_in(function), function.__code__.co_name) == _MOVER
+    return is_named_so and fingerprint(*_MOVER, ()) in _MOVERS_FINGERPRINTS
 
 
 def _why_changed(module: Any) -> str | None:

@@ -65,13 +65,18 @@ def why_not_function(function: Any, name: str) -> str | None:
     return why_not_body(function) if type(function) is FunctionType else None
 
 
-def why_not_modules(modules: Sequence[Any], but: tuple[str, ...] = ()) -> str | None:
-    """For torch modules that we never call. If they have weights, call `wait_for_weights`."""
+def why_not_modules(
+    modules: Sequence[Any], but: tuple[str, ...] = (), judged: tuple[str, ...] = ()
+) -> str | None:
+    """For torch modules that we never call. If they have weights, call `wait_for_weights`.
+
+    `judged` names methods set on the instances, which the caller has found harmless.
+    """
     if is_dynamo_compiling():
         return _TRACED
     answers = {kind: _answer(kind, _CALL, but, True) for kind in set(map(type, modules))}
     for module in modules:
-        if reason := answers[type(module)].for_instance(module):
+        if reason := answers[type(module)].for_instance(module, judged):
             return reason
     return why_hooked(modules)
 
@@ -145,11 +150,11 @@ class _Answer:
         # By identity, as wrapt's proxy equals what it wraps. The loops run in C.
         return all(map(operator.is_, map(operator.call, self._getters, self._names), self._values))
 
-    def for_instance(self, instance: Any) -> str | None:
+    def for_instance(self, instance: Any, judged: tuple[str, ...] = ()) -> str | None:
         if self.reason or vars(instance).keys().isdisjoint(self._methods):
             return self.reason
-        name = min(self._methods.intersection(vars(instance)))
-        return f"{name} was replaced on this {type(instance).__name__}"
+        names = self._methods.intersection(vars(instance)).difference(judged)
+        return f"{min(names)} was replaced on this {type(instance).__name__}" if names else None
 
 
 def _answer(*question: Any) -> _Answer:

@@ -72,12 +72,12 @@ def test_it_trains_saves_resumes_and_exports(trainer, job, tmp_path):
     print(seen["status"])
     ran = log.partition("mega_adapt after 3 steps")[2].splitlines()[1].replace(",", "").split()
     assert {"grad_buckets", "attention", "optimizer", "layers"} <= set(ran)
+    assert ("lora" in ran) == job.lora
     assert "not installed. Falling back" not in log
-    # Adapters run their own code, and take the MoE layer to stock's. Nothing else may.
     lost = re.findall(r"(?:stock used|own routing is used|not reused): [^;\n]*", seen["reasons"])
-    assert [each for each in lost if not re.search("LoRALinear|LoraParallelLinear", each)] == []
+    assert lost == []
     assert {"_apply_rotary_pos_emb_bshd", "TransformerLayer._forward_attention"} & set(seen["ran"])
-    assert ("MoELayer.forward" in seen["ran"]) == (job.moe and not job.lora)
+    assert ("MoELayer.forward" in seen["ran"]) == job.moe
 
     exported = loaded(trainer.export(job, first), tmp_path / "model")
     with torch.no_grad():

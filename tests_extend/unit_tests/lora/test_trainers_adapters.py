@@ -4,6 +4,7 @@ from tests_extend.commons import forget_what_ran, initialize_model_parallel
 
 # isort: split
 import functools
+from types import MethodType
 
 import mega_adapt
 import pytest
@@ -113,6 +114,21 @@ class TestOneRank(DistributedTest):
         module = model.gpt.decoder.layers[0].mlp.linear_fc2.get_submodule(where)
         module.register_forward_pre_hook(lambda _, args: (1.5 * args[0],))
         check(model, 4 * LAYERS - left)
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("changed", [None, "forward", "forward_origin"])
+    def test_ms_swifts_forward_on_each_factor_is_fused_and_no_other(self, changed):
+        mover = pytest.importorskip("swift.tuners.peft").keep_device_forward
+        initialize_model_parallel()
+        model = adapted("swift", **MOE)
+        for name, each in model.gpt.named_modules():
+            if name.endswith(("lora_A.default", "lora_B.default")):
+                each.forward_origin, each.forward = each.forward, MethodType(mover, each)
+        if changed:
+            factor = model.gpt.decoder.layers[0].self_attention.linear_proj.lora_A["default"]
+            before = getattr(factor, changed)
+            setattr(factor, changed, MethodType(lambda _, x: before(1.5 * x), factor))
+        check(model, 2 * LAYERS - bool(changed), 2 * LAYERS)
 
     def test_a_variant_runs_its_own_code_with_the_reason(self):
         initialize_model_parallel()
