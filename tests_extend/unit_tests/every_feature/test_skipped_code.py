@@ -166,7 +166,7 @@ class TestOnOneOfTwoRanks(DistributedTest):
             each if isinstance(each, str) else "".join(each).partition("_")[0] or "data"
         ),
     )
-    @pytest.mark.slow_but("dense-te-spec-tensor", "optimizer-data")
+    @pytest.mark.slow_but("optimizer-data")
     def test_a_change_to_anything_that_we_skip_gives_stocks_result(self, name, layout):
         initialize_model_parallel(**layout)
         assert_nothing_is_skipped(name, changed_ranks={0})

@@ -152,7 +152,7 @@ def together(ranks):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-@pytest.mark.slow_but("EP1", "EP2")
+@pytest.mark.slow_but("EP2")
 def test_results_and_collectives_are_stocks_and_results_are_float64s(layout):
     job = functools.partial(run_cases, layout)
     stock = run_on_ranks(functools.partial(job, False), layout.ranks, MEGA_ADAPT_DISABLE="all")
