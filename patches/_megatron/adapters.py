@@ -122,10 +122,11 @@ def _read(base: Any, factors: Any, scale: float, dropout: Any, *others: Any) -> 
 
 def _only_moves_its_input(factor: Any) -> bool:
     """ms-swift gives each factor a `forward` that first moves the input to the weight's device."""
+    kind: Any = type(factor)
     outer, inner = vars(factor).get("forward"), vars(factor).get("forward_origin")
     if type(outer) is not MethodType or type(inner) is not MethodType:
         return False
-    is_own = outer.__self__ is factor is inner.__self__ and inner.__func__ is type(factor).forward
+    is_own = outer.__self__ is factor is inner.__self__ and inner.__func__ is kind.forward
     return is_own and type(outer.__func__) is FunctionType and _is_mover(outer.__func__)
 
 
