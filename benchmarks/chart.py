@@ -3,14 +3,13 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.recipes import RECIPES
-from benchmarks.tables.results import Results, card_of, why_no_figure
+from benchmarks.tables.results import Results, by_memory, card_of, speed_of, why_no_figure
 
 OURS, VARIANT, OTHERS = "#1f6feb", "#bc4c00", "#9aa4af"
 SIDES = ("te+us", "TE with mega_adapt", VARIANT), ("pip+us", "pip alone with mega_adapt", OURS)
@@ -42,7 +41,9 @@ def draw_steps(results: Results) -> None:
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for axes, by_gpu in zip(panels, (False, True), strict=True):
         for shift, (name, label, colour) in zip((-0.2, 0.2), SIDES, strict=True):
-            speeds = [_speed(report["rows"], name, by_gpu) for report in reports]
+            speeds = [
+                speed_of(r["rows"], name, by_gpu) if name in r["rows"] else 0 for r in reports
+            ]
             bars = axes.barh(
                 np.arange(len(reports)) + shift, speeds, 0.38, color=colour, label=label
             )
@@ -63,10 +64,17 @@ def draw_steps(results: Results) -> None:
     figure.savefig(results.folder / "step.png", dpi=130)
 
 
-def _speed(rows: dict[str, Any], name: str, by_gpu: bool) -> float:
-    if name not in rows:
-        return 0.0
-    return rows["te"]["gpu_ms"] / rows[name]["gpu_ms"] if by_gpu else rows[name]["speed"]
+def draw_memory(results: Results) -> None:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    figure.suptitle("Speed against memory: the SFT recipe on the 1.2B model")
+    axes = figure.subplots()
+    for title, row in by_memory(results).items():
+        place = row["peak_mib"] / 1024, row["speed"]
+        axes.scatter(*place, color=OURS if "pip" in title else VARIANT if "us" in title else OTHERS)
+        axes.annotate(title, place, xytext=(6, -3), textcoords="offset points", fontsize=9)
+    axes.set(xlabel="peak GiB", ylabel="times TE's speed with full recomputation", xlim=(24, 51))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(results.folder / "memory.png", dpi=130)
 
 
 def running_mean(values: list[float], window: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Writes the tables of docs/benchmarks.md, and the README's chart, from docs/results/.
+"""Writes the tables of docs/benchmarks.md, and the charts of steps, from docs/results/.
 
 A table follows a comment such as `<!-- steps.recipes -->`, which names its function in tables/.
 """
@@ -27,3 +27,4 @@ def with_tables(page: str, results: Results) -> str:
 if __name__ == "__main__":
     PAGE.write_text(with_tables(PAGE.read_text("utf-8"), RESULTS), "utf-8")
     chart.draw_steps(RESULTS)
+    chart.draw_memory(RESULTS)

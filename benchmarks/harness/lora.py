@@ -62,6 +62,8 @@ def _wrapped(linear: Any, parent: str, name: str, form: str, rank: int, dropout:
     if form == "unknown":
         return _Unknown(linear, rank)
     if form == "swift":
+        if hasattr(linear, "num_gemms"):  # as ms-swift's loader does
+            linear.is_expert = True
         wrapper = adapter_module(form).LoraParallelLinear
         return wrapper(linear, "default", r=rank, lora_alpha=2 * rank, lora_dropout=dropout)
     options = {"dim": rank, "alpha": 2 * rank, "dropout": dropout}

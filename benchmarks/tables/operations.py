@@ -38,7 +38,11 @@ _ATTENTION = {
     "8B": "causal",
     "dropout": "dropout of 0.1",
     "latent": "latent, 16 heads of 192 and 128",
-    "packed": "one packed row of 11 documents",
+    **{
+        f"{name}-{size}": f"one packed row of {documents} documents, heads of {size}"
+        for size in (64, 128)
+        for name, documents in {"short": "64 short", "mixed": "11 mixed", "long": "3 long"}.items()
+    },
     "window": "a window of 1024",
     "sinks": "sinks and a window of 128, 64 heads on 8, of 64",
     "mask": "a causal mask tensor, which we obey and TE does not read",
@@ -147,7 +151,7 @@ def head_growth(results: Results) -> Table:
 def attention(results: Results) -> Table:
     yield [
         *("call", "stock local, ms", "TE, ms", "mega_adapt, ms", "speed against TE"),
-        "peak MiB: TE, ours",
+        *("the same, in a model of one layer", "peak MiB: TE, ours"),
     ]
     for name, title in _ATTENTION.items():
         case = results["attention"]["cases"][name]
@@ -155,6 +159,7 @@ def attention(results: Results) -> Table:
         yield [
             *(title, f"{case['stock']['ms']:.1f}" if "stock" in case else ""),
             *(f"{te['ms']:.2f}", f"{ours['ms']:.2f}", f"{te['ms'] / ours['ms']:.2f} ×"),
+            f"{te['ms'] / case['unshared']['ms']:.2f} ×" if "unshared" in case else "",
             f"{te['mib']:.0f}, {ours['mib']:.0f}",
         ]
 

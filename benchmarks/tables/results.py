@@ -25,6 +25,30 @@ class Results:
         return sorted(found, key=lambda r: (recipes.index(r["recipe"]), models.index(r["model"])))
 
 
+def rival_of(rows: dict[str, Any]) -> Any:
+    """The faster of the TE stack's forms."""
+    forms = (rows[name] for name in ("te", "te+op-fuser") if name in rows)
+    return max(forms, key=lambda row: row["speed"])
+
+
+def speed_of(rows: dict[str, Any], name: str, by_gpu: bool = False) -> float:
+    row, rival = rows[name], rival_of(rows)
+    return float(rival["gpu_ms"] / row["gpu_ms"] if by_gpu else row["speed"] / rival["speed"])
+
+
+def by_memory(results: Results) -> dict[str, Any]:
+    """The 1.2B model's SFT step. Each speed is against the TE row of its own run."""
+    usual, more = results["step-1.2B-sft"]["rows"], results["memory/step-1.2B-sft"]["rows"]
+    return {
+        "TE, full recomputation": usual["te"],
+        "TE, no recomputation": more["te+no-recompute"],
+        "TE with us": usual["te+us"],
+        "TE with us, auto": more["te+us+keep=auto"],
+        "pip with us": usual["pip+us"],
+        "pip with us, auto": more["pip+us+keep=auto"],
+    }
+
+
 def card_of(report: Any) -> str:
     return report["device"].split()[1]
 

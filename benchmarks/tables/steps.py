@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.recipes import RECIPES
-from benchmarks.tables.results import Results, Table, card_of, why_no_figure
+from benchmarks.tables.results import Results, Table, by_memory, rival_of, speed_of, why_no_figure
 
 ROWS = {"te": "TE", "te+us": "**TE with us**", "pip+us": "**pip with us**"}
 _GRAPHS = {"te": "TE", "te+graphs": "TE with graphs", "te+us": ROWS["te+us"]}
@@ -29,7 +29,14 @@ def _speed(row: Any) -> str:
 
 def recipes(results: Results) -> Table:
     yield [
-        *("recipe", "model", "card", "TE, ms (its GPU's)", "TE with us", "pip with us"),
+        *(
+            "recipe",
+            "model",
+            "TE, ms (its GPU's)",
+            "without the fuser",
+            "TE with us",
+            "pip with us",
+        ),
         "peak MiB, in the same order",
     ]
     for report in results.steps():
@@ -40,13 +47,24 @@ def recipes(results: Results) -> Table:
             if (row := rows.get(name)) is None:
                 cells.append(why_no_figure(report, name))
             elif name == "te":
-                cells.append(f"{row['ms']:.0f} ({row['gpu_ms']:.0f})")
+                forms = rival_of(rows), row if "te+op-fuser" in rows else None
+                cells += [f"{f['ms']:.0f} ({f['gpu_ms']:.0f})" if f else "" for f in forms]
             else:
-                cells.append(
-                    f"**{row['speed']:.3f} ×** ({rows['te']['gpu_ms'] / row['gpu_ms']:.3f})"
-                )
+                cells.append(f"**{speed_of(rows, name):.3f} ×** ({speed_of(rows, name, True):.3f})")
         peaks = ", ".join(str(rows.get(name, {}).get("peak_mib", "-")) for name in ROWS)
-        yield [RECIPES[report["recipe"]].title, report["model"], card_of(report), *cells, peaks]
+        yield [RECIPES[report["recipe"]].title, report["model"], *cells, peaks]
+
+
+def memory(results: Results) -> Table:
+    yield ["row", "ms", "× TE with full recomputation", "GPU ms", "peak MiB"]
+    for title, row in by_memory(results).items():
+        yield [
+            title,
+            f"{row['ms']:.0f}",
+            _speed(row),
+            f"{row['gpu_ms']:.0f}",
+            f"{row['peak_mib']:,}",
+        ]
 
 
 def plain(results: Results) -> Table:

@@ -1,7 +1,7 @@
 """One of a block's linear layers, with the norm or the activation before it.
 
 It runs as our op if we can read the module, and otherwise the module is called. So a hook or an
-adapter costs the user what that one layer would have saved.
+unknown adapter costs the user what that one layer would have saved.
 """
 
 import functools

@@ -10,6 +10,7 @@ with deferred_imports(__name__):  # they import torch
     from . import wrappers as _wrappers
 
 _PEFT = "megatron.bridge.peft"
+_ADAPTER = f"{_PEFT}.utils:ParallelLinearAdapter"
 
 LORA = Feature(
     "lora",
@@ -26,7 +27,11 @@ LORA = Feature(
             calls=(
                 f"{_PEFT}.adapter_wrapper:AdapterWrapper.base_linear_forward",
                 f"{_PEFT}.adapter_wrapper:AdapterWrapper.adapter_forward",
-                f"{_PEFT}.utils:ParallelLinearAdapter.forward",
+                f"{_ADAPTER}.forward",
+                f"{_ADAPTER}._sequence_parallel_input_regather_eligibility",
+                f"{_ADAPTER}._log_sequence_parallel_input_regather_fallback",
+                f"{_PEFT}.utils:pad_seq_to_mult",
+                f"{_PEFT}.utils:unpad_seq_to_mult",
                 f"{_PEFT}.utils:GroupedExpertLinearAdapter.forward",
             ),
         ),

@@ -35,7 +35,9 @@ def route(
 def routing_densely(router: Any, record: Record) -> Any:
     """For a block in which Megatron calls the router, and wants [tokens, experts] matrices."""
     wants_ids = getattr(router, "_dense_route_indices_dtype", lambda: None)
-    if router_cases.why_stock(router) or wants_ids() is not None:
+    reason = router_cases.why_stock(router)
+    if reason or wants_ids() is not None:
+        record.note(reason or "the dispatcher takes expert ids from the router", kind=_OWN_ROUTING)
         return contextlib.nullcontext()
 
     def routing(logits: Tensor, padding_mask: Tensor | None = None, **more: Any) -> Any:
