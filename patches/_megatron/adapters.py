@@ -1,5 +1,6 @@
 """Reads the trainers' LoRA modules: Megatron-Bridge's, which verl uses too, and ms-swift's."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from types import FunctionType, MethodType
@@ -130,6 +131,7 @@ def _only_moves_its_input(factor: Any) -> bool:
     return is_own and type(outer.__func__) is FunctionType and _is_mover(outer.__func__)
 
 
+@functools.cache  # a fingerprint reads the file
 def _is_mover(function: FunctionType) -> bool:
     is_named_so = (owner.written_in(function), function.__code__.co_name) == _MOVER
     return is_named_so and fingerprint(*_MOVER, ()) in _MOVERS_FINGERPRINTS

@@ -23,7 +23,7 @@ LORA = Feature(
             mode="watch",
             eager=True,
             apart=True,
-            fingerprints=("0540a2c1", "5ed1007a"),  # Megatron-Bridge 0.5.1 and 0.8.0
+            fingerprints=("1a6625f8", "d8c8c61d"),  # Megatron-Bridge 0.5.1 and 0.8.0
             calls=(
                 f"{_PEFT}.adapter_wrapper:AdapterWrapper.base_linear_forward",
                 f"{_PEFT}.adapter_wrapper:AdapterWrapper.adapter_forward",
