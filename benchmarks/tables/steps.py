@@ -45,7 +45,7 @@ def recipes(results: Results) -> Table:
         rows, cells = report["rows"], []
         for name in ROWS:
             if (row := rows.get(name)) is None:
-                cells.append(why_no_figure(report, name))
+                cells += [why_no_figure(report, name), *[""] * (name == "te")]
             elif name == "te":
                 forms = rival_of(rows), row if "te+op-fuser" in rows else None
                 cells += [f"{f['ms']:.0f} ({f['gpu_ms']:.0f})" if f else "" for f in forms]

@@ -16,6 +16,7 @@ with deferred_imports(__name__):  # they import torch
     from . import latent_attention as _latent_attention
     from . import linear_second_derivative as _linear
     from . import mtp_positions as _mtp_positions
+    from . import overlapped_adapter as _overlapped_adapter
     from . import packed_rotary as _packed_rotary
     from . import per_token_aux_losses as _aux_losses
     from . import quick_geglu as _quick_geglu
@@ -77,7 +78,18 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("LinearWithFrozenWeight.forward", _LINEAR, _frozen_linear.as_one_gemm),
     ("LinearWithFrozenWeight.backward", _LINEAR, _frozen_linear.with_the_bias_gradient),
 )
+_ADAPTER = "megatron.bridge.peft.utils:ParallelLinearAdapter"
+_IN_BRIDGE = Patch(
+    "AdapterWrapper.__init__",
+    ("megatron.bridge.peft.adapter_wrapper",),
+    _overlapped_adapter.counted_once,
+    mode="watch",
+    apart=True,
+    fingerprints=("80770c90", "b9a6aea4"),  # 0.5.1 and 0.8.0; a later one may have its own repair
+    calls=(f"{_ADAPTER}.__init__", f"{_ADAPTER}.forward"),
+)
 
 UPSTREAM_FIXES = Feature(
-    "upstream_fixes", patches=tuple(Patch(*row, mode="watch", optional=True) for row in _FIXES)
+    "upstream_fixes",
+    patches=(*(Patch(*row, mode="watch", optional=True) for row in _FIXES), _IN_BRIDGE),
 )

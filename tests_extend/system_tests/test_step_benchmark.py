@@ -212,6 +212,6 @@ def test_a_row_that_is_refused_or_never_returns_is_published_as_such(tmp_path):
         step.main()
     mocks["kill"].assert_called_once_with(read_row("te"))
     assert list(steps.recipes(Results(tmp_path)))[1:] == [
-        ["offload", "1.2B", "GPU", "100 (50)", "", "refused", "2, -, -"],
-        ["small microbatch", "MoE-16", "GPU", "no result", "", "", "-, -, -"],
+        ["offload", "1.2B", "100 (50)", "", "", "refused", "2, -, -"],
+        ["small microbatch", "MoE-16", "no result", "", "", "", "-, -, -"],
     ]
