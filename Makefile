@@ -68,6 +68,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.kernels.attention
 	$(BIN)/python -m benchmarks.kernels.layer_kernels
 	$(BIN)/python -m benchmarks.training.optimizer
+	$(BIN)/python -m benchmarks.kernels.offload
 	$(BIN)/python -m benchmarks.training.nan_check
 	$(BIN)/python -m benchmarks.training.step
 	$(BIN)/python -m benchmarks.training.changing_rows

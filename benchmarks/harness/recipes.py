@@ -43,19 +43,16 @@ RECIPES = {
     "lora-unknown": _lora("LoRA, unknown class", "unknown", 16),
     "bf16-moments": Recipe(
         "bf16 moments",
-        ("1.2B",),
+        ("1.2B", "MoE-16"),
         optimizer=_PRECISION_AWARE
         | {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16},
-        needs_te=True,
-        stock_serves=("optimizer",),
     ),
     "offload": Recipe(
         "offload",
-        ("1.2B",),
+        ("1.2B", "MoE-16"),
         optimizer=_PRECISION_AWARE
         | {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0}
         | {"overlap_cpu_optimizer_d2h_h2d": True},
-        stock_serves=("optimizer",),
     ),
     "fp8-tensorwise": Recipe(
         "fp8, per tensor",

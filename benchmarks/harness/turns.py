@@ -10,7 +10,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ class Turn(NamedTuple):
     peak_mib: float
     resting_mib: float  # the weights, their gradients and the optimizer's state
     ran: list[str]  # our features that have run in this process
+    optimizer_ms: list[float]  # of `optimizer.step()` from an idle GPU, where the recipe changes it
 
     @property
     def activation_mib(self) -> float:
@@ -90,12 +91,29 @@ def take(model: Model, row: Row, microbatch: int, seconds: float) -> Turn:
         torch.cuda.reset_peak_memory_stats()
         resting, ms = torch.cuda.memory_allocated(), list[float]()
         while sum(ms) < seconds * 1000:
-            started = time.perf_counter()
-            trainer.step()
-            torch.cuda.synchronize()
-            ms.append((time.perf_counter() - started) * 1000)
+            ms.append(_ms_of(trainer.step))
         peak = torch.cuda.max_memory_allocated() + _held_by_graphs()
-    return Turn(first_steps, ms, peak / 2**20, resting / 2**20, features_that_ran())
+        alone = _optimizer_alone(trainer, seconds) if RECIPES[model.recipe].optimizer else []
+    return Turn(first_steps, ms, peak / 2**20, resting / 2**20, features_that_ran(), alone)
+
+
+def _optimizer_alone(trainer: Any, seconds: float) -> list[float]:
+    """On the last step's gradients, which are given the norm 2 each time, and so are clipped."""
+    buffers, ms = [*trainer.ddp.buffers, *trainer.ddp.expert_parallel_buffers], list[float]()
+    while sum(ms) < seconds * 1000 and len(ms) < 9:
+        norm = torch.stack([each.grad_data.norm() for each in buffers]).norm()
+        for each in buffers:
+            each.grad_data.mul_(2 / norm)
+        ms.append(_ms_of(trainer.optimizer.step))
+    return ms
+
+
+def _ms_of(run: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) * 1000
 
 
 def profile(model: Model, row: Row, microbatch: int) -> dict[str, Any]:

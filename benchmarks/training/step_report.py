@@ -15,6 +15,7 @@ _COLUMNS = {
     "ms": ("ms", "{:.0f}"),
     "speed": ("speed", "{:.3f}x"),
     "speed_over_stock": ("over stock", "{:.3f}x"),
+    "optimizer_ms": ("optimizer", "{:.1f}"),
     "tokens_per_second": ("tokens/s", "{:,}"),
     "share_of_peak": ("of peak", "{:.1%}"),
     "gpu_ms": ("GPU ms", "{:.0f}"),
@@ -49,11 +50,13 @@ def figures(
     for row, turns in taken.items():
         ms = statistics.median(step for turn in turns.values() for step in turn.ms)
         stock = stocks.get(row.set_up) if row.features else None
+        alone = [step for turn in turns.values() for step in turn.optimizer_ms]
         results[row.name] = {
             "ms": round(ms, 1),
             "speed": statistics.median(speeds(turns, first)),
             "speed_by_round": speeds(turns, first),
             "speed_over_stock": stock and statistics.median(speeds(turns, stock)),
+            "optimizer_ms": round(statistics.median(alone), 2) if alone else None,
             "tokens_per_second": round(model.tokens / ms * 1000),
             "share_of_peak": peak_tflops and round(model.flops / ms / peak_tflops / 1e9, 4),
             "gpu_ms": profiles[row]["busy_ms"],

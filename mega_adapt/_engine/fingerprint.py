@@ -31,7 +31,7 @@ def mismatch(patch: "Patch", home: str) -> str:
 @functools.cache
 def fingerprint(home: str, name: str, calls: tuple[str, ...]) -> str:
     targets = [(home, name), *(call.split(":") for call in calls)]
-    own = [each for each in targets if lookup.package_of(each[0]) == lookup.package_of(home)]
+    own = [each for each in targets if lookup.project(each[0]) == lookup.project(home)]
     paths = ((getattr(lookup.find_spec(module), "origin", None), name) for module, name in own)
     return _digest(tuple((Path(path).read_bytes() if path else b"", name) for path, name in paths))
 

@@ -34,12 +34,7 @@ def attribute(module: ModuleType | None, qualified_name: str) -> Any:
     for part in qualified_name.split("."):
         if found is None:  # which has an __init__ of its own
             break
-        # getattr_static takes many microseconds, and adapters ask this in every call.
-        own = vars(found) if type(found) in (ModuleType, type) else {}
-        if part in own or type(found) is ModuleType:
-            found = own.get(part)
-        else:
-            found = inspect.getattr_static(found, part, None)
+        found = inspect.getattr_static(found, part, None)
     return found
 
 

@@ -130,9 +130,35 @@ def making_a_group_alone() -> Iterator[dict[str, Any]]:
         world.bound_device_id, known.group_count = device, count
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    tables: Any = *own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def fused_adamw(
+    masters: list[Tensor],
+    gradients: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    step: float,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """On the CPU. `step` counts from 1."""
+    steps = [torch.tensor(step, dtype=torch.float32, device="cpu")] * len(masters)
+    torch._fused_adamw_(
+        *(masters, gradients, exp_avgs, exp_avg_sqs, [], steps),
+        lr=lr,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=weight_decay,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+    )
 
 
 def triton_is_known() -> bool:

@@ -1,7 +1,6 @@
 """Reads the trainers' LoRA modules: Megatron-Bridge's, which verl uses too, and ms-swift's."""
 
 import functools
-import sys
 import weakref
 from collections.abc import Sequence
 from types import FunctionType, MethodType
@@ -27,8 +26,6 @@ _FACTORS = {
     *("TELinear", "TEColumnParallelLinear", "TERowParallelLinear"),
     *("TEGroupedLinear", "TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear"),
 }
-_METHODS = frozenset({"forward", "base_linear_forward", "adapter_forward"})
-_COLLECTIVES = "gather_from_sequence_parallel_region", "scatter_to_sequence_parallel_region"
 _MOVER = "swift.tuners.peft", "keep_device_forward"
 _MOVERS_FINGERPRINTS = ("7fec3124",)  # ms-swift 4.6.0
 
@@ -81,17 +78,7 @@ def _read_bridges(wrapper: Any) -> Adapted | str:
         return "the adapter's dropout comes after it"
     factors, scale = (adapter.linear_in, adapter.linear_out), adapter.alpha / adapter.dim
     found = _why_changed(adapter) or bypass.why_hooked([adapter.activation])
-    if not getattr(adapter, "disable_sequence_parallel_comm", True):
-        found = found or _why_not_its_collectives()
     return found or _read(wrapper.to_wrap, factors, scale, adapter.dropout, adapter)
-
-
-def _why_not_its_collectives() -> str | None:
-    mappings = sys.modules["megatron.core.tensor_parallel.mappings"]
-    for name in _COLLECTIVES:
-        if getattr(sys.modules[_UTILS], name) is not getattr(mappings, name):
-            return f"the script or another library has replaced {name}"
-    return bypass.why_not(mappings, *_COLLECTIVES)
 
 
 def _read_swifts(wrapper: Any) -> Adapted | str:
@@ -149,7 +136,13 @@ def _is_mover(function: FunctionType) -> bool:
     return is_named_so and fingerprint(*_MOVER, ()) in _MOVERS_FINGERPRINTS
 
 
+@functools.cache
+def _methods() -> frozenset[str]:
+    calls = (call for patch in feature_named("lora").patches for call in patch.calls)
+    return frozenset(call.rpartition(".")[2] for call in calls)
+
+
 def _why_changed(module: Any) -> str | None:
-    if not _METHODS.isdisjoint(vars(module)):
+    if not vars(module).keys().isdisjoint(_methods()):
         return f"a method was replaced on this {type(module).__name__}"
     return bypass.why_hooked([module])

@@ -83,20 +83,12 @@ def why_not_modules(
 
 def why_not_helpers(record: Record) -> str | None:
     """For a framework's function, whose patch lists what it `calls`."""
-    for call in record.patch.calls:
-        module, name = call.split(":")
-        for holder in module, record.home or module:  # the target's file may have imported it
-            helper = lookup.attribute(sys.modules.get(holder), name)
-            if helper is not None and not owner.is_own(helper, module):
-                return f"the script or another library has replaced {name}"
-        is_megatrons = lookup.project(module) == "megatron" and module in sys.modules
-        if (
-            is_megatrons
-            and not is_dynamo_compiling()
-            and (reason := why_not(sys.modules[module], name))
-        ):
-            return reason
-    return None
+    if is_dynamo_compiling():
+        return _Helpers.why_foreign(record)
+    answer = PROCESS.bypass_answers.get((record,))
+    if answer is None or not answer.holds():
+        answer = PROCESS.bypass_answers[record,] = _Helpers(record)
+    return answer.reason
 
 
 def why_hooked(modules: Iterable[Any]) -> str | None:
@@ -128,9 +120,52 @@ def wait_for_weights(modules: Iterable[Any]) -> None:
         hook(module, ())
 
 
-class _Answer:
-    """It holds while every name that was judged holds the very same object."""
+class _Held:
+    """An answer holds while every name that was judged holds the very same object."""
 
+    def __init__(self, bindings: Sequence[Binding]) -> None:
+        self._getters = [each.namespace.get for each in bindings]
+        self._names = [each.name for each in bindings]
+        self._values = [each.value for each in bindings]
+
+    def holds(self) -> bool:
+        # By identity, as wrapt's proxy equals what it wraps. The loops run in C.
+        return all(map(operator.is_, map(operator.call, self._getters, self._names), self._values))
+
+
+class _Helpers(_Held):
+    def __init__(self, record: Record) -> None:
+        shallow, deep, files = Reach(is_entered), Reach(is_entered), _files_of(record)
+        for module, name in (call.split(":") for call in record.patch.calls):
+            for file in files:
+                holder: Any = sys.modules.get(file)
+                for part in name.split("."):
+                    if issubclass(type(holder), type | ModuleType):
+                        holder = shallow.add_attribute(holder, part, deep=False)
+            if lookup.project(module) == "megatron" and module in sys.modules:
+                deep.add_attribute(sys.modules[module], name)
+        judged = list(filter(_is_judged, deep.bindings.values()))
+        self.reason = self.why_foreign(record) or _why_any_replaced(judged)
+        modules = [Binding("", "", sys.modules, each, sys.modules.get(each)) for each in files]
+        super().__init__([*modules, *shallow.bindings.values(), *judged])
+
+    @staticmethod
+    def why_foreign(record: Record) -> str | None:
+        for module, name in (call.split(":") for call in record.patch.calls):
+            for file in _files_of(record):
+                helper = lookup.attribute(sys.modules.get(file), name)
+                if helper is not None and not owner.is_own(helper, module):
+                    return f"the script or another library has replaced {name}"
+        return None
+
+
+def _files_of(record: Record) -> list[str]:
+    """Each of them may have imported a helper."""
+    files = {call.partition(":")[0] for call in record.patch.calls}
+    return sorted(files | {record.home} if record.home else files)
+
+
+class _Answer(_Held):
     def __init__(self, holder: Any, roots: Any, but: tuple[str, ...], deep: bool) -> None:
         reach = Reach(is_entered, but)
         if isinstance(roots, tuple):
@@ -140,15 +175,8 @@ class _Answer:
         else:
             reach.add_body(roots, holder)
         bindings = list(filter(_is_judged, reach.bindings.values()))
-        self.reason = next(filter(None, map(_why_replaced, bindings)), None)
-        self._methods = frozenset(reach.methods)
-        self._getters = [each.namespace.get for each in bindings]
-        self._names = [each.name for each in bindings]
-        self._values = [each.value for each in bindings]
-
-    def holds(self) -> bool:
-        # By identity, as wrapt's proxy equals what it wraps. The loops run in C.
-        return all(map(operator.is_, map(operator.call, self._getters, self._names), self._values))
+        self.reason, self._methods = _why_any_replaced(bindings), frozenset(reach.methods)
+        super().__init__(bindings)
 
     def for_instance(self, instance: Any, judged: tuple[str, ...] = ()) -> str | None:
         if self.reason or vars(instance).keys().isdisjoint(self._methods):
@@ -176,6 +204,10 @@ def _is_judged(binding: Binding) -> bool:
         return True
     watched = is_entered(binding.module) or binding.module == "torch.nn.functional"
     return watched and package_of(binding.module) != _OURS
+
+
+def _why_any_replaced(bindings: Iterable[Binding]) -> str | None:
+    return next(filter(None, map(_why_replaced, bindings)), None)
 
 
 def _why_replaced(binding: Binding) -> str | None:

@@ -12,6 +12,7 @@ from ...kernels.activation import in_torch as activation_twin
 from ...kernels.norm import in_torch as norm_twin
 from ...ops._device import why_unsupported
 from ...ops.activation import why_no_activation
+from ...ops.linear.adapter import why_two_passes
 from ...ops.linear.description import Adapter, InputActivation, InputNorm, Linear
 from ...ops.linear.op import linear
 from ...ops.norm import why_no_norm
@@ -38,20 +39,19 @@ def run_linear(
     """None if the module must be called. `norm` is the module that `before` was read from."""
     lora = record_of(module)
     found: Any = read_linear(module, is_called=record is lora)
-    reason = found if isinstance(found, str) else _why_unfit(found.layer, x, before)
+    reason = found if isinstance(found, str) else why_unfit(found.layer, x, before)
     if lora is not None:
         reason = reason or _why_not_agreed(module, found)
     if record is not lora:
         record.note(reason, kind="a linear layer runs its own code")
-    elif isinstance(found, str) and record.enabled and AGREED.get(module) and not STOCK.blocks:
-        raise PatchError(
-            f"The other tensor-parallel ranks expect to fuse an adapter, but {reason}. Make that "
-            "change before the model's forward pass, or set MEGA_ADAPT_DISABLE=lora."
-        )
+    elif reason:
+        refuse_to_leave_alone(record, module, reason)
     if lora is not None and (record is lora or not reason):  # or its forward will ask again
         lora.takes(reason)
     if reason:
         return None
+    if lora is not None and (slower := why_two_passes(x, found.layer)):
+        lora.note(slower, warn=False, kind="the adapter's product has a pass of its own")
     layer = found.layer if before is None else found.layer._replace(before=before)
     if norm is not None:
         bypass.wait_for_weights([norm])
@@ -68,6 +68,15 @@ def run_linear(
     return Projected(output, found.bias, residual)
 
 
+def refuse_to_leave_alone(record: Record, wrapper: Any, reason: str) -> None:
+    """The trainer's collectives would wait for ranks that make ours."""
+    if AGREED.get(wrapper) and record.enabled and not STOCK.blocks:
+        raise PatchError(
+            f"The other tensor-parallel ranks expect to fuse an adapter, but {reason}. Make that "
+            "change before the model's forward pass, or set MEGA_ADAPT_DISABLE=lora."
+        )
+
+
 def _why_not_agreed(wrapper: Any, found: Reading) -> str | None:
     """An adapter's collectives are not the trainer's, so all ranks fuse it or none does."""
     if found.layer.parallel_mode is None or AGREED.get(wrapper):
@@ -75,7 +84,7 @@ def _why_not_agreed(wrapper: Any, found: Reading) -> str | None:
     return "the tensor-parallel ranks have not all said that they can fuse it"
 
 
-def _why_unfit(layer: Linear, x: Tensor, before: Any) -> str | None:
+def why_unfit(layer: Linear, x: Tensor, before: Any = None) -> str | None:
     if before is not None and layer.before is not None:
         return "it has a norm of its own"
     before, width = before or layer.before, layer.weight.size(1)

@@ -11,6 +11,7 @@ with deferred_imports(__name__):  # they import torch
 
 _PEFT = "megatron.bridge.peft"
 _ADAPTER = f"{_PEFT}.utils:ParallelLinearAdapter"
+_MAPPINGS = "megatron.core.tensor_parallel.mappings"
 
 LORA = Feature(
     "lora",
@@ -33,6 +34,8 @@ LORA = Feature(
                 f"{_PEFT}.utils:pad_seq_to_mult",
                 f"{_PEFT}.utils:unpad_seq_to_mult",
                 f"{_PEFT}.utils:GroupedExpertLinearAdapter.forward",
+                f"{_MAPPINGS}:gather_from_sequence_parallel_region",
+                f"{_MAPPINGS}:scatter_to_sequence_parallel_region",
             ),
         ),
         Patch(

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ..._engine import Record
 from .._megatron.adapters import record_of
-from .._megatron.linear_call import run_linear
+from .._megatron.linear_call import refuse_to_leave_alone, run_linear
+
+_MORE = "the call has further arguments, as those of experts and routers do"
 
 
 def as_one_op(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -15,7 +17,8 @@ def as_one_op(original: Callable[..., Any], record: Record) -> Callable[..., Any
         if record_of(self) is not record:
             record.takes(f"we do not know the class {type(self).__name__}")
         elif args or kwargs:
-            record.takes("the call has further arguments, as those of experts and routers do")
+            refuse_to_leave_alone(record, self, _MORE)
+            record.takes(_MORE)
         elif fused := run_linear(record, self, x):
             return fused[:2]
         return original(self, x, *args, **kwargs)

@@ -44,7 +44,7 @@ def routing_densely(router: Any, record: Record) -> Any:
         if reason := router_cases.why_stock_for_call(router, logits, padding_mask):
             record.note(reason, kind=_OWN_ROUTING)
             return type(router).routing(router, logits, padding_mask=padding_mask, **more)
-        decision = _routing(router, record, logits, padding_mask, **more)
+        decision = _by_our_kernel(router, record, logits, padding_mask, more)
         probs, routing_map = to_dense(*decision, logits.size(-1))
         return probs.to(logits.dtype).contiguous(), routing_map.contiguous()
 
@@ -57,7 +57,12 @@ def _routing(
     if reason := router_cases.why_stock_for_call(router, logits, padding_mask):
         dense = type(router).routing(router, logits, padding_mask=padding_mask, **more)
         return _from_stock(router, dense, record, reason)
+    return _by_our_kernel(router, record, logits, padding_mask, more)
 
+
+def _by_our_kernel(
+    router: Any, record: Record, logits: Tensor, padding_mask: Tensor | None, more: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
     record.note(kind=_OWN_ROUTING)
     how = _options(router)
     # A checkpoint's first pass has no gradients, so each token counts once, as in Megatron.

@@ -56,9 +56,7 @@ def why_stock(forward: Any, layer: Any, intermediate_tensors: Any) -> str | None
         return "Megatron refuses to overlap shared experts with latent projections"
     # The experts may hold a copy of the config.
     copy = getattr(layer.experts, "config", config)
-    # Under fp8, Transformer Engine has its own checkpoints, and its graphs hold its own router.
-    is_plain = config.cuda_graph_impl == "none" and not layer.moe_layer_recompute
-    others = _OF_EXPERTS if is_plain else ()
+    others = _OF_EXPERTS if _can_serve_in_parts(layer) else ()
     return (
         _unserved_field(config, others)
         or (None if copy is config else _unserved_field(copy, others))
@@ -80,9 +78,13 @@ def why_own_experts(experts: Any, is_alone: bool = False) -> str | None:
 
 def is_only_the_dispatch(layer: Any) -> bool:
     """Whether the router can be ours, in a layer that is Megatron's."""
-    config = layer.config
-    is_plain = config.cuda_graph_impl == "none" and not layer.moe_layer_recompute
-    return is_plain and not _unserved_field(config, (*_OF_DISPATCH, *_OF_EXPERTS))
+    others = *_OF_DISPATCH, *_OF_EXPERTS
+    return _can_serve_in_parts(layer) and not _unserved_field(layer.config, others)
+
+
+def _can_serve_in_parts(layer: Any) -> bool:
+    """Under fp8, Transformer Engine has its own checkpoints, and its graphs hold its own router."""
+    return layer.config.cuda_graph_impl == "none" and not layer.moe_layer_recompute
 
 
 @functools.cache

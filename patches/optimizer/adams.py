@@ -1,5 +1,5 @@
-"""The two Adams that Megatron builds. torch's counts steps for each parameter, and Transformer
-Engine's for each group.
+"""The two Adams that Megatron builds. torch's counts steps for each parameter. Transformer
+Engine's counts them for each group and may hold the masters, as our stand-in for it does.
 """
 
 import math
@@ -9,40 +9,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.internals import add_to_each, has_step_hooks
-from ...ops.optimizer.passes import Coefficients, coefficients
+from ..._engine import owner
+from ...kernels.internals import add_to_each, step_hooks
+from ...ops.optimizer.passes import MOMENT_TYPES, Coefficients, coefficients
 from .._megatron import bypass
 
 State = dict[str, Tensor]
-_OPTIONS = ("master_weights", "use_decoupled_grad", "capturable")
-_GROUP_OPTIONS = ("amsgrad", "maximize", "capturable", "differentiable", "fused")
+MOMENTS = "exp_avg", "exp_avg_sq"
+_GROUP_OPTIONS = ("amsgrad", "maximize", "capturable", "differentiable")
+_STAND_IN = f"{__package__}.precision_aware"
 
 
 def is_torchs(adam: Any) -> bool:
     return type(adam) in (torch.optim.Adam, torch.optim.AdamW)
 
 
+def is_stand_in(adam: Any) -> bool:
+    return type(adam).__module__ == _STAND_IN
+
+
 def is_transformer_engines(adam: Any) -> bool:
     cls = type(adam)
-    return cls.__name__ == "FusedAdam" and cls.__module__.startswith("transformer_engine.")
+    is_tes = cls.__name__ == "FusedAdam" and cls.__module__.startswith("transformer_engine.")
+    return is_tes or is_stand_in(adam)
 
 
 def unsupported(adam: Any) -> str | None:
     if not is_torchs(adam) and not is_transformer_engines(adam):
         return f"the inner optimizer is {type(adam).__module__}.{type(adam).__name__}"
-    if has_step_hooks(adam) or bypass.why_not(adam, "step"):
+    # Those of the offloaded optimizer copy the weights back, as we do.
+    if not all(map(owner.is_megatrons, step_hooks(adam))) or bypass.why_not(adam, "step"):
         return "the inner optimizer's step is wrapped or has hooks"
-    for name in _OPTIONS:
-        if getattr(adam, name, False):
-            return f"the inner optimizer has {name} set"
-    for name in "exp_avg_dtype", "exp_avg_sq_dtype":
-        if getattr(adam, name, torch.float32) != torch.float32:
-            return f"the inner optimizer has {name} set"
+    if getattr(adam, "capturable", False):
+        return "the inner optimizer has capturable set"
+    types = {"master_weight": (torch.float32,), **dict.fromkeys(MOMENTS, MOMENT_TYPES)}
+    for name, served in types.items():
+        if (dtype := getattr(adam, f"{name}_dtype", torch.float32)) not in served:
+            return f"{name}_dtype is {dtype}"
     for group in adam.param_groups:
         for name in _GROUP_OPTIONS:
             if group.get(name):
                 return f"a parameter group has {name} set"
     return None
+
+
+def keeps_a_remainder(adam: Any, parameter: Tensor) -> bool:
+    return getattr(adam, "store_param_remainders", False) and parameter.dtype is torch.bfloat16
+
+
+def master_and_weight(parameter: Tensor, state: State) -> tuple[Tensor, Tensor | None]:
+    """What Adam updates, and what it copies that to. An fp32 parameter's copy is only saved."""
+    held = state.get("master_param")
+    return (parameter, held) if held is None or parameter.itemsize == 4 else (held, parameter)
 
 
 def states(adam: Any) -> list[list[State]]:
@@ -52,10 +70,13 @@ def states(adam: Any) -> list[list[State]]:
     for group, group_states in zip(adam.param_groups, found, strict=True):
         for parameter, state in zip(group["params"], group_states, strict=True):
             if counts and "step" not in state:
-                state["step"] = step_tensor(0)
-            if "exp_avg" not in state:
-                state["exp_avg"] = torch.zeros_like(parameter)
-                state["exp_avg_sq"] = torch.zeros_like(parameter)
+                state["step"] = step_tensor(0).to(parameter.device if group["fused"] else "cpu")
+            if "exp_avg" in state:
+                continue
+            if counts or not hasattr(adam, "store_param_remainders"):
+                state |= {name: torch.zeros_like(parameter) for name in MOMENTS}
+            else:
+                adam.initialize_state(parameter, keeps_a_remainder(adam, parameter))
     return found
 
 
@@ -66,7 +87,8 @@ def step_tensor(step: float) -> Tensor:
 def steps_taken(adam: Any, states: Sequence[Sequence[State]]) -> list[set[float]]:
     """For each group, the counts that its parameters have."""
     if is_torchs(adam):
-        return [{state["step"].item() for state in group} for group in states]
+        counts = ([state["step"] for state in group] for group in states)
+        return [set(torch.stack(group).tolist()) if group else set() for group in counts]
     return [{group.get("step", 0)} for group in adam.param_groups]
 
 
@@ -93,7 +115,7 @@ def count_step(adam: Any, states: Sequence[Sequence[State]]) -> None:
         for group in adam.param_groups:
             group["step"] = group.get("step", 0) + 1
     elif counts := [state["step"] for group in states for state in group]:
-        add_to_each(counts, step_tensor(1), alpha=1.0)
+        add_to_each(counts, step_tensor(1).to(counts[0].device), alpha=1.0)
 
 
 def count_in_empty_groups(adam: Any) -> None:

@@ -14,19 +14,30 @@ from torch import Tensor
 from ..._engine import Record
 from .._megatron.overrides import overriding
 from .._megatron.taking_part import is_expected
-from . import adams, resuming
+from . import adams, masters, resuming
+from .offloaded import begin, is_hybrid
 
 StateDict = dict[str, Any]
+# The offloaded optimizer's settings, which torch copies into each group. Two of them are classes.
+_OF_THE_HYBRID = (
+    *("offload_fraction", "cpu_optimizer_cls", "gpu_optimizer_cls", "param_update_in_fp32"),
+    *("pin_cpu_grads", "pin_cpu_params", "overlap_cpu_optimizer_d2h_h2d"),
+)
 
 
 def save_distributed(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def state_dict(self: Any) -> StateDict:
-        if not adams.is_torchs(self.optimizer):
+        if adams.is_stand_in(self.optimizer):  # also where the feature is off by now
+            with _without_stocks_counting(original, USING_TE_OPTIMIZER=True):
+                return original(self)
+        if not (record.takes() and (adams.is_torchs(self.optimizer) or is_hybrid(self.optimizer))):
             return original(self)
         with _without_stocks_counting(original):
             saved = original(self)
         step = adams.common_step(self.optimizer)
         for group in saved["optimizer"]["param_groups"]:
+            for name in _OF_THE_HYBRID:
+                group.pop(name, None)
             group.update(step=step, bias_correction=True)  # as Transformer Engine has them
         return saved
 
@@ -45,18 +56,23 @@ def load_distributed(original: Callable[..., Any], record: Record) -> Callable[.
         if self.ddp_config.use_megatron_fsdp or not _begins_a_load(self, record):
             return original(self, state_dict)
         load = adam.load_state_dict
+        if is_hybrid(adam):
+            begin(adam)
 
         def load_into_adam(saved: StateDict) -> None:
             # These moments are the live ones, or else uninitialised. The checkpoint's come later.
             states = {index: _without_step(state) for index, state in saved["state"].items()}
-            if not adam.state and not self.config.use_precision_aware_optimizer:
+            if not adam.state:
                 for state in states.values():
                     for moment in state.values():
                         moment.zero_()
             load(_translated(adam, {**saved, "state": states}))
 
         with _without_stocks_counting(original), overriding(adam, load_state_dict=load_into_adam):
-            return original(self, state_dict)
+            original(self, state_dict)
+        if is_hybrid(adam):  # older releases leave its masters as they were
+            adam._sync_hdo_state_to_sub_optimizers()
+            adam._sync_sub_optimizers_state_to_hdo()
 
     return load_state_dict
 
@@ -77,11 +93,19 @@ def get_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
     """The count is no shard of a parameter. It travels in the groups."""
 
     def get(self: Any, model_param: Tensor) -> adams.State:
-        tensors = original(self, model_param)
-        # An fp32 shard is the model's own memory, where the checkpoint's weights go too.
-        if model_param.dtype == torch.float32 and resuming.awaits_shards(self):
-            tensors = {**tensors, "param": tensors["param"].detach().clone()}
-        return _without_step(tensors) if adams.is_torchs(self.optimizer) else tensors
+        tensors, adam = original(self, model_param), self.optimizer
+        if not record.takes():
+            return tensors  # type: ignore[no-any-return]
+        if resuming.awaits_shards(self):
+            # An fp32 shard is the model's own memory, where the checkpoint's weights go too.
+            if model_param.dtype == torch.float32:
+                tensors = {**tensors, "param": tensors["param"].detach().clone()}
+            elif not tensors["param"].is_floating_point():  # the checkpoint may have whole masters
+                tensors = {**tensors, "param": tensors["param"].to("cpu", torch.float32)}
+        elif is_hybrid(adam) and tensors["exp_avg"].is_pinned():
+            # A process that is forked to write them would share pinned pages with the next step.
+            tensors = {name: each.clone() for name, each in tensors.items()}
+        return _without_step(tensors) if adams.is_torchs(adam) or is_hybrid(adam) else tensors
 
     return get
 
@@ -91,10 +115,12 @@ def set_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
 
     @torch.no_grad()  # in 0.16, an fp32 shard is a view that requires a gradient
     def set_(self: Any, model_param: Tensor, tensors: adams.State) -> None:
+        adam, is_ours = self.optimizer, record.takes()
+        if is_ours or adams.is_stand_in(adam):
+            tensors = {**tensors, "param": masters.as_kept(self, model_param, tensors["param"])}
         tensors = resuming.sampled(self, model_param, tensors)
-        if record.takes() and adams.is_torchs(adam := self.optimizer):
-            group, place = self.model_param_group_index_map[model_param]
-            state = adam.state[adam.param_groups[group]["params"][place]]
+        if is_ours and adams.is_torchs(adam):
+            state = adam.state[masters.shard_of(self, model_param)]
             tensors = {**tensors, "step": state.get("step")}
         return original(self, model_param, tensors)
 
@@ -105,12 +131,15 @@ def _begins_a_load(optimizer: Any, record: Record) -> bool:
     """Whether we translate the state. A rank that alone has stepped aside still joins the check."""
     if is_expected(record) and optimizer.optimizer is not None:
         resuming.begin(optimizer)
-    return record.takes() and resuming.is_served(optimizer.optimizer)
+    is_served = record.takes() and resuming.is_served(optimizer.optimizer)
+    return is_served or adams.is_stand_in(optimizer.optimizer)
 
 
-def _without_stocks_counting(method: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+def _without_stocks_counting(
+    method: Callable[..., Any], **more: bool
+) -> contextlib.AbstractContextManager[None]:
     """It fails on a rank without state, and gives all parameters one tensor to count in."""
-    return overriding(inspect.unwrap(method).__globals__, HAVE_APEX_OR_TE=True)
+    return overriding(inspect.unwrap(method).__globals__, HAVE_APEX_OR_TE=True, **more)
 
 
 def _without_step(entries: dict[str, Any]) -> dict[str, Any]:
@@ -126,8 +155,14 @@ def _translated(adam: Any, saved: StateDict) -> StateDict:
     for live, group, count in zip(adam.param_groups, saved["param_groups"], counts, strict=True):
         count = max(known, default=0) if count is None else count
         held = [index for index in group["params"] if states.get(index)]
-        groups.append(_without_step({**live, **group}))
-        if not adams.is_torchs(adam):
+        merged = {n: v for n, v in group.items() if n not in (*_OF_THE_HYBRID, "fused")}
+        groups.append(_without_step({**live, **merged}))
+        if is_hybrid(adam):  # each of its Adams may count in either place
+            groups[-1]["step"] = int(count)
+            for index, parameter in zip(group["params"], live["params"], strict=True):
+                if "step" in adam.state.get(parameter, ()):
+                    states[index] = {**states[index], "step": adams.step_tensor(count)}
+        elif not adams.is_torchs(adam):
             states.update({index: _without_step(states[index]) for index in held})
             if known:  # Megatron would refuse a 0 here beside another optimizer's count
                 groups[-1]["step"] = count if adam.capturable else int(count)

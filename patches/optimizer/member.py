@@ -16,8 +16,9 @@ from ..._engine import Record
 from ...kernels.internals import multiply_each
 from ...ops.optimizer.passes import Column
 from .._megatron.overrides import overriding
-from . import adams
+from .offloaded import OffloadedUpdate, is_hybrid
 from .plan import picker_of, plan_for
+from .update import Update
 
 
 class Member:
@@ -48,9 +49,9 @@ class Member:
         self.set_grads()
         read = [self.plan.shards[i] for i in self.plan.read]
         sums = [
-            shard.counted * shard.parameter.grad.norm().square()
+            shard.counted * grad.norm(dtype=torch.float32).square()
             for shard in read
-            if shard.parameter.grad is not None
+            if (grad := self.grad_of(shard.parameter)) is not None
         ]
         return torch.stack(sums).sum(0, keepdim=True).float() if sums else None
 
@@ -58,23 +59,9 @@ class Member:
         """Makes the moments at the first step, and sees whether the kernel can take everything."""
         if self.adam is None:  # a stub
             return
-        plan = self.plan
-        self.reason = self.reason or plan.unsupported or adams.unsupported(self.adam)
-        if not self.reason:
-            self._states = adams.states(self.adam)
-            self._steps = adams.steps_taken(self.adam, self._states)
-            states = [state for group in self._states for state in group]
-            whole = [0] * len(states)
-            self._columns = [
-                Column(self._gradients, plan.starts),
-                Column(plan.parameters, whole),
-                Column([state["exp_avg"] for state in states], whole),
-                Column([state["exp_avg_sq"] for state in states], whole),
-                Column([shard.weight() for shard in plan.shards], plan.starts_in_bucket),
-            ]
-            self.reason = plan.adam_pass.unsupported(*self._columns)
-            if any(len(steps) > 1 for steps in self._steps):
-                self.reason = "the parameters of a group have taken different numbers of steps"
+        kind = OffloadedUpdate if is_hybrid(self.adam) else Update
+        self.update: Any = kind(self.plan, self.adam, Column(self._gradients, self.plan.starts))
+        self.reason = self.reason or self.plan.unsupported or self.update.prepare()
         if self.reason:
             record.note(f"stock's update used: {self.reason}")
 
@@ -101,30 +88,25 @@ class Member:
         """Inside the block, Megatron's `step_with_ready_grads` takes gradients times this."""
         if self.adam is None or self.reason:
             self.set_grads()
-            grads = [each.grad for each in self.plan.parameters if each.grad is not None]
+            grads = [grad for grad in map(self.grad_of, self.plan.parameters) if grad is not None]
             if grads and gradient_scale != 1:
                 multiply_each(grads, gradient_scale)
             yield
             return
         with (
-            overriding(self.adam, step=lambda: self._update(gradient_scale)),
+            overriding(self.adam, step=lambda: self.update.run(gradient_scale)),
             overriding(self.optimizer, _copy_main_params_to_model_params=lambda: None),
         ):
             yield
         # For scripts that look at them afterwards.
         for parameter, grad in self.plan.grads(self._gradients):
-            parameter.grad = grad
+            setattr(parameter, self.plan.grad_name, grad)
 
-    def _update(self, gradient_scale: float) -> None:
-        groups = [
-            adams.coefficients_of(self.adam, group, max(steps, default=0) + 1, gradient_scale)
-            for group, steps in zip(self.adam.param_groups, self._steps, strict=True)
-        ]
-        self.plan.adam_pass.run(self._columns, groups)
-        adams.count_step(self.adam, self._states)
+    def grad_of(self, parameter: Tensor) -> Any:
+        return getattr(parameter, self.plan.grad_name, None)
 
     def set_grads(self) -> None:
-        """Gives each of Adam's parameters its `.grad`, in fp32, without unscaling it."""
+        """Gives each of Adam's parameters its gradient, as stock does, without unscaling it."""
         optimizer = self.optimizer
         whole = {"grad_scaler": None, "_copy_model_grads_to_main_grads": self._copy_grads}
         with overriding(optimizer, **whole), overriding(optimizer.config, timers=None):

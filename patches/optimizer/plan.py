@@ -12,6 +12,8 @@ from torch import Tensor
 from ...ops.optimizer.passes import PLAIN, Adam, SumOfSquares
 from .._megatron.overrides import overriding
 
+_DECOUPLED = "decoupled_grad"
+
 
 class Shard(NamedTuple):
     parameter: Tensor  # Adam's. With the distributed optimizer, a slice of the model's.
@@ -37,9 +39,11 @@ class Plan:
         self.shards = shards = _shards(optimizer)
         self.parameters = [shard.parameter for shard in shards]
         self.starts = [shard.start for shard in shards]
-        self.starts_in_bucket = [shard.start_in_bucket for shard in shards]
+        self.groups = [shard.group for shard in shards]
+        self.grad_name = _grad_name(optimizer)
         lengths = [parameter.numel() for parameter in self.parameters]
-        self.adam_pass = Adam(lengths, [shard.group for shard in shards])
+        self.adam_pass = Adam(lengths, self.groups)
+        self.shares: Any = None  # of an offloaded update
         # Under a loss scaler copies are read too, as an overflow in any gradient skips the step.
         scaled = getattr(optimizer, "grad_scaler", None)
         self.read = [index for index, shard in enumerate(shards) if shard.counted or scaled]
@@ -86,7 +90,16 @@ def _layout(optimizer: Any) -> list[list[int]]:
 
 def _marks(parameters: list[Tensor]) -> list[Any]:
     """All their attributes, since those such as `shared` decide what the norm counts."""
-    return list(itertools.chain.from_iterable(map(dict.values, map(vars, parameters))))
+    entries = itertools.chain.from_iterable(map(dict.items, map(vars, parameters)))
+    return [value for name, value in entries if name != _DECOUPLED]
+
+
+def _grad_name(optimizer: Any) -> str:
+    """A 16-bit parameter cannot have an fp32 `.grad`."""
+    holds_masters = getattr(
+        optimizer.config, "use_precision_aware_optimizer_no_fp8_or_ds_fp8", False
+    )
+    return _DECOUPLED if holds_masters else "grad"
 
 
 def _norms_apart(parameters: list[Tensor]) -> set[str]:
@@ -130,6 +143,7 @@ def _model_parameters(optimizer: Any) -> dict[Tensor, Tensor]:
     pairs = (
         ("fp32_from_float16_groups", "float16_groups"),
         ("shard_fp32_from_float16_groups", "model_float16_groups"),
+        ("shard_float16_groups", "model_float16_groups"),
         ("shard_fp32_groups", "model_fp32_groups"),
     )
     found: dict[Tensor, Tensor] = {}
@@ -143,14 +157,14 @@ def _model_parameters(optimizer: Any) -> dict[Tensor, Tensor]:
 
 def _counted(optimizer: Any) -> set[Tensor]:
     """Megatron picks gradients, so each parameter stands in as its own for a moment."""
-    parameters = optimizer.get_parameters()
-    grads = [parameter.grad for parameter in parameters]
+    parameters, name = optimizer.get_parameters(), _grad_name(optimizer)
+    grads = [getattr(parameter, name, None) for parameter in parameters]
     for parameter in parameters:
-        parameter.grad = parameter.detach()
+        setattr(parameter, name, parameter.detach())
     picked = set(grads_for_norm(optimizer))
-    counted = {parameter for parameter in parameters if parameter.grad in picked}
+    counted = {parameter for parameter in parameters if getattr(parameter, name) in picked}
     for parameter, grad in zip(parameters, grads, strict=True):
-        parameter.grad = grad
+        setattr(parameter, name, grad)
     return counted
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ...ops.optimizer.passes import PLAIN
 from .._megatron.overrides import overriding
-from . import adams
+from . import adams, masters
+from .offloaded import is_hybrid
 
 _LOADED = "_mega_adapt_loaded"  # on the optimizer, until its next step: a list of `_Sample`
 _HELD_BACK = "_mega_adapt_held_back"  # during a load: the model's fp32 shards, and their new values
@@ -69,6 +70,8 @@ class _Findings(NamedTuple):
 
 
 def is_served(adam: Any) -> bool:
+    if is_hybrid(adam):
+        return all(map(is_served, adam.sub_optimizers))
     return adams.is_torchs(adam) or adams.is_transformer_engines(adam)
 
 
@@ -143,8 +146,7 @@ def _on_any_rank(mine: _Findings, optimizer: Any) -> _Findings:
 def _findings(optimizer: Any) -> _Findings:
     adam, samples = optimizer.optimizer, getattr(optimizer, _LOADED)
     step, lacks_count, lacks_moments = 0, False, False
-    # The precision-aware optimizer's moments are uninitialised until they are loaded.
-    if is_served(adam) and (samples or not optimizer.config.use_precision_aware_optimizer):
+    if is_served(adam):
         moments = [state["exp_avg_sq"] for state in adam.state.values() if "exp_avg_sq" in state]
         step, has_moments = adams.common_step(adam), any(moment.any() for moment in moments)
         lacks_count = has_moments and not step
@@ -153,7 +155,7 @@ def _findings(optimizer: Any) -> _Findings:
     before = [(each, each.before) for each in samples if each.before is not None]
     read = ((each, _weights(each.parameter, each.where)) for each, _ in before)
     now = [(each, weights) for each, weights in read if weights is not None]
-    replaces = any(_would_replace(each, weights) for each, weights in now)
+    replaces = any(_would_replace(optimizer, each, weights) for each, weights in now)
     return _Findings(step, lacks_count, lacks_moments, replaces, *_compare(before), *_compare(now))
 
 
@@ -172,9 +174,9 @@ def _compare(pairs: list[tuple[_Sample, Any]]) -> tuple[bool, bool]:
     )
 
 
-def _would_replace(sample: _Sample, weights: Tensor) -> bool:
+def _would_replace(optimizer: Any, sample: _Sample, weights: Tensor) -> bool:
     """Whether 16-bit weights differ from their fp32 copy, which the update starts from."""
-    main = getattr(sample.parameter, "main_param", None)
+    main = masters.in_fp32(optimizer, sample.parameter)
     return main is not None and _is_far(main.detach()[:: sample.where.step].cpu(), weights)
 
 

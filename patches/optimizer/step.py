@@ -18,7 +18,7 @@ from ..._engine import Record
 from ..._engine.stock import STOCK
 from .._megatron import verify
 from .._megatron.overrides import overriding
-from . import adams, resuming, stock_cases, verifying
+from . import adams, offloaded, resuming, stock_cases, verifying
 from .member import Member
 from .plan import counting_every_expert
 
@@ -34,6 +34,10 @@ def fused(original: Callable[..., Result], record: Record) -> Callable[..., Resu
         resuming.check(*optimizers)
         if not record.feature.on:
             return original(self, *args, **kwargs)
+        for adam in filter(
+            offloaded.is_hybrid, (vars(each).get("optimizer") for each in optimizers)
+        ):
+            offloaded.begin(adam)
         reason = "the call has arguments" if args or kwargs else None
         reason = reason or stock_cases.of(original, self, optimizers)
         members = [] if reason else [Member(optimizer) for optimizer in optimizers]

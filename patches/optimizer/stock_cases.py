@@ -6,12 +6,7 @@ from typing import Any
 from .._megatron import bypass
 
 _MEGATRON = "megatron.core."
-_FLAGS = (
-    "use_precision_aware_optimizer",
-    "optimizer_cpu_offload",
-    "optimizer_cuda_graph",
-    "reuse_grad_buf_for_mxfp8_param_ag",
-)
+_FLAGS = "optimizer_cuda_graph", "reuse_grad_buf_for_mxfp8_param_ag"
 _LIMITS = ("embedding_min_norm", "dsa_indexer_clip_grad")  # None turns them off
 _CLASSES = ("Float16OptimizerWithFloat16Params", "FP32Optimizer", "DistributedOptimizer")
 # What a chain calls of its members. We do part of their work, and hand the rest no gradients.

@@ -2,15 +2,11 @@
 
 from ..._engine import Feature, Patch, Setting, deferred_imports
 from ..._engine.settings import mebibytes
+from .._megatron.homes import CHECKPOINTS, EXTENSION
 
 with deferred_imports(__name__):  # it imports torch
     from . import passes as _passes
 
-_CHECKPOINTS = (
-    "megatron.core.activation_policy.recompute.checkpointing",
-    "megatron.core.tensor_parallel.random",
-)
-_EXTENSION = ("megatron.core.extensions.transformer_engine",)
 _TAKES = "a number of MiB, such as 8192, or auto"
 
 
@@ -25,13 +21,13 @@ RECOMPUTE = Feature(
     patches=(
         Patch(
             "checkpoint",
-            _CHECKPOINTS,
+            CHECKPOINTS,
             _passes.with_tapes,
             mode="watch",
             apart=True,
             together=("tp", "cp", "tp_ep"),
             optional=True,
         ),
-        Patch("te_checkpoint", _EXTENSION, _passes.left_to_te, apart=True, optional=True),
+        Patch("te_checkpoint", EXTENSION, _passes.left_to_te, apart=True, optional=True),
     ),
 )

@@ -28,7 +28,11 @@ def with_tapes(original: Callable[..., Any], record: Record) -> Callable[..., An
             return original(function, distribute_saved_activations, *args)
         held = variables_of(function)
         block, (layers, start, span) = held.get("self"), _layers_in(held)
-        if record.takes(_why_stock(block, span, args)):
+        reason = _why_stock(block, span, args)
+        if not (reason or STOCK.blocks) and (alone := _why_nothing_is_kept(args[0])):
+            record.takes(alone)
+            function = _abstaining(function, span)
+        elif record.takes(reason):
             packing = held.get("packed_seq_params")
             plan = plan_for(block, layers, start, args[0], packing, sum(_waiting.values()))
             # The next checkpoint keeps this one's output whole, and so does the final norm.
@@ -60,13 +64,31 @@ def _layers_in(held: dict[str, Any]) -> tuple[Sequence[Any], int, Sequence[Any]]
 
 def _why_stock(block: Any, span: Sequence[Any], args: tuple[Any, ...]) -> str | None:
     """The same on all ranks of the layers' groups."""
-    if not any(map(_is_transformer_layer, span)):
+    if not (any(map(_is_transformer_layer, span)) and args and isinstance(args[0], Tensor)):
         return NotNeeded("the checkpoint holds no whole transformer layer")
-    if not (args and type(args[0]) is Tensor and args[0].requires_grad and args[0].numel()):
-        return NotNeeded("the checkpoint's input needs no gradient")
     if block.config.cuda_graph_impl != "none":
         return "cuda_graph_impl is set"
     return "the model is wrapped in FSDP" if any(map(_is_under_fsdp, span)) else None
+
+
+def _why_nothing_is_kept(x: Tensor) -> str | None:
+    """It can hold on one rank of an expert-parallel group, but then on all that share its head."""
+    if not x.requires_grad:
+        return NotNeeded("the checkpoint's input needs no gradient")
+    return None if x.numel() else NotNeeded("the microbatch is empty")
+
+
+def _abstaining(function: Any, span: Sequence[Any]) -> Callable[..., Any]:
+    """Stock's two passes. The other ranks learn after the first that they must not skip either."""
+    unasked = [[Tape(each, ()) for each in filter(_is_transformer_layer, span)]]
+
+    def run(*args: Any) -> Any:
+        results = function(*args)
+        if unasked:
+            Vote(unasked.pop(), args[0].device)
+        return results
+
+    return run
 
 
 def _is_transformer_layer(layer: Any) -> bool:
@@ -110,6 +132,8 @@ class Passes:
 
     def _first(self, args: tuple[Any, ...]) -> Any:
         for tape in self.tapes:
+            if type(args[0]) is not Tensor:
+                tape.calls_other_code(*Part)
             if has_changing_groups(tape.layer.config):
                 tape.forgo(Part.ATTENTION)
             if bypass.why_hooked(each.layer for each in self.tapes):  # a hook may edit an output

@@ -33,7 +33,6 @@ _TORCH_NORM = ("megatron.core.ops.norm.torch_norm", "megatron.core.transformer.t
 _RANDOM = ("megatron.core.tensor_parallel.random",)
 _INFERENCE = ("megatron.core.tensor_parallel.inference_layers",)
 _OPTIMIZER_CONFIG = ("megatron.core.optimizer.optimizer_config",)
-_DISTRIBUTED = ("megatron.core.optimizer.distrib_optimizer",)
 _CHECKPOINTS = ("megatron.core.dist_checkpointing.serialization",)
 
 _MODULES = (
@@ -78,8 +77,6 @@ _WRAPPED: tuple[_Row, ...] = (
     ("TransformerConfig.__post_init__", _CONFIG, _flags.serving),
     ("OptimizerConfig.__post_init__", _OPTIMIZER_CONFIG, _flags.refusing),
     ("OptimizerConfig.validate", _OPTIMIZER_CONFIG, _flags.refusing),
-    ("DistributedOptimizer.state_dict", _DISTRIBUTED, _repairs.counting_offloaded_steps),
-    ("DistributedOptimizer.load_state_dict", _DISTRIBUTED, _repairs.counting_offloaded_steps),
     ("validate_args", ("megatron.training.arguments",), _flags.validating_arguments),
     ("_initialize_tp_communicators", ("megatron.training.initialize",), _training_loop.no_overlap),
     ("compile_helpers", ("megatron.core.datasets.utils",), _training_loop.unless_built),

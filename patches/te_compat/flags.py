@@ -36,7 +36,7 @@ _BECOMES = {
 # Fields of a config, or of the parsed arguments. They change the arithmetic or need its modules.
 _REFUSED = (
     *("fp8", "fp8_param", "fp8_param_gather", "fp4", "fp4_param", "fp4_param_gather"),
-    *("quant_recipe", "use_precision_aware_optimizer", "qk_clip", "log_max_attention_logit"),
+    *("quant_recipe", "qk_clip", "log_max_attention_logit"),
     *("cpu_offloading", "delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad"),
     *("moe_single_grouped_weight", "moe_single_grouped_bias", "moe_paged_stash"),
     *("external_cuda_graph", "use_grouped_gemm_for_shared_expert", "cache_mla_latents"),
@@ -135,8 +135,6 @@ def _refuse(settings: Any, record: Record) -> None:
 
 def _unserved(settings: Any) -> dict[str, Any]:
     values = {field: getattr(settings, field, None) for field in (*_REFUSED, *_REFUSED_VALUES)}
-    if getattr(settings, "optimizer_cpu_offload", False):  # it needs the flag, and has its own Adam
-        del values["use_precision_aware_optimizer"]
     return {
         f"{_FLAGS.get(field, '--' + field.replace('_', '-'))} ({field}={value!r})": True
         for field, value in values.items()

@@ -1,5 +1,6 @@
 """Transformer Engine's linear layers for all of a rank's experts."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -57,22 +58,27 @@ class TEGroupedLinear(LinearBase):
             raise ValueError(f"m_splits has {len(counts)} entries for {self.num_gemms} experts.")
         rows, weights = x.reshape(-1, x.size(-1)), self._get_weight_tensors()
         biases = self._get_bias_tensors()
-        if self._is_one_gemm(rows, weights) and sum(counts) == len(rows):
+        added = biases if self.apply_bias else []
+        if sum(counts) == len(rows) and self._is_one_gemm(rows, [*weights, *added]):
             sizes = torch.tensor(counts, device="cpu")
-            output = grouped_linear(rows, sizes, weights, self.fuse_wgrad_accumulation)
+            output = grouped_linear(rows, sizes, weights, added, self.fuse_wgrad_accumulation)
         else:
-            added = biases if self.apply_bias else [None] * self.num_gemms
-            each_experts = zip(rows.split(counts), weights, added, strict=True)
+            each_experts = itertools.zip_longest(rows.split(counts), weights, added)
             output = torch.cat([self._gemm(*each) for each in each_experts])
         return output.unflatten(0, x.shape[:-1]), biases if self.te_return_bias else None
 
     def _is_one_gemm(self, rows: Tensor, weights: list[Tensor]) -> bool:
         """Or else Megatron's own function multiplies for each expert in turn."""
-        if not feature_named("moe").on or STOCK.blocks or self.apply_bias or not len(rows):
+        moe = feature_named("moe")
+        if not moe.on or STOCK.blocks or not len(rows):
             return False
-        if why_unsupported(rows, *weights) or {each.dtype for each in weights} != {rows.dtype}:
-            return False
-        return not (is_batch_invariant() or bypass.why_not(self, "_gemm"))
+        reason = why_unsupported(rows, *weights) or bypass.why_not(self, "_gemm")
+        if {each.dtype for each in weights} != {rows.dtype}:
+            reason = reason or "the rows have another type than the weights"
+        if is_batch_invariant():
+            reason = "batch-invariant mode fixes the order of the sums"
+        moe.record("MoELayer.forward").note(reason, kind="each expert has a GEMM of its own")
+        return not reason
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None

@@ -1,6 +1,5 @@
 """Places where a release uses Transformer Engine without asking whether it is there."""
 
-import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops.linear.wgrad import weight_gradient
-from .._megatron.overrides import overriding
 from .module import refuse
 from .presence import stands_in
 
@@ -57,21 +55,6 @@ def with_fp32_outputs(original: Callable[..., Tensor], record: Record) -> Callab
         return output if bias is None else output.add_(bias)
 
     return _linear_forward
-
-
-def counting_offloaded_steps(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
-    """Megatron's branch for the offloaded optimizer needs nothing, but comes after the one for
-    torch's Adam. That fails before the first step, and loads one count for all parameters to share.
-    """
-    namespace = inspect.unwrap(original).__globals__
-
-    def save_or_load(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self.config.optimizer_cpu_offload and stands_in(record)):
-            return original(self, *args, **kwargs)
-        with overriding(namespace, HAVE_APEX_OR_TE=True):
-            return original(self, *args, **kwargs)
-
-    return save_or_load
 
 
 def comparable_version(original: Callable[[], Any], record: Record) -> Callable[[], Any]:

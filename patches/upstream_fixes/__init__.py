@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._engine import Feature, Patch, deferred_imports
+from .._megatron.homes import CHECKPOINTS, EXTENSION
 
 with deferred_imports(__name__):  # they import torch
     from . import expert_gradients as _expert_gradients
@@ -28,11 +29,6 @@ with deferred_imports(__name__):  # they import torch
     from . import yarn as _yarn
 
 _ABSORBED = ("megatron.core.transformer.experimental_attention_variant.absorbed_mla",)
-_CHECKPOINTS = (
-    "megatron.core.activation_policy.recompute.checkpointing",
-    "megatron.core.tensor_parallel.random",
-)
-_EXTENSION = ("megatron.core.extensions.transformer_engine",)
 _GEGLU = ("megatron.core.fusions.fused_bias_geglu",)
 _GPT = ("megatron.core.models.gpt.gpt_model",)
 _LINEAR = ("megatron.core.tensor_parallel.layers",)
@@ -41,6 +37,7 @@ _MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
 _MOE_UTILS = ("megatron.core.transformer.moe.moe_utils",)
 _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
 _ROUTER = ("megatron.core.transformer.moe.router",)
+_SHARED = ("megatron.core.transformer.moe.shared_experts",)
 _SWIGLU = ("megatron.core.fusions.fused_swiglu_triton",)
 _YARN = ("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",)
 _GEMM = "LinearWithGradAccumulationAndAsyncCommunication"
@@ -52,25 +49,26 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("MLASelfAttention.__init__", _MLA, _latent_attention.averaging_the_query_norm),
     ("FusedMLASelfAttention.__init__", _MLA, _latent_attention.averaging_the_query_norm),
     ("MoELayer.__init__", _MOE_LAYER, _expert_gradients.marking_the_experts),
+    ("SharedExpertMLP.linear_fc2_forward", _SHARED, _overlapped_adapter.counted_once),
     ("TopKRouter.attach_and_log_load_balancing_loss", _ROUTER, _aux_losses.counting_every_rank),
     ("TopKRouter.apply_z_loss", _ROUTER, _aux_losses.counting_every_rank),
     ("RouterGatingLinearFunction.backward", _MOE_UTILS, _router.in_torch_when_recorded),
     (
         "TELayerNormColumnParallelLinear.forward",
-        _EXTENSION,
+        EXTENSION,
         _te_linears.with_the_norms_gradient_too,
     ),
-    ("TELinear.forward", _EXTENSION, _te_linears.with_the_bias_gradient),
-    ("TEGroupedLinear.forward", _EXTENSION, _te_linears.with_the_bias_gradient),
-    ("checkpoint", _CHECKPOINTS, _frozen_checkpoints.of_megatron),
-    ("te_checkpoint", _EXTENSION, _frozen_checkpoints.of_te),
-    ("CheckpointWithoutOutput.checkpoint", _CHECKPOINTS, _frozen_checkpoints.without_output),
+    ("TELinear.forward", EXTENSION, _te_linears.with_the_bias_gradient),
+    ("TEGroupedLinear.forward", EXTENSION, _te_linears.with_the_bias_gradient),
+    ("checkpoint", CHECKPOINTS, _frozen_checkpoints.of_megatron),
+    ("te_checkpoint", EXTENSION, _frozen_checkpoints.of_te),
+    ("CheckpointWithoutOutput.checkpoint", CHECKPOINTS, _frozen_checkpoints.without_output),
     ("GPTModel.__init__", _GPT, _mtp_positions.refusing_two_tables),
     ("YarnRotaryEmbedding.__init__", _YARN, _yarn.with_rotary_percent),
     ("apply_rotary_pos_emb", _ROPE, _packed_rotary.with_the_right_angles),
     ("GPTModel._preprocess", _GPT, _packed_rotary.keeping_every_angle),
     ("weighted_bias_quick_geglu_impl", _GEGLU, _quick_geglu.clamping_after_the_bias),
-    ("_get_share_storage", _CHECKPOINTS, _storage_sharing.without_a_compiler),
+    ("_get_share_storage", CHECKPOINTS, _storage_sharing.without_a_compiler),
     ("TritonSwiGLUFunction.backward", _SWIGLU, _swiglu.refusing_a_graph),
     ("TritonWeightedSwiGLUFunction.backward", _SWIGLU, _swiglu.refusing_a_graph),
     (f"{_GEMM}.forward", _LINEAR, _strided_input.made_contiguous),
@@ -78,18 +76,7 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("LinearWithFrozenWeight.forward", _LINEAR, _frozen_linear.as_one_gemm),
     ("LinearWithFrozenWeight.backward", _LINEAR, _frozen_linear.with_the_bias_gradient),
 )
-_ADAPTER = "megatron.bridge.peft.utils:ParallelLinearAdapter"
-_IN_BRIDGE = Patch(
-    "AdapterWrapper.__init__",
-    ("megatron.bridge.peft.adapter_wrapper",),
-    _overlapped_adapter.counted_once,
-    mode="watch",
-    apart=True,
-    fingerprints=("80770c90", "b9a6aea4"),  # 0.5.1 and 0.8.0; a later one may have its own repair
-    calls=(f"{_ADAPTER}.__init__", f"{_ADAPTER}.forward"),
-)
 
 UPSTREAM_FIXES = Feature(
-    "upstream_fixes",
-    patches=(*(Patch(*row, mode="watch", optional=True) for row in _FIXES), _IN_BRIDGE),
+    "upstream_fixes", patches=tuple(Patch(*row, mode="watch", optional=True) for row in _FIXES)
 )

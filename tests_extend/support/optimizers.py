@@ -25,6 +25,19 @@ FORMATS = {
     "plain": (False, None),
     "plain-torch": (False, "torch"),
 }
+PRECISION_AWARE = {"use_precision_aware_optimizer": True}
+OFFLOADED = PRECISION_AWARE | {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0}
+BF16_MOMENTS = PRECISION_AWARE | dict.fromkeys(
+    ("exp_avg_dtype", "exp_avg_sq_dtype"), torch.bfloat16
+)
+FORMS = {
+    "remainders": PRECISION_AWARE,
+    "fp32-masters": PRECISION_AWARE | {"store_param_remainders": False},
+    "bf16-moments": BF16_MOMENTS,
+    "megatrons-masters": BF16_MOMENTS | {"fp8_recipe": "tensorwise"},
+    "offloaded": OFFLOADED | {"overlap_cpu_optimizer_d2h_h2d": True},
+    "half-offloaded": OFFLOADED | {"optimizer_offload_fraction": 0.5},
+}
 LR, DECAY, BETAS, EPS = 1e-2, 0.1, (0.9, 0.95), 1e-4  # with this eps, a gradient's scale matters
 
 
@@ -68,7 +81,7 @@ class Reference:
         return norm.item()
 
 
-def gpt(dtype, te_spec=False, frozen=(), **options):
+def gpt(dtype, te_spec=False, frozen=(), edit=None, **options):
     config = tiny_config(
         **{"num_layers": 2, "num_attention_heads": 4} | options,
         **running_sizes("tensor_model", "pipeline_model", "expert_model", "expert_tensor"),
@@ -81,7 +94,10 @@ def gpt(dtype, te_spec=False, frozen=(), **options):
     model = tiny_gpt(config, 288, 8, te_spec, share_embeddings_and_output_weights=True, **learned)
     for name, weight in model.named_parameters():
         weight.requires_grad_(not name.startswith(frozen))
-    return model.to(dtype)
+    model.to(dtype)
+    if edit:
+        edit(model)
+    return model
 
 
 class Run:
@@ -148,14 +164,38 @@ class Run:
         return self
 
     def assert_follows(self):
+        # A bf16 moment is off by up to 2 ** -8 more at each step, and a step is at most 2 * LR.
+        steps, is_narrow = self.reference.steps, self.config.exp_avg_dtype == torch.bfloat16
+        drift = 2e-6 + is_narrow * 2 * LR * 2**-8 * steps * min(steps, 10)
         for weight, piece in self.slices.items():
             wanted = part(self.reference.weights[piece.key], piece).flatten()
             rounding = torch.finfo(weight.dtype).eps
             found = weight.detach().flatten().cpu().double()
-            torch.testing.assert_close(found, wanted, rtol=rounding, atol=2e-6)
-            if (main := getattr(weight, "main_param", None)) is not None:
-                found = main.flatten().cpu().double()
-                torch.testing.assert_close(found, wanted[self._held(weight)], rtol=0, atol=2e-6)
+            torch.testing.assert_close(found, wanted, rtol=rounding, atol=drift)
+            if (master := self.master_of(weight)) is not None:
+                torch.testing.assert_close(master, wanted[self._held(weight)], rtol=0, atol=drift)
+
+    def error(self):
+        """The masters' distance from float64's."""
+        errors = [
+            master - part(self.reference.weights[piece.key], piece).flatten()[self._held(weight)]
+            for weight, piece in self.slices.items()
+            if (master := self.master_of(weight)) is not None
+        ]
+        return torch.cat(errors).norm().item()
+
+    def master_of(self, weight):
+        """This rank's part, in float64."""
+        master = getattr(weight, "main_param", None)
+        for member in self.members if master is None and weight.itemsize == 2 else ():
+            if weight in getattr(member, "model_param_group_index_map", ()):
+                group, place = member.model_param_group_index_map[weight]
+                shard = member.optimizer.param_groups[group]["params"][place]
+                master = member.optimizer.state[shard].get("master_param")
+        if master is not None and master.dtype == torch.int16:
+            upper = weight.detach().view(-1)[self._held(weight)].view(torch.int16)
+            master = (upper.int() * 2**16 + master).view(torch.float32)
+        return master if master is None else master.flatten().cpu().double()
 
     def _held(self, weight):
         for member in self.members:

@@ -27,6 +27,10 @@ MOE = {
 }
 
 
+class Marked(torch.Tensor):
+    """As a user's tracing tool makes them."""
+
+
 class Model:
     """Two that have the same shapes have the same weights. Those differ by name and by shard."""
 

@@ -41,7 +41,7 @@ DUE = {
     "moe router_gating_linear": lambda case: (
         "num_moe_experts" in case.model and case.dtype == "bfloat16"
     ),
-    "recompute": lambda case: "recompute_method" in case.model and case.frozen == "nothing",
+    "recompute": lambda case: case.last_rank_recomputes and case.frozen == "nothing",
     "lora": lambda case: case.adapters,
     "pipeline_layers": lambda case: case.pp > 1 or case.noop_chunks,
     "sequence_parallel": lambda case: case.model["sequence_parallel"] and not case.te_spec,

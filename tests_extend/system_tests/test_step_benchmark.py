@@ -32,7 +32,7 @@ TINY = Model(2, 32, 48, 4, 2, 16, 128, 16, microbatch=32, microbatches=2)
 
 
 def turn(*ms, loss=10.0, norm=1.0, ran=()):
-    return Turn([(loss, norm)], list(ms), 2.0, 1.0, list(ran))
+    return Turn([(loss, norm)], list(ms), 2.0, 1.0, list(ran), [])
 
 
 def matrices(linear):
@@ -210,8 +210,9 @@ def test_a_row_that_is_refused_or_never_returns_is_published_as_such(tmp_path):
         mock.patch("sys.argv", [*flags, "--timeout", "0.01", "--out", str(tmp_path)]),
     ):
         step.main()
-    mocks["kill"].assert_called_once_with(read_row("te"))
+    assert mocks["kill"].call_args_list == [mock.call(read_row("te"))] * 2
     assert list(steps.recipes(Results(tmp_path)))[1:] == [
         ["offload", "1.2B", "100 (50)", "", "", "refused", "2, -, -"],
+        ["offload", "MoE-16", "no result", "", "", "", "-, -, -"],
         ["small microbatch", "MoE-16", "no result", "", "", "", "-, -, -"],
     ]

@@ -62,17 +62,23 @@ def _adapted_gemm_kernel(
 _adapted_gemm = Launcher(_adapted_gemm_kernel, num_warps=8, num_stages=4)
 
 
-def serves(x: Tensor, matrix: Tensor, term: LowRank) -> bool:
+def why_unserved(matrix: Tensor, rank: int) -> str | None:
     """TMA moves rows of whole 16 bytes."""
+    if matrix.itemsize != 2 or not (is_hopper(matrix.get_device()) and triton_is_known()):
+        return "the kernel needs 16-bit weights, a Hopper GPU and a Triton that we know"
+    if any(size % 8 for size in (*matrix.shape, rank)) or matrix.data_ptr() % 16:
+        return "the rank or a width is no multiple of 8, or the weight is not aligned"
+    return None
+
+
+def serves(x: Tensor, matrix: Tensor, term: LowRank) -> bool:
     operands = x, term.rows, matrix, term.factors
     by_rows = matrix.is_contiguous()
     is_dense = all(
         (m if by_rows or i < 2 else m.t()).is_contiguous() for i, m in enumerate(operands)
     )
-    sizes = (size * 2 for size in (*matrix.shape, term.rows.size(1)))
-    is_aligned = not any(each % 16 for each in (*sizes, *map(Tensor.data_ptr, operands)))
-    fits = is_dense and is_aligned and x.itemsize == 2 and len(x) > 0
-    return fits and is_hopper(x.get_device()) and triton_is_known()
+    fits = is_dense and len(x) > 0 and not any(each.data_ptr() % 16 for each in operands)
+    return fits and not why_unserved(matrix, term.rows.size(1))
 
 
 def gemm(x: Tensor, matrix: Tensor, term: LowRank, bias: Tensor | None, out: Tensor) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from . import remainders
 from .table import Coefficients, Column, Table
 
 
@@ -16,11 +17,25 @@ def sum_of_squares(table: Table, columns: Sequence[Column]) -> Tensor:
 
 def adam(table: Table, columns: Sequence[Column], groups: Sequence[Coefficients]) -> None:
     slices = (column.slices(table.lengths) for column in columns)
-    for label, gradient, p, m, v, weight in zip(table.labels, *slices, strict=True):
-        group = groups[label]
-        g = gradient.float().mul_(group.gradient_scale).add(p, alpha=group.l2)
-        m.lerp_(g, group.one_minus_beta1)
-        v.mul_(group.beta2).addcmul_(g, g, value=group.one_minus_beta2)
-        p -= group.decay * p + group.step_size * m / (group.root_correction * v.sqrt() + group.eps)
-        if weight is not None:
-            weight.copy_(p)
+    for label, *tensors in zip(table.labels, *slices, strict=True):
+        update(groups[label], *tensors)
+
+
+def update(
+    group: Coefficients,
+    gradient: Tensor,
+    master: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    weight: Tensor | None,
+) -> None:
+    is_split = weight is not None and master.dtype is torch.int16
+    p = remainders.joined(weight, master) if is_split else master  # type: ignore[arg-type]
+    g = gradient.float().mul_(group.gradient_scale).add(p, alpha=group.l2)
+    m = exp_avg.float().lerp_(g, group.one_minus_beta1)
+    v = exp_avg_sq.float().mul_(group.beta2).addcmul_(g, g, value=group.one_minus_beta2)
+    p -= group.decay * p + group.step_size * m / (group.root_correction * v.sqrt() + group.eps)
+    rounded, rest = remainders.split(p) if is_split else (p, p)
+    for kept, new in (master, rest), (exp_avg, m), (exp_avg_sq, v), (weight, rounded):
+        if kept is not None and kept is not new:
+            kept.copy_(new)

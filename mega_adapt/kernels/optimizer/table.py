@@ -8,7 +8,7 @@ from torch import Tensor
 
 CHUNK = 4096  # the elements that one program takes
 TYPES = (torch.float32, torch.bfloat16, torch.float16)
-ABSENT = len(TYPES)
+REMAINDER, ABSENT = len(TYPES), len(TYPES) + 1  # the first is int16, as in remainders.py
 # A row holds these, and then an address and a type for each column.
 FIRST_CHUNK, LENGTH, LABEL, ALIGNED, HEADER = range(5)
 
@@ -57,6 +57,8 @@ class Table:
             aligned = all(address % 16 == 0 for address, _ in cells)
             rows.append([first_chunk, length, label, aligned, *(x for c in cells for x in c)])
             first_chunk += chunks[row]
+        types = ({each.dtype for each in column.tensors if each is not None} for column in columns)
+        self.is_fp32 = [each == {torch.float32} for each in types]  # by column
         self.rows = upload(rows, torch.int64, device)
         counts = upload(chunks, torch.int32, device)
         self.row_of_chunk = torch.repeat_interleave(counts, output_size=first_chunk)
@@ -65,7 +67,9 @@ class Table:
 def _cell(tensor: Tensor | None, start: int) -> tuple[int, int]:
     if tensor is None:
         return 0, ABSENT
-    return tensor.data_ptr() + start * tensor.element_size(), TYPES.index(tensor.dtype)
+    return tensor.data_ptr() + start * tensor.element_size(), (*TYPES, torch.int16).index(
+        tensor.dtype
+    )
 
 
 def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -15,6 +15,13 @@ from .description import Adapter, Linear
 from .wgrad import add_weight_gradient, weight_gradient
 
 
+def why_two_passes(x: Tensor, layer: Linear) -> str | None:
+    """Why, on a GPU, torch writes the adapter's product and the layer's GEMM then adds to it."""
+    if layer.adapter is None or not x.is_cuda:
+        return None
+    return kernels_for("linear", x).why_unserved(layer.weight, layer.adapter.up.size(1))
+
+
 class AdapterCall:
     def __init__(self, layer: Linear, adapter: Adapter) -> None:
         self.layer, self.adapter, self.dropout = layer, adapter, Dropout(adapter.dropout)

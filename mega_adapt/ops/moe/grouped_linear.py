@@ -19,10 +19,18 @@ from .sorting import experts_of_rows, sort_by_expert
 
 
 @torch.compiler.disable  # it reads addresses, and writes to main_grad
-def grouped_linear(rows: Tensor, counts: Tensor, weights: Sequence[Tensor], fusion: bool) -> Tensor:
-    """The counts add up to the rows."""
-    sorting = sort_by_expert(experts_of_rows(counts, rows), len(weights))
-    return _apply(rows.contiguous(), sorting, fusion, *weights)  # type: ignore[no-any-return]
+def grouped_linear(
+    rows: Tensor, counts: Tensor, weights: Sequence[Tensor], biases: list[Tensor], fusion: bool
+) -> Tensor:
+    """The counts add up to the rows. There may be no biases."""
+    experts = experts_of_rows(counts, rows)
+    sorting = sort_by_expert(experts, len(weights))
+    output: Tensor = _apply(rows.contiguous(), sorting, fusion, *weights)
+    if not biases:
+        return output
+    # As a GEMM, whose gradient adds up each expert's rows in fp32.
+    one_hot = experts.view(-1, 1) == torch.arange(len(biases), device=rows.device)
+    return output.addmm(one_hot.to(rows.dtype), torch.stack(biases))
 
 
 class _GroupedLinear(torch.autograd.Function):

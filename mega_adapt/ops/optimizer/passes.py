@@ -13,6 +13,7 @@ from ...kernels.optimizer.table import TYPES, Coefficients, Column, Table
 from .._device import kernels_for, lacks_kernels
 
 PLAIN = (Tensor, torch.nn.Parameter)
+MOMENT_TYPES = torch.float32, torch.bfloat16
 
 
 class _Pass:
@@ -48,7 +49,7 @@ class _Pass:
                     return f"a tensor is a {type(tensor).__name__}"
                 if tensor.dtype not in types:
                     return f"a tensor is {tensor.dtype}"
-                if tensor.device != device:
+                if tensor.device != device and not (tensor.is_cpu and tensor.is_pinned()):
                     return f"the tensors are on both {device} and {tensor.device}"
                 if not tensor.is_contiguous():
                     return "a tensor is not contiguous"
@@ -70,12 +71,13 @@ class SumOfSquares(_Pass):
 
 
 class Adam(_Pass):
-    """Takes gradients, fp32 parameters, the two moments, and weights that get a rounded copy.
+    """Takes gradients, masters, the two moments, and weights that get a rounded copy.
 
-    A row's label is the index of its parameter group.
+    A master is fp32, or the int16 remainder of a bf16 weight. A row's label is the index of its
+    parameter group.
     """
 
-    _types = (TYPES, *[(torch.float32,)] * 3, TYPES)
+    _types = (TYPES, (torch.float32, torch.int16), MOMENT_TYPES, MOMENT_TYPES, TYPES)
 
     def run(self, columns: Sequence[Column], groups: Sequence[Coefficients]) -> None:
         if self._table is not None:

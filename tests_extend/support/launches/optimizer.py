@@ -5,6 +5,8 @@ from mega_adapt.kernels.optimizer.table import Coefficients, Column, Table
 
 def launch():
     column = Column([torch.empty(32)], [0])
-    table = Table([column] * 5, [32], [0], torch.device("cpu"))
+    narrow = Column([torch.empty(32).bfloat16()], [0])
+    for columns in [column] * 5, [column, column, narrow, narrow, narrow]:
+        table = Table(columns, [32], [0], torch.device("cpu"))
+        in_triton.adam(table, columns, [Coefficients(*[0.5] * 9)])
     in_triton.sum_of_squares(table, [column])
-    in_triton.adam(table, [column] * 5, [Coefficients(*[0.5] * 9)])

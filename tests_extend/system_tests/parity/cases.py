@@ -42,6 +42,17 @@ class Case:
     def chunks(self):
         return len(self.split[0])
 
+    def place_of_the_noop(self, chunk):
+        return self.seed % (self.split[chunk % self.pp][chunk // self.pp] + 1)
+
+    @property
+    def last_rank_recomputes(self):
+        """A real layer. The method `block` takes only the first layer of each chunk."""
+        chunks = range(self.pp - 1, self.pp * self.chunks, self.pp)
+        only_noops = all(c in self.noop_chunks and not self.place_of_the_noop(c) for c in chunks)
+        method = self.model.get("recompute_method")
+        return method == "uniform" or (method == "block" and not only_noops)
+
     @property
     def latent(self):
         return "kv_lora_rank" in self.model

@@ -127,7 +127,7 @@ class Job:
             return {"num_layers": sum(counts), "pipeline_model_parallel_layout": layout}
         noop_layers = []
         for chunk in case.noop_chunks:
-            noop_layers.append(sum(counts[:chunk]) + case.seed % (counts[chunk] + 1))
+            noop_layers.append(sum(counts[:chunk]) + case.place_of_the_noop(chunk))
             counts[chunk] += 1
         split = [counts[rank :: case.pp] for rank in range(case.pp)]
         return {

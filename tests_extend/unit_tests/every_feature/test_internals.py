@@ -186,8 +186,8 @@ def test_every_kind_of_optimizer_hook_is_seen():
         register_optimizer_step_post_hook,
     ):
         with register(print):
-            assert internals.has_step_hooks(optimizer)
-        assert not internals.has_step_hooks(optimizer)
+            assert internals.step_hooks(optimizer)
+        assert not internals.step_hooks(optimizer)
 
 
 def test_each_tensor_of_a_list_is_changed_in_place():

@@ -5,6 +5,7 @@ from tests_extend.commons import forget_what_ran, initialize_model_parallel
 # isort: split
 import functools
 from types import MethodType
+from unittest import mock
 
 import mega_adapt
 import pytest
@@ -12,10 +13,12 @@ import torch
 import torch.distributed as dist
 from mega_adapt.ops.linear.adapter import AdapterCall
 from mega_adapt.ops.moe.adapters import ExpertAdapters
+from mega_adapt.patches.upstream_fixes import overlapped_adapter
 
 from benchmarks.harness import lora
+from tests_extend.harness.machine import DEVICE
 from tests_extend.support.adapters import require_adapters
-from tests_extend.support.recomputing import FULL, LAYERS, MOE, Model, assert_same
+from tests_extend.support.recomputing import FULL, LAYERS, MOE, Marked, Model, assert_same
 from tests_extend.support.reference import counting
 from tests_extend.unit_tests.common import DistributedTest
 
@@ -167,6 +170,36 @@ class TestTwoRanks(DistributedTest):
             next(layer.mlp.linear_fc1.children()).register_forward_hook(lambda *_: None)
             layer.self_attention.linear_proj.register_forward_hook(lambda *_: None)
         check(model, 4 * LAYERS - 1)
+
+    def test_an_input_that_one_rank_cannot_fuse_is_an_error_and_no_hang(self):
+        initialize_model_parallel(2)
+        model = adapted("bridge")
+        model.forward()
+        wrapper = model.gpt.decoder.layers[0].mlp.linear_fc2
+        with pytest.raises(mega_adapt.PatchError, match="expect to fuse an adapter, but a tensor"):
+            wrapper(torch.ones(2, 2, 32, device=DEVICE).as_subclass(Marked))
+
+    @pytest.mark.slow
+    def test_what_no_rank_can_fuse_is_the_trainers(self):
+        initialize_model_parallel(2)
+        model = adapted("bridge", sequence_parallel=False)
+        with torch.autocast(DEVICE, torch.bfloat16), counting(AdapterCall, ["forward"]) as calls:
+            assert model.forward().isfinite().all()
+        assert not calls["forward"]
+
+    @pytest.mark.parametrize("form", FORMS)
+    @pytest.mark.slow_but("bridge")
+    def test_overlapping_a_shared_expert_changes_nothing(self, form):
+        initialize_model_parallel(2, expert_tensor_parallel_size=1)
+        options = MOE | {"moe_shared_expert_intermediate_size": 16}
+        model = adapted(form, moe_shared_expert_overlap=True, **options)
+        assert_same(model.step(), adapted(form, **options).step())
+        if form == "bridge":
+            with (
+                mock.patch.object(overlapped_adapter, "_FAULTY", ()),  # as a later release is
+                pytest.raises(mega_adapt.PatchError, match="Turn moe_shared_expert_overlap off"),
+            ):
+                model.forward()
 
     @pytest.mark.parametrize("form", [*FORMS, "bridge-each"])
     @pytest.mark.slow_but("bridge")

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from mega_adapt.kernels.optimizer.remainders import beside_the_nearest, joined, split
 from mega_adapt.kernels.optimizer.table import CHUNK, TYPES
 from mega_adapt.ops.optimizer.passes import Adam, Column, SumOfSquares, coefficients
 
@@ -81,6 +82,56 @@ def test_adam_is_torchs_and_writes_only_its_slices(kernels, seed):
     if ON_GPU:  # Triton's interpreter rounds to bf16 towards zero
         for p, weight in zip(columns[1].slices(lengths), columns[4].slices(lengths), strict=True):
             assert weight is None or torch.equal(weight, p.to(weight.dtype))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_narrow_states_are_the_fp32_ones_rounded_and_a_master_keeps_every_bit(kernels, seed):
+    draw, lengths, starts = random_rows(seed)
+    count, group = len(lengths), coefficients(step=5, decoupled=True, gradient_scale=1, **GROUPS[0])
+    types = [draw.choices(TYPES[:2], k=count) for _ in range(3)]
+    gradients, *moments = (random_column(lengths, starts, each) for each in types)
+    masters = random_column(lengths, starts, [torch.float32] * count)
+    for exp_avg_sq in moments[1].tensors:
+        exp_avg_sq.square_()
+    wide = [Column([t.float().clone() for t in each.tensors], starts) for each in moments]
+    weights, rests = (
+        Column(list(each), starts) for each in zip(*map(split, masters.tensors), strict=True)
+    )
+    for columns in (
+        [gradients, masters, *wide, Column([None] * count, starts)],
+        [gradients, rests, *moments, weights],
+    ):
+        adam = Adam(lengths, [0] * count)
+        assert adam.unsupported(*columns) is None
+        adam.run(columns, [group])
+    for master, weight, rest in zip(masters.tensors, weights.tensors, rests.tensors, strict=True):
+        assert torch.equal(joined(weight, rest), master)
+        assert ((weight - master).abs() <= 2**-8 * master.abs()).all()
+    for narrow, whole in zip(moments, wide, strict=True):
+        for found, right in zip(narrow.tensors, whole.tensors, strict=True):
+            is_exact = ON_GPU or kernels == "torch"  # the interpreter rounds towards zero
+            torch.testing.assert_close(
+                found, right.to(found.dtype), rtol=2**-7 * (not is_exact), atol=0
+            )
+
+
+def test_every_fp32_value_survives_as_a_weight_and_a_remainder_and_a_nan_shows(kernels):
+    torch.manual_seed(0)
+    edges = torch.tensor([0, 0x8000, 0x7FFF, 0x3F808000, 0x3F818000, 0x7F7FFFFF, 0x7FFFFFFF])
+    bits = torch.cat([edges, edges - 2**31, torch.randint(-(2**31), 2**31, (5000,))]).int()
+    master = bits.view(torch.float32).to(DEVICE)
+    weight, rest = split(master)
+    zeros = [torch.zeros_like(master) for _ in range(3)]
+    columns = [Column([each], [0]) for each in (zeros[0], rest, *zeros[1:], weight)]
+    still = coefficients(step=1, decoupled=True, gradient_scale=1, **GROUPS[0] | {"lr": 0})
+    adam = Adam([len(master)], [0])
+    assert adam.unsupported(*columns) is None
+    adam.run(columns, [still])
+    torch.testing.assert_close(joined(weight, rest), master, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(weight.isnan(), master.isnan())
+    usual = master.abs() < 1e38
+    again = joined(master.bfloat16(), beside_the_nearest(master))
+    assert (again.view(torch.int32) - master.view(torch.int32))[usual].abs().max() == 1
 
 
 def test_a_pass_follows_a_tensor_that_moves_and_refuses_one_that_it_cannot_read(kernels):

@@ -3,6 +3,7 @@
 from tests_extend.commons import initialize_model_parallel, status_of
 
 # isort: split
+import contextlib
 import gc
 import weakref
 from unittest import mock
@@ -15,7 +16,7 @@ from mega_adapt.ops import stretch
 from mega_adapt.patches.recompute import passes
 
 from tests_extend.harness.machine import ON_GPU
-from tests_extend.support.recomputing import FULL, LAYERS, MOE, Model, assert_same
+from tests_extend.support.recomputing import FULL, LAYERS, MOE, Marked, Model, assert_same
 from tests_extend.unit_tests.common import DistributedTest
 
 BIASES = {"add_bias_linear": True, "normalization": "LayerNorm"}
@@ -188,6 +189,17 @@ LAYOUTS = {
 }
 
 
+class _Marking(torch.autograd.Function):
+    """It gives no view, which Megatron would turn into a plain tensor."""
+
+    forward = staticmethod(lambda _, x: torch.Tensor._make_subclass(Marked, x.clone()))
+    backward = staticmethod(lambda _, gradient: gradient.as_subclass(torch.Tensor))
+
+
+def _marking(_, args, kwargs):
+    return args, kwargs | {"hidden_states": _Marking.apply(kwargs["hidden_states"])}
+
+
 class TestTwoRanks(DistributedTest):
     @pytest.mark.parametrize("name", LAYOUTS)
     def test_ranks_skip_together_even_if_their_budgets_differ(self, name):
@@ -199,6 +211,23 @@ class TestTwoRanks(DistributedTest):
             assert counts == [4 * LAYERS, 3 * LAYERS], counts
         elif "experts" not in name:
             assert (least["linear"], most["linear"]) == (3 * LAYERS, 0)
+
+    @pytest.mark.parametrize("why", ["another type", "nothing to keep"])
+    def test_a_rank_whose_input_differs_still_votes(self, why):
+        initialize_model_parallel(expert_model_parallel_size=2)
+        mega_adapt.configure(activation_memory_mib="inf")
+        wanted, model = Model(**MOE).step(), Model(**MOE, **FULL)
+        with contextlib.ExitStack() as on_one_rank:
+            if dist.get_rank() == 0 and why == "another type":
+                model.gpt.decoder.register_forward_pre_hook(_marking, with_kwargs=True)
+            elif dist.get_rank() == 0:
+                on_one_rank.enter_context(
+                    mock.patch.object(passes, "_why_nothing_is_kept", return_value=why)
+                )
+            assert_same(model.step(), wanted)
+        stocks, least = 6, 3  # the first checkpoint's output is a plain tensor again
+        wanted = stocks + (least if why == "another type" else stocks)
+        assert model.calls["all_to_all_single"] == wanted
 
     def test_a_hook_between_the_passes_is_an_error_and_no_hang(self):
         initialize_model_parallel(2)

@@ -196,12 +196,6 @@ def test_a_flag_that_we_cannot_serve_is_refused_by_name(field, value, flag):
         small_config(**{field: value})
 
 
-def test_the_precision_aware_optimizer_is_refused_by_name():
-    options = {"use_precision_aware_optimizer": True, "use_distributed_optimizer": True}
-    with pytest.raises(ValueError, match=r"not installed.* --use-precision-aware-optimizer"):
-        get_megatron_optimizer(OptimizerConfig(**options), [])
-
-
 def test_a_frameworks_config_whose_default_is_the_kernel_is_served_too():
     @dataclasses.dataclass
     class Provider(TransformerConfig):
