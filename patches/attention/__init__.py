@@ -1,10 +1,12 @@
 """The `attention` feature: Megatron's local attention on torch's fused kernels."""
 
 from ..._engine import Feature, Patch, deferred_imports
+from .._megatron.homes import EXTENSION
 
 with deferred_imports(__name__):  # they import torch
     from . import dot_product as _dot_product
     from . import packed_batches as _packed_batches
+    from . import packed_on_te as _packed_on_te
 
 _HOMES = ("megatron.core.transformer.dot_product_attention",)
 
@@ -25,6 +27,14 @@ ATTENTION = Feature(
             _dot_product.fused,
             mode="watch",
             reads=("softmax_scale", "scale_mask_softmax", "softmax_offset", "attention_dropout"),
+        ),
+        Patch(
+            "TEDotProductAttention.forward",
+            EXTENSION,
+            _packed_on_te.where_faster,
+            mode="watch",
+            optional=True,
+            apart=True,
         ),
         Patch("tex", ("megatron.core.utils",), _packed_batches.without_te, mode="add"),
         Patch(

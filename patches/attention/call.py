@@ -72,20 +72,25 @@ class Call:
         return None if left is None else left + shift, -shift
 
     def _documents(self, module: Any, once: Once) -> Documents:
-        tokens, longest = len(self.query), self.packing.max_seqlen_q
+        tokens = len(self.query)
         if module.attention_type == "cross" or tokens != len(self.key):
             raise NotImplementedError(
                 "Without Transformer Engine, packed_seq_params serves self-attention only. For "
                 "cross attention, pass unpacked rows and an attention_mask."
             )
-        # Reading it from a GPU would wait. Too large a bound only launches blocks that do nothing.
-        if longest is None or (isinstance(longest, Tensor) and longest.is_cuda):
-            longest = tokens
-        offsets = self.packing.cu_seqlens_q, self.packing.cu_seqlens_q_padded
-        for each in offsets:
-            if each is not None:
-                refuse_an_unseen_change(once, each, "cu_seqlens")
-        return once(documents_of, *offsets, max(min(int(longest), tokens), 1), tokens)
+        return documents_in(self.packing, tokens, once)
+
+
+def documents_in(packing: Any, tokens: int, once: Once) -> Documents:
+    longest = packing.max_seqlen_q
+    # Reading it from a GPU would wait. Too large a bound only launches blocks that do nothing.
+    if longest is None or (isinstance(longest, Tensor) and longest.is_cuda):
+        longest = tokens
+    offsets = packing.cu_seqlens_q, packing.cu_seqlens_q_padded
+    for each in offsets:
+        if each is not None:
+            refuse_an_unseen_change(once, each, "cu_seqlens")
+    return once(documents_of, *offsets, max(min(int(longest), tokens), 1), tokens)
 
 
 def megatrons_softmax(module: Any) -> Any:

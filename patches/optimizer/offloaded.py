@@ -100,7 +100,7 @@ class OffloadedUpdate:
             return reason
         hybrid._sync_hdo_param_groups_to_sub_optimizers()
         self._states = [(sub, adams.states(sub)) for sub in hybrid.sub_optimizers]
-        found = {}
+        found: dict[Tensor, Any] = {}
         for sub, states in self._states:
             steps = adams.steps_taken(sub, states)
             for group, its_states, counts in zip(sub.param_groups, states, steps, strict=True):
@@ -144,8 +144,9 @@ class OffloadedUpdate:
         self._columns = columns_of(*self._picked(shares.in_kernel))
         return shares.kernel.unsupported(*self._columns)  # type: ignore[no-any-return]
 
-    def _picked(self, indices: Sequence[int]) -> tuple[Column, list[Held]]:
-        gradients = Column(*([each[i] for i in indices] for each in self._gradients))
+    def _picked(self, indices: Sequence[int]) -> tuple[Column, list[Any]]:
+        tensors, starts = self._gradients
+        gradients = Column([tensors[i] for i in indices], [starts[i] for i in indices])
         return gradients, [self.rows[i] for i in indices]
 
     def run(self, gradient_scale: float) -> None:

@@ -35,8 +35,9 @@ def compared(members: Sequence[Member], norm: float, clip: Any, record: Record) 
     expected = [_stocks_update(member, norm, clip) for member in fused]
     yield
     for member, olds, news in zip(fused, before, expected, strict=True):
-        for group, *each in zip(member.plan.groups, member.update.rows, olds, news, strict=True):
-            _compare(member.adam.param_groups[group], *each, record)  # type: ignore[call-arg]
+        rows = zip(member.plan.groups, member.update.rows, olds, news, strict=True)
+        for group, row, old, new in rows:
+            _compare(member.adam.param_groups[group], row, old, new, record)
 
 
 def _sample(tensor: Tensor) -> Tensor:

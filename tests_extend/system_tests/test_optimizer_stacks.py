@@ -11,9 +11,10 @@ import pytest
 
 from tests_extend.harness.machine import HAS_TE, ROOT
 from tests_extend.harness.processes import HERE, python
-from tests_extend.support.optimizers import FORMATS
+from tests_extend.support.optimizers import FORMATS, FORMS
 
 EVERYONE = "ours-pip", "stock-pip", "ours-te", "stock-te"
+WITH_EVERY_FORM = ["ours-pip", *["ours-te", "stock-te"] * HAS_TE]
 pytestmark = [
     pytest.mark.skipif(sys.version_info >= (3, 13), reason="stock loads no checkpoint here"),
     *[pytest.mark.slow] * (not HAS_TE),
@@ -54,5 +55,13 @@ def can_resume(saver, loader, distributed):
     ],
 )
 def test_steps_3_to_5_are_those_of_a_run_that_never_stopped(failures, saver, loader, name):
+    failure = failures[loader][f"{saver} {name}"]
+    assert failure is None, failure
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("loader", WITH_EVERY_FORM)
+@pytest.mark.parametrize("saver", WITH_EVERY_FORM)
+def test_the_precision_aware_and_the_offloaded_resume_on_every_side(failures, saver, loader, name):
     failure = failures[loader][f"{saver} {name}"]
     assert failure is None, failure

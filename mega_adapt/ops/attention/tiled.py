@@ -15,7 +15,7 @@ _LONGEST = 64 * 65535  # the grid's second side counts blocks of 64 tokens or mo
 
 def serves(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float) -> bool:
     return (
-        _is_tuned_for(query)
+        is_tuned_for(query)
         and 0 < mask.queries == mask.keys <= _LONGEST
         and (mask.hidden is None or mask.hidden.size(1) == 1)
         and scale > 0
@@ -25,7 +25,7 @@ def serves(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float) 
     )
 
 
-def _is_tuned_for(query: Tensor) -> bool:
+def is_tuned_for(query: Tensor) -> bool:
     fits = query.dtype.itemsize == 2 and query.size(3) in (64, 128)
     return fits and query.is_cuda and _runs_on(query.get_device())
 

@@ -21,10 +21,12 @@ if WHO.startswith("ours") or "MEGA_ADAPT_CPU" in os.environ:
 
 from megatron.core import parallel_state, tensor_parallel  # noqa: E402
 
-from tests_extend.support.optimizers import FORMATS, Run  # noqa: E402
+from tests_extend.support.optimizers import FORMATS, FORMS, Run  # noqa: E402
 
 
 def new_run(name, saver):
+    if name in FORMS:
+        return Run(model={"te_spec": True}, **FORMS[name]), "dp_reshardable"
     distributed, sharding = FORMATS[name]
     # Stock without Transformer Engine has only the local spec. Most formats store parameters by
     # their order, and so need the same spec on both sides.
@@ -56,7 +58,7 @@ def main():
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     if TASK == "save":
-        for name in FORMATS:
+        for name in *FORMATS, *(() if WHO == "stock-pip" else FORMS):
             save(name)
         for dtype in torch.bfloat16, torch.float16:
             Run(dtype, model={"num_layers": 1}).train(100)
