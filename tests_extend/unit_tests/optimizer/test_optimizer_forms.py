@@ -1,6 +1,7 @@
 """The precision-aware and the offloaded optimizer, against AdamW in float64."""
 
 import sys
+import types
 from unittest import mock
 
 import mega_adapt
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from mega_adapt.ops.optimizer import host, on_host
+from mega_adapt.patches._megatron.overrides import overriding
 from mega_adapt.patches.optimizer import offloaded
 
 from tests_extend.commons import initialize_model_parallel, status_of
@@ -173,6 +175,20 @@ class TestOneRank(DistributedTest):
         for index, (saver, loader) in enumerate([forms, forms[::-1]]):
             trained(2, **saver).save(tmp_path / str(index), sharding)
             Run(**loader).load(tmp_path / str(index), sharding).train(2)
+
+    @can_load
+    @pytest.mark.skipif(HAS_TE, reason="test_optimizer_stacks.py has the real one")
+    def test_a_checkpoint_that_names_transformer_engines_adam_loads_without_it(self, tmp_path):
+        initialize_model_parallel()
+        home = "transformer_engine.pytorch.optimizers.fused_adam"
+        theirs = types.SimpleNamespace(FusedAdam=type("FusedAdam", (), {"__module__": home}))
+        run = trained(2, **OFFLOADED)
+        for group in run.optimizer.param_groups:
+            group["its_class"] = theirs.FusedAdam
+        with overriding(sys.modules, **{home: theirs, "transformer_engine": theirs}):
+            run.save(tmp_path, "dp_reshardable")
+        Run(**OFFLOADED).load(tmp_path, "dp_reshardable").train(1)
+        assert "transformer_engine" not in sys.modules
 
     @pytest.mark.skipif(not ON_GPU, reason="it reads the GPU's peak")
     def test_offloaded_it_takes_no_more_of_the_gpu_than_stock_but_for_a_batch(self):
