@@ -69,7 +69,7 @@ def with_our_adam(original: Callable[..., Any], record: Record) -> Callable[...,
 def knowing_its_classes(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     """Stock's offloaded optimizer pickles its Adams' classes into a checkpoint. None is used."""
 
-    def load_common_state_dict(*args: Any, **kwargs: Any) -> Any:
+    def unpickling(*args: Any, **kwargs: Any) -> Any:
         if not record.enabled:
             return original(*args, **kwargs)
         home, package = f"{_TES_MODULE}.fused_adam", package_of(_TES_MODULE)
@@ -82,4 +82,4 @@ def knowing_its_classes(original: Callable[..., Any], record: Record) -> Callabl
         ):
             return original(*args, **kwargs)
 
-    return load_common_state_dict
+    return unpickling
