@@ -114,7 +114,11 @@ class Comparison:
                 require_ran(self.model, row, turn)
 
     def figures(self) -> dict[str, Figures]:
-        profiles = {row: self._call(turns.profile, row) for row in self.field}
+        # An offloaded step's time is the host's and the link's, of which a GPU's says nothing.
+        is_offloaded = "optimizer_cpu_offload" in RECIPES[self.model.recipe].optimizer
+        profiles = {
+            row: None if is_offloaded else self._call(turns.profile, row) for row in self.field
+        }
         if self.field[0] not in self.taken:
             return {}
         # A model's FLOPs are those of a step that is neither packed nor recomputed.

@@ -44,7 +44,7 @@ def figures(
 ) -> dict[str, Figures]:
     """`speed` is against the first row, and `speed_over_stock` against the same row without us."""
     first = next(iter(taken.values()))
-    first_gpu_ms = profiles[next(iter(taken))]["busy_ms"]
+    busy = {row: profiles[row] and profiles[row]["busy_ms"] for row in taken}
     stocks = {row.set_up: turns for row, turns in taken.items() if not row.features}
     results = {}
     for row, turns in taken.items():
@@ -59,9 +59,9 @@ def figures(
             "optimizer_ms": round(statistics.median(alone), 2) if alone else None,
             "tokens_per_second": round(model.tokens / ms * 1000),
             "share_of_peak": peak_tflops and round(model.flops / ms / peak_tflops / 1e9, 4),
-            "gpu_ms": profiles[row]["busy_ms"],
-            "gpu_share": round(profiles[row]["busy_ms"] / first_gpu_ms, 4),
-            "idle_share": round(max(1 - profiles[row]["busy_ms"] / ms, 0), 4),
+            "gpu_ms": busy[row],
+            "gpu_share": busy[row] and round(busy[row] / next(iter(busy.values())), 4),
+            "idle_share": busy[row] and round(max(1 - busy[row] / ms, 0), 4),
             "peak_mib": round(turns[0].peak_mib),
             "resting_mib": round(turns[0].resting_mib),
             "activation_mib": round(turns[0].activation_mib),
@@ -80,6 +80,8 @@ def table(rows: Mapping[str, Figures], kernels: int = 0) -> str:
     for name, row in rows.items():
         cells = ("" if row[k] is None else form.format(row[k]) for k, (_, form) in _COLUMNS.items())
         lines.append(f"{name:22}" + "".join(f"{cell:>12}" for cell in cells))
+    if next(iter(rows.values()))["profile"] is None:
+        return "\n".join(lines)
     for name, row in rows.items():
         kinds = ", ".join(f"{kind} {ms:.0f}" for kind, ms in row["profile"]["kinds"].items())
         lines.append(f"{name}, GPU ms: {kinds}")

@@ -71,15 +71,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", list(cases), ids=name)
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """The judge's tensors are tiny, and its threads would wait for cores that other ranks hold."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def test_every_feature_takes_part():
     features = {row.feature for row in mega_adapt.status()} - {"cpu", "user"}
     assert features == {name.split()[0] for name in DUE}

@@ -83,7 +83,7 @@ def test_recording_is_one_operation():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         moe_utils.save_to_aux_losses_tracker("loss", value, 2, 4)
     operators = [event.name for event in profile.events() if "aten::" in event.name]
-    assert operators == ([] if DEVICE == "cuda" else ["aten::add_"])  # Triton's launch is none
+    assert operators == ["aten::add_"]
     assert values().tolist() == [0, 2, 0, 0]
     assert status_of(RECORDER).ran
 
