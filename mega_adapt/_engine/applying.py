@@ -187,7 +187,7 @@ def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType |
         module = PROCESS.being_patched.get(home) or lookup.finished_module(home)
         if module is None:
             awaited.append(home)
-        elif patch.mode == "add" or lookup.attribute(module, patch.name) is not None:
+        elif patch.mode == "add" or _has_target(module, record):
             return module
     awaited = [home for home in awaited if _may_yet_define(record, home)]
     for home in awaited:
@@ -203,6 +203,14 @@ def _find_home(record: Record, just_imported: ModuleType | None) -> ModuleType |
     if record.absent and not patch.optional:
         raise install.Unfit(f"it is not in {' or '.join(patch.homes)}")
     return None
+
+
+def _has_target(module: ModuleType, record: Record) -> bool:
+    """A class that we have added has no code for us to swap."""
+    holder, _, _ = record.patch.name.rpartition(".")
+    is_ours = bool(holder) and owner.is_own(lookup.attribute(module, holder), __name__)
+    exists = lookup.attribute(module, record.patch.name) is not None
+    return exists and not (is_ours and record.feature.swaps)
 
 
 def _may_yet_define(record: Record, home: str) -> bool:

@@ -135,9 +135,10 @@ class _Held:
 
 class _Helpers(_Held):
     def __init__(self, record: Record) -> None:
-        shallow, deep, files = Reach(is_entered), Reach(is_entered), _files_of(record)
+        shallow, deep, files = Reach(is_entered), Reach(is_entered), set[str]()
         for module, name in (call.split(":") for call in record.patch.calls):
-            for file in files:
+            for file in _holders_of(module, record):
+                files.add(file)
                 holder: Any = sys.modules.get(file)
                 for part in name.split("."):
                     if issubclass(type(holder), type | ModuleType):
@@ -152,17 +153,18 @@ class _Helpers(_Held):
     @staticmethod
     def why_foreign(record: Record) -> str | None:
         for module, name in (call.split(":") for call in record.patch.calls):
-            for file in _files_of(record):
+            for file in _holders_of(module, record):
                 helper = lookup.attribute(sys.modules.get(file), name)
                 if helper is not None and not owner.is_own(helper, module):
                     return f"the script or another library has replaced {name}"
         return None
 
 
-def _files_of(record: Record) -> list[str]:
-    """Each of them may have imported a helper."""
-    files = {call.partition(":")[0] for call in record.patch.calls}
-    return sorted(files | {record.home} if record.home else files)
+def _holders_of(module: str, record: Record) -> list[str]:
+    """A helper's own module, and the framework's files that may have imported it."""
+    home, files = record.home or module, [call.partition(":")[0] for call in record.patch.calls]
+    theirs = (each for each in files if lookup.project(each) == lookup.project(home))
+    return list(dict.fromkeys([module, home, *theirs]))
 
 
 class _Answer(_Held):

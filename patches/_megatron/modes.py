@@ -13,11 +13,6 @@ def megatron(name: str) -> Any:
     return sys.modules[f"megatron.core.{name}"]
 
 
-def has_te() -> bool:
-    """Whether Megatron's extension module, which must be imported, found Transformer Engine."""
-    return bool(getattr(megatron("extensions.transformer_engine"), "HAVE_TE", False))
-
-
 def is_traced(record: Record) -> bool:
     """Ask this first: what follows it need not be traceable."""
     return is_compiling() and record.note("not needed: torch.compile fuses this", warn=False)

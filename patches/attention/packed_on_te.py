@@ -16,7 +16,7 @@ from ...ops.attention import tiled, unfused
 from ...ops.attention.fused import attention
 from ...ops.attention.masks import CAUSAL, Mask
 from .._megatron import bypass, verify
-from .._megatron.modes import has_te, is_in_fp8_autocast, is_traced
+from .._megatron.modes import is_in_fp8_autocast, is_traced
 from .._megatron.options import why_other_base, why_unserved
 from . import reuse
 from .call import documents_in
@@ -41,9 +41,6 @@ _NEED_TE = "fp8", "fp4", "cpu_offloading", "fine_grained_activation_offloading"
 
 
 def where_faster(original: Callable[..., Tensor], record: Record) -> Callable[..., Tensor]:
-    if not has_te():
-        return original
-
     def forward(
         self: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **call: Any
     ) -> Any:

@@ -12,8 +12,6 @@ with deferred_imports(__name__):  # they import torch
 
 _PLAIN = ("megatron.core.optimizer.optimizer",)
 _CONFIG = ("megatron.core.optimizer.optimizer_config",)
-_SERIALIZATION = ("megatron.core.dist_checkpointing.serialization",)
-_STRATEGY = ("megatron.core.dist_checkpointing.strategies.torch",)
 _DISTRIBUTED = ("megatron.core.optimizer.distrib_optimizer",)
 
 # They watch every call, since all ranks check a loaded state together.
@@ -49,8 +47,6 @@ OPTIMIZER = Feature(
             _masters.reloading,
         ),
         _apart("OptimizerConfig.__post_init__", _CONFIG, _building.finding_our_adam),
-        _apart("load_common_state_dict", _SERIALIZATION, _building.knowing_its_classes),
-        _apart("MCoreLoadPlanner.load_bytes", _STRATEGY, _building.knowing_its_classes),
         _apart("OptimizerConfig.validate", _CONFIG, _building.finding_our_adam),
         _apart("OptimizerConfig.finalize_optimizer_config", _CONFIG, _building.finding_our_adam),
         _apart(

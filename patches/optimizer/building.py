@@ -4,13 +4,9 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-import torch
-
 from ..._engine import Record
-from ..._engine.lookup import package_of
 from .._megatron.modes import megatron
 from .._megatron.overrides import overriding
 from . import offloaded, precision_aware
@@ -64,22 +60,3 @@ def with_our_adam(original: Callable[..., Any], record: Record) -> Callable[...,
             return original(*args, **kwargs)
 
     return build
-
-
-def knowing_its_classes(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
-    """Stock's offloaded optimizer pickles its Adams' classes into a checkpoint. None is used."""
-
-    def unpickling(*args: Any, **kwargs: Any) -> Any:
-        if not record.enabled:
-            return original(*args, **kwargs)
-        home, package = f"{_TES_MODULE}.fused_adam", package_of(_TES_MODULE)
-        missing = {home: precision_aware, package: ModuleType(package)}
-        classes: Any = [torch.optim.AdamW, (precision_aware.FusedAdam, f"{home}.FusedAdam")]
-        allowed = torch.serialization.get_safe_globals()
-        with (
-            overriding(sys.modules, **({} if sys.modules.get(package) else missing)),
-            torch.serialization.safe_globals([each for each in classes if each not in allowed]),
-        ):
-            return original(*args, **kwargs)
-
-    return unpickling

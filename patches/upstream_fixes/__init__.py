@@ -20,6 +20,7 @@ with deferred_imports(__name__):  # they import torch
     from . import overlapped_adapter as _overlapped_adapter
     from . import packed_rotary as _packed_rotary
     from . import per_token_aux_losses as _aux_losses
+    from . import pickled_adams as _pickled_adams
     from . import quick_geglu as _quick_geglu
     from . import router_second_derivative as _router
     from . import storage_sharing as _storage_sharing
@@ -37,6 +38,8 @@ _MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
 _MOE_UTILS = ("megatron.core.transformer.moe.moe_utils",)
 _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
 _ROUTER = ("megatron.core.transformer.moe.router",)
+_SERIALIZATION = ("megatron.core.dist_checkpointing.serialization",)
+_STRATEGY = ("megatron.core.dist_checkpointing.strategies.torch",)
 _SHARED = ("megatron.core.transformer.moe.shared_experts",)
 _SWIGLU = ("megatron.core.fusions.fused_swiglu_triton",)
 _YARN = ("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding",)
@@ -63,6 +66,8 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("checkpoint", CHECKPOINTS, _frozen_checkpoints.of_megatron),
     ("te_checkpoint", EXTENSION, _frozen_checkpoints.of_te),
     ("CheckpointWithoutOutput.checkpoint", CHECKPOINTS, _frozen_checkpoints.without_output),
+    ("load_common_state_dict", _SERIALIZATION, _pickled_adams.as_torchs),
+    ("MCoreLoadPlanner.load_bytes", _STRATEGY, _pickled_adams.as_torchs),
     ("GPTModel.__init__", _GPT, _mtp_positions.refusing_two_tables),
     ("YarnRotaryEmbedding.__init__", _YARN, _yarn.with_rotary_percent),
     ("apply_rotary_pos_emb", _ROPE, _packed_rotary.with_the_right_angles),

@@ -4,6 +4,7 @@ It computes a bias's gradient inside the weight's GEMM, which a frozen weight sk
 `return_layernorm_output_gathered`, it ignores what an adapter sends back to the norm.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ..._engine import Record
-from .._megatron.modes import has_te
 from .._megatron.overrides import overriding
 
 
 def with_the_bias_gradient(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
-    if not has_te():
+    if not _has_te():
         return original
 
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,7 @@ def _biases_left_out(layer: Any) -> dict[str, Tensor]:
 
 def with_the_norms_gradient_too(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     """Asks for this rank's part of the norm's output, whose gradient is kept, and gathers that."""
-    if not has_te():
+    if not _has_te():
         return original
     project = with_the_bias_gradient(original, record)
 
@@ -70,3 +70,7 @@ def with_the_norms_gradient_too(original: Callable[..., Any], record: Record) ->
         return (output, gather(normed, group=self.tp_group)), bias
 
     return forward
+
+
+def _has_te() -> bool:
+    return bool(getattr(sys.modules["megatron.core.extensions.transformer_engine"], "HAVE_TE", 0))

@@ -38,7 +38,7 @@ def _in_small_tiles_and_with_either_loads(monkeypatch):
     monkeypatch.setattr(in_triton, "is_hopper", lambda device: next(turns))
     if not ON_GPU:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-        monkeypatch.setattr(tiled, "_is_tuned_for", lambda query: True)
+        monkeypatch.setattr(tiled, "is_tuned_for", lambda query: True)
         for module in spans, tiles:
             monkeypatch.setattr(module, "range", run_time_range, raising=False)
         for tilings, masked in itertools.product(in_triton.TILINGS.values(), (False, True)):
