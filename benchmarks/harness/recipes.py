@@ -26,6 +26,10 @@ class Recipe(NamedTuple):
     needs_te: bool = False  # the pip stack may refuse it
     stock_serves: tuple[str, ...] = ()  # our features that need not run
 
+    @property
+    def is_offloaded(self) -> bool:
+        return "optimizer_cpu_offload" in self.optimizer
+
 
 def _lora(title: str, form: str, rank: int) -> Recipe:
     others = ("lora", "recompute") if form == "unknown" else ()

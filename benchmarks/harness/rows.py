@@ -16,8 +16,9 @@ HELP = (
     "+selective or +no-recompute, in place of the recipe's recomputation; +op-fuser, for "
     "Megatron-Bridge's adapters on TE's operation fuser; +no-check, without the NaN check; "
     "+graphs, with Megatron's CUDA graphs, or TE's on an MoE model; +fused-qkv, with Megatron's "
-    "fused_single_qkv_rope; +cutlass, with TE's CUTLASS grouped GEMM; +one-thread, as under "
-    "torchrun; and last @FOLDER, to take mega_adapt from another checkout"
+    "fused_single_qkv_rope; +cutlass, with TE's CUTLASS grouped GEMM; +one-thread, with "
+    "torchrun's one thread for an offloaded optimizer; and last @FOLDER, "
+    "to take mega_adapt from another checkout"
 )
 
 
@@ -39,7 +40,7 @@ class Row(NamedTuple):
     @property
     def rival(self) -> tuple[object, ...]:
         """Rows that agree in this differ only in settings, and share a process."""
-        environment = self.stack, self.cutlass, self.threads, self.checkout
+        environment = self.stack, self.cutlass, self.checkout
         return *environment, bool(self.features), self.graphs, self.has_te_flags
 
     @property

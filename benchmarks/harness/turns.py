@@ -23,6 +23,8 @@ from benchmarks.harness.rows import FEATURES, Row
 
 _NOT_IN_PIP = ("transformer_engine", "apex", "amp_C", "flash_attn", apex_wgrad.MODULE)
 
+_kept: dict[Model, Any] = {}
+
 
 class Refused(Exception):
     """Without Transformer Engine, the recipe's flags are an error."""
@@ -46,8 +48,6 @@ def choose_stack(row: Row) -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     os.environ["NVTE_FP8_BLOCK_SCALING_FP32_SCALES"] = "1"  # as Megatron's recipes do on Hopper
     os.environ["NVTE_USE_CUTLASS_GROUPED_GEMM"] = str(int(row.cutlass))
-    os.environ["OMP_NUM_THREADS"] = str(row.threads)
-    torch.set_num_threads(row.threads)
     warnings.simplefilter("ignore")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     if row.stack == "pip":
@@ -83,11 +83,7 @@ def rehearse(model: Model, row: Row) -> None:
 def take(model: Model, row: Row, microbatch: int, seconds: float) -> Turn:
     """Builds the model, times steps for that long, and leaves the GPU to the next rival."""
     with _trainer(model, row, microbatch) as trainer:
-        # The optimizer makes its state in the first, and the allocator settles in the second.
-        # Each packed row has a shape of its own, which attention must have met before it is timed.
-        count = model.microbatch // microbatch
-        first_steps = [trainer.step(None if RECIPES[model.recipe].packed else count)]
-        first_steps.append(trainer.step(count))
+        first_steps = _warmed_up(trainer, model, microbatch)
         torch.cuda.reset_peak_memory_stats()
         resting, ms = torch.cuda.memory_allocated(), list[float]()
         while sum(ms) < seconds * 1000:
@@ -95,6 +91,24 @@ def take(model: Model, row: Row, microbatch: int, seconds: float) -> Turn:
         peak = torch.cuda.max_memory_allocated() + _held_by_graphs()
         alone = _optimizer_alone(trainer, seconds) if RECIPES[model.recipe].optimizer else []
     return Turn(first_steps, ms, peak / 2**20, resting / 2**20, features_that_ran(), alone)
+
+
+def build(model: Model, row: Row, microbatch: int) -> None:
+    """For an offloaded recipe, whose rivals all build their models at once and keep them."""
+    with _trainer(model, row, microbatch):
+        pass
+
+
+def _warmed_up(trainer: Any, model: Model, microbatch: int) -> list[tuple[float, float]]:
+    """The optimizer makes its state in the first step, and the allocator settles in the second."""
+    count = model.microbatch // microbatch
+    if trainer.has_stepped:  # it was kept, but the allocator's cache was not
+        trainer.step(count)
+    else:
+        # Each packed row has a shape of its own, which attention must have met before it is timed.
+        first = trainer.step(None if RECIPES[model.recipe].packed else count)
+        trainer.first_steps = [first, trainer.step(count)]
+    return trainer.first_steps
 
 
 def _optimizer_alone(trainer: Any, seconds: float) -> list[float]:
@@ -140,8 +154,11 @@ def _trainer(model: Model, row: Row, microbatch: int) -> Iterator[Any]:
         settings = {} if row.checkout else {"activation_memory_mib": row.activation_memory_mib}
         settings |= {"disable": off, "head_memory_mib": row.head_memory_mib}
         sys.modules["mega_adapt"].configure(**settings)
+    torch.set_num_threads(row.threads)
+    for other in set(_kept) - {model}:
+        _free(_kept.pop(other))
     try:
-        trainer = Trainer(model, row, microbatch)
+        trainer = _kept.pop(model, None) or Trainer(model, row, microbatch)
     except ValueError as error:
         if row.stack == "pip" and RECIPES[model.recipe].needs_te:
             raise Refused(str(error)) from None
@@ -149,10 +166,18 @@ def _trainer(model: Model, row: Row, microbatch: int) -> Iterator[Any]:
     try:
         yield trainer
     finally:
-        trainer.close()
-        vars(trainer).clear()
-        gc.collect()  # Megatron's gradient hooks tie a model into cycles
-        torch.cuda.empty_cache()
+        if RECIPES[model.recipe].is_offloaded:  # pinning its memory takes many steps' time
+            _kept[model] = trainer
+            torch.cuda.empty_cache()
+        else:
+            _free(trainer)
+
+
+def _free(trainer: Any) -> None:
+    trainer.close()
+    vars(trainer).clear()
+    gc.collect()  # Megatron's gradient hooks tie a model into cycles
+    torch.cuda.empty_cache()
 
 
 def _held_by_graphs() -> int:

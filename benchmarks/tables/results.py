@@ -32,8 +32,11 @@ def rival_of(rows: dict[str, Any]) -> Any:
 
 
 def speed_of(rows: dict[str, Any], name: str, by_gpu: bool = False) -> float:
+    """By the GPU's time it is 0 where that was not measured."""
     row, rival = rows[name], rival_of(rows)
-    return float(rival["gpu_ms"] / row["gpu_ms"] if by_gpu else row["speed"] / rival["speed"])
+    if by_gpu:
+        return float(rival["gpu_ms"] / row["gpu_ms"]) if row["gpu_ms"] else 0
+    return float(row["speed"] / rival["speed"])
 
 
 def by_memory(results: Results) -> dict[str, Any]:

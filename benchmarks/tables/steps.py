@@ -27,6 +27,10 @@ def _speed(row: Any) -> str:
     return "" if row["speed"] == 1 else f"{row['speed']:.3f}"
 
 
+def _beside(of_the_gpu: float | None, digits: int) -> str:
+    return f" ({of_the_gpu:.{digits}f})" if of_the_gpu else ""
+
+
 def recipes(results: Results) -> Table:
     yield [
         *(
@@ -48,9 +52,10 @@ def recipes(results: Results) -> Table:
                 cells += [why_no_figure(report, name), *[""] * (name == "te")]
             elif name == "te":
                 forms = rival_of(rows), row if "te+op-fuser" in rows else None
-                cells += [f"{f['ms']:.0f} ({f['gpu_ms']:.0f})" if f else "" for f in forms]
+                cells += [f"{f['ms']:.0f}{_beside(f['gpu_ms'], 0)}" if f else "" for f in forms]
             else:
-                cells.append(f"**{speed_of(rows, name):.3f} ×** ({speed_of(rows, name, True):.3f})")
+                by_gpu = _beside(speed_of(rows, name, True), 3)
+                cells.append(f"**{speed_of(rows, name):.3f} ×**{by_gpu}")
         peaks = ", ".join(str(rows.get(name, {}).get("peak_mib", "-")) for name in ROWS)
         yield [RECIPES[report["recipe"]].title, report["model"], *cells, peaks]
 
@@ -137,6 +142,26 @@ def optimizer(results: Results) -> Table:
                 *(f"**{row['speedup']:.2f} ×**", f"{row['of_copy_bandwidth']:.0%}"),
                 ", ".join(f"{side['mib']:.0f}" for side in sides),
             ]
+
+
+def optimizer_forms(results: Results) -> Table:
+    yield ["recipe", "model", "threads", "TE, ms (its whole step)", "TE with us", "pip with us"]
+    for report in (each for each in results.steps() if RECIPES[each["recipe"]].optimizer):
+        recipe, rows = RECIPES[report["recipe"]], report["rows"]
+        for threads, suffix in ("16" * recipe.is_offloaded, ""), ("1", "+one-thread"):
+            if (rival := rows.get(f"te{suffix}")) is None:
+                continue
+            cells = [f"{rival['optimizer_ms']:.1f} ({rival['ms']:.0f})"]
+            for row in (rows[f"{name}{suffix}"] for name in ("te+us", "pip+us")):
+                alone, whole = (rival[key] / row[key] for key in ("optimizer_ms", "ms"))
+                cells.append(f"**{alone:.2f} ×** ({whole:.2f})")
+            yield [recipe.title, report["model"], threads, *cells]
+
+
+def offload_limits(results: Results) -> Table:
+    yield ["our update", "billions of parameters a second"]
+    for name, rate in results["offload"]["rates"].items():
+        yield [name, f"{rate:.2f}"]
 
 
 def nan_check(results: Results) -> Table:

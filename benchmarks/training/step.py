@@ -10,6 +10,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Collection, Iterator
+from concurrent import futures
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ def can_run(model: Model, row: Row) -> bool:
         print(f"  {row.name} is left out: the recipes need TE's layer spec")
     elif refused := row.op_fuser and RECIPES[model.recipe].lora is None:
         print(f"  {row.name} is left out: the recipe has no adapters")
+    elif refused := "one-thread" in row.name and not RECIPES[model.recipe].is_offloaded:
+        print(f"  {row.name} is left out: the optimizer is not offloaded")
     elif refused := RECIPES[model.recipe].packed and row.graphs:
         print(f"  {row.name} is left out: a graph cannot hold packed rows")
     return not refused
@@ -100,6 +103,11 @@ class Comparison:
 
     def time(self) -> None:
         options, first, recipe = self.options, self.field[0], RECIPES[self.model.recipe]
+        rivals = {row.rival: row for row in self.field if recipe.is_offloaded}.values()
+        futures.wait(
+            [self.processes.call(turns.build, self.model, r, self.sizes[r]) for r in rivals],
+            options.timeout,
+        )
         # Stock's experts multiply in hundreds of shapes, and cuBLAS plans each when it first meets
         # it. So an untimed turn goes first, through the very steps that the timed ones repeat.
         for row in self.field:
@@ -115,7 +123,7 @@ class Comparison:
 
     def figures(self) -> dict[str, Figures]:
         # An offloaded step's time is the host's and the link's, of which a GPU's says nothing.
-        is_offloaded = "optimizer_cpu_offload" in RECIPES[self.model.recipe].optimizer
+        is_offloaded = RECIPES[self.model.recipe].is_offloaded
         profiles = {
             row: None if is_offloaded else self._call(turns.profile, row) for row in self.field
         }

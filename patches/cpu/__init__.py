@@ -69,6 +69,7 @@ _TORCH = {
     "cuda.get_device_properties": _returning(_HOPPER),
     "cuda.get_device_capability": _returning((_HOPPER.major, _HOPPER.minor)),
     "cuda.mem_get_info": _returning((0, 0)),
+    "cuda.reset_peak_memory_stats": _returning(None),
     "cuda.set_device": _returning(None),
     "cuda.synchronize": _returning(None),
     "cuda.is_current_stream_capturing": _returning(False),

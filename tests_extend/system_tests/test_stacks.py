@@ -78,7 +78,9 @@ def patches_due(stack, name, through, rank):
     if "noop_layers" in SCENARIOS[name].get("ours", {}) and "graphs" not in name:
         due.add("TransformerBlock._build_layers")
     if SCENARIOS[name].get("config", {}).get("qk_layernorm"):
-        due.add("Attention.forward")  # only if our kernel takes the norms too
+        due |= {"TransformerLayer._forward_attention", "QK norms in the split"}
+    if "precision-aware" in name:
+        due.add("ChainedOptimizer.step")
     if name == "engines-graphs-of-routers":
         due |= {"MoELayer.forward", "TEPartialCaptureMoEMixin._te_cuda_graph_resume"}
     if "expert" in name:
@@ -93,7 +95,7 @@ def assert_near_stocks_own(ours, stock):
         gaps, sizes = torch.tensor([((a - b).norm(), b.norm()) for a, b in pairs]).T
         each, whole = (gaps / sizes).max(), gaps.norm() / sizes.norm()
         print(f"Step {step} is within {each:.2g} of stock's, and {whole:.2g} in all")
-        assert whole < 0.05
+        assert whole < 0.05, step
         assert step or each < 0.02
 
 
@@ -103,11 +105,12 @@ def test_errors_are_within_twice_stocks(results, stack, name, through):
     ours, stock = unsplit(list(notes), gated=True), unsplit(results("stock", name), gated=True)
     architecture = Architecture.among(MODEL | SCENARIOS[name].get("config", {}))
     coarser = "fp8" in name or "precision-aware" in name
-    judge = Judge(architecture, torch.bfloat16, ADAM)
-    wrong = report(*judge.shares_of_the_bounds(ours, stock, coarser))
-    assert not wrong, "\n".join(["These errors are so many times their bounds:", *wrong[:20]])
-    assert ours[0].gradients.keys() == ours[0].weights.keys()
-    if through == "their-loss":
+    if name.endswith("at-rest"):
         assert_near_stocks_own(ours, stock)
+    else:
+        judge = Judge(architecture, torch.bfloat16, ADAM)
+        wrong = report(*judge.shares_of_the_bounds(ours, stock, coarser))
+        assert not wrong, "\n".join(["These errors are so many times their bounds:", *wrong[:20]])
+    assert ours[0].gradients.keys() == ours[0].weights.keys()
     for rank in range(2):
         assert patches_due(stack, name, through, rank) <= set(ran[rank])

@@ -103,6 +103,19 @@ class TestTrainer(DistributedTest):
             with outcome, turns._trainer(model, read_row("pip+us"), 32) as trainer:
                 assert trainer.step()[0] == pytest.approx(math.log(TINY.vocabulary), 0.01)
 
+    def test_an_offloaded_model_is_kept_between_turns_and_its_optimizer_is_timed(self):
+        initialize_model_parallel()
+        model, threads = TINY._replace(head_size=64, recipe="offload"), torch.get_num_threads()
+        turns.build(model, read_row("pip+us"), 32)
+        (kept,) = turns._kept.values()
+        taken = [turns.take(model, read_row(f"pip+us{n}"), 32, 1e-9) for n in ("", "+one-thread")]
+        assert list(turns._kept.values()) == [kept]
+        assert taken[0].first_steps == taken[1].first_steps
+        assert [len(each.optimizer_ms) for each in taken] == [1, 1]
+        assert torch.get_num_threads() == 1
+        torch.set_num_threads(threads)
+        turns._kept.clear()
+
     @pytest.mark.skipif(
         not hasattr(TransformerConfig, "moe_router_force_biased"), reason="needs megatron-core 0.17"
     )
@@ -212,7 +225,7 @@ def test_a_row_that_is_refused_or_never_returns_is_published_as_such(tmp_path):
         step.main()
     assert mocks["kill"].call_args_list == [mock.call(read_row("te"))] * 2
     assert list(steps.recipes(Results(tmp_path)))[1:] == [
-        ["offload", "1.2B", "100 (50)", "", "", "refused", "2, -, -"],
+        ["offload", "1.2B", "100", "", "", "refused", "2, -, -"],
         ["offload", "MoE-16", "no result", "", "", "", "-, -, -"],
         ["small microbatch", "MoE-16", "no result", "", "", "", "-, -, -"],
     ]

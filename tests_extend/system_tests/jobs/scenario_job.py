@@ -11,6 +11,7 @@ import sys
 import traceback
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,7 @@ SIDE, STACK, FOLDER, *NAMES = sys.argv[1:]
 TE = STACK == "te"
 if SIDE == "ours":
     import mega_adapt
+    from mega_adapt.patches.layers import qkv
 
     from tests_extend.commons import forget_what_ran
 elif not TE and "MEGA_ADAPT_CPU" in os.environ:
@@ -169,8 +171,15 @@ def train(scenario):
 def train_ours(scenario, settings):
     mega_adapt.configure(**{"disable": "", "head_memory_mib": None, "verify": 0} | settings)
     forget_what_ran()
-    notes = train(scenario)
-    return notes, [row.target.partition(":")[2] for row in mega_adapt.status() if row.ran]
+    ran, real = set(), qkv.split_qkv
+
+    def split_qkv(joined, queries, angles, rotation, norms):
+        ran.update(["QK norms in the split"] if norms else [])
+        return real(joined, queries, angles, rotation, norms)
+
+    with mock.patch.object(qkv, "split_qkv", split_qkv):
+        notes = train(scenario)
+    return notes, ran | {row.target.partition(":")[2] for row in mega_adapt.status() if row.ran}
 
 
 def forget_aux_losses():

@@ -31,6 +31,19 @@ _MOE = {
 }
 _ALL_TO_ALL = _MOE | {"moe_token_dispatcher_type": "alltoall"}
 _TE_GRAPHS = {"cuda_graph_impl": "transformer_engine", "cuda_graph_warmup_steps": 1}
+_FP8 = {"config": {"fp8": "hybrid", "fp8_recipe": "delayed"}}
+_FP8_PARAMETERS = {
+    "config": {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": True},
+    "buckets": {"fp8_param_gather": True},
+    "optimizer": {"fp8_recipe": "tensorwise"},
+}
+
+
+def _at_rest(scenario):
+    """Two runs round to fp8 alike only while their weights are the same."""
+    still = scenario.get("optimizer", {}) | {"lr": 0.0}
+    return scenario | {"optimizer": still, "settings": ("their-loss",)}
+
 
 SCENARIOS = {
     "data-parallel": {"buckets": {"overlap_param_gather": True}},
@@ -83,16 +96,10 @@ SCENARIOS = {
         },
         "ours": {"num_layers": 5, "noop_layers": "2"},
     },
-    "fp8": {
-        "config": {"fp8": "hybrid", "fp8_recipe": "delayed"},
-        "settings": (*_VERIFIED_TOO, "their-loss"),
-    },
-    "fp8-parameters": {
-        "config": {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": True},
-        "buckets": {"fp8_param_gather": True},
-        "optimizer": {"fp8_recipe": "tensorwise"},
-        "settings": ("loss", "head", "their-loss"),
-    },
+    "fp8": _FP8 | {"settings": _VERIFIED_TOO},
+    "fp8-parameters": _FP8_PARAMETERS,
+    "fp8-at-rest": _at_rest(_FP8),
+    "fp8-parameters-at-rest": _at_rest(_FP8_PARAMETERS),
     "precision-aware-optimizer": {
         "optimizer": {
             "use_precision_aware_optimizer": True,
