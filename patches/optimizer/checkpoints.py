@@ -70,7 +70,7 @@ def load_distributed(original: Callable[..., Any], record: Record) -> Callable[.
 
         with _without_stocks_counting(original), overriding(adam, load_state_dict=load_into_adam):
             original(self, state_dict)
-        if is_hybrid(adam):  # older releases leave its masters as they were
+        if is_hybrid(adam):  # so that its Adams hold the very state that it does
             adam._sync_hdo_state_to_sub_optimizers()
             adam._sync_sub_optimizers_state_to_hdo()
 
@@ -117,8 +117,11 @@ def set_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
     def set_(self: Any, model_param: Tensor, tensors: adams.State) -> None:
         adam, is_ours = self.optimizer, record.takes()
         if is_ours or adams.is_stand_in(adam):
+            tensors = {n: each for n, each in tensors.items() if n != "padding"}  # as 0.16 passes
             tensors = {**tensors, "param": masters.as_kept(self, model_param, tensors["param"])}
         tensors = resuming.sampled(self, model_param, tensors)
+        if is_ours and is_hybrid(adam):  # older releases leave its master as it was
+            masters.in_fp32(self, model_param).copy_(tensors["param"])  # type: ignore[union-attr]
         if is_ours and adams.is_torchs(adam):
             state = adam.state[masters.shard_of(self, model_param)]
             tensors = {**tensors, "step": state.get("step")}

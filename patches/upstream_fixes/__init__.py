@@ -11,6 +11,7 @@ from ..._engine import Feature, Patch, deferred_imports
 from .._megatron.homes import CHECKPOINTS, EXTENSION
 
 with deferred_imports(__name__):  # they import torch
+    from . import bucket_padding as _bucket_padding
     from . import expert_gradients as _expert_gradients
     from . import frozen_checkpoints as _frozen_checkpoints
     from . import frozen_linear as _frozen_linear
@@ -30,6 +31,7 @@ with deferred_imports(__name__):  # they import torch
     from . import yarn as _yarn
 
 _ABSORBED = ("megatron.core.transformer.experimental_attention_variant.absorbed_mla",)
+_DISTRIBUTED = ("megatron.core.optimizer.distrib_optimizer",)
 _GEGLU = ("megatron.core.fusions.fused_bias_geglu",)
 _GPT = ("megatron.core.models.gpt.gpt_model",)
 _LINEAR = ("megatron.core.tensor_parallel.layers",)
@@ -66,6 +68,11 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("checkpoint", CHECKPOINTS, _frozen_checkpoints.of_megatron),
     ("te_checkpoint", EXTENSION, _frozen_checkpoints.of_te),
     ("CheckpointWithoutOutput.checkpoint", CHECKPOINTS, _frozen_checkpoints.without_output),
+    (
+        "DistributedOptimizer.sharded_param_state_fully_reshardable",
+        _DISTRIBUTED,
+        _bucket_padding.put_back,
+    ),
     ("load_common_state_dict", _SERIALIZATION, _pickled_adams.as_torchs),
     ("MCoreLoadPlanner.load_bytes", _STRATEGY, _pickled_adams.as_torchs),
     ("GPTModel.__init__", _GPT, _mtp_positions.refusing_two_tables),

@@ -66,6 +66,14 @@ def test_each_format_resumes_at_another_data_parallel_size(tmp_path):
 
 
 class TestTwoRanks(DistributedTest):
+    def test_fully_reshardable_state_survives_the_padding_between_buckets(self, tmp_path):
+        initialize_model_parallel()
+        run = Run(buckets={"overlap_grad_reduce": True, "bucket_size": 1000})
+        buckets = run.ddp.buffers[0].buckets[:-1]
+        assert any(each.grad_data.numel() > each.numel_unpadded for each in buckets)
+        run.train(2).save(tmp_path, "fully_reshardable")
+        Run().load(tmp_path, "fully_reshardable").train(2)
+
     def test_each_format_resumes_with_the_same_bits(self, tmp_path):
         initialize_model_parallel()
         for name, (distributed, sharding) in FORMATS.items():

@@ -15,6 +15,7 @@ from mega_adapt.patches.optimizer import offloaded
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.harness.machine import HAS_TE, ON_GPU
 from tests_extend.support.optimizers import FORMATS, FORMS, OFFLOADED, PRECISION_AWARE, Run
+from tests_extend.system_tests.test_pretrain import RELEASE
 from tests_extend.unit_tests.common import DistributedTest
 from tests_extend.unit_tests.optimizer.test_optimizer_step import (
     MOE,
@@ -27,6 +28,8 @@ from tests_extend.unit_tests.optimizer.test_optimizer_step import (
 
 SMALL = {"num_layers": 1}
 SHARDINGS = [sharding for distributed, sharding in FORMATS.values() if distributed]
+# Before that, Megatron cannot offload an fp32 weight, and mixes its state up with the others'.
+TAKES_FP32 = RELEASE >= (0, 21)
 can_load = pytest.mark.skipif(sys.version_info >= (3, 13), reason="stock loads no checkpoint")
 
 
@@ -38,7 +41,8 @@ def trained(steps, *args, **options):
 
 
 def with_an_fp32_norm(gpt):
-    gpt.decoder.final_layernorm.float()
+    if TAKES_FP32:
+        gpt.decoder.final_layernorm.float()
 
 
 class TestOneRank(DistributedTest):
@@ -60,6 +64,8 @@ class TestOneRank(DistributedTest):
     @pytest.mark.parametrize("form", ["remainders", "bf16-moments", "half-offloaded"])
     @pytest.mark.slow_when_interpreted
     def test_ours_and_stocks_steps_take_turns_and_verify_agrees(self, form, dtype, kernels):
+        if dtype == torch.float32 and "offloaded" in form and not TAKES_FP32:
+            pytest.skip("this release cannot offload fp32 weights")
         initialize_model_parallel()
         mega_adapt.configure(verify=2)
         edit = with_an_fp32_norm if dtype == torch.bfloat16 else None
