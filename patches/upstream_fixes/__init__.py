@@ -18,6 +18,7 @@ with deferred_imports(__name__):  # they import torch
     from . import latent_attention as _latent_attention
     from . import linear_second_derivative as _linear
     from . import mtp_positions as _mtp_positions
+    from . import narrow_norm as _narrow_norm
     from . import overlapped_adapter as _overlapped_adapter
     from . import packed_rotary as _packed_rotary
     from . import per_token_aux_losses as _aux_losses
@@ -73,6 +74,7 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
         _DISTRIBUTED,
         _bucket_padding.put_back,
     ),
+    ("local_multi_tensor_l2_norm", ("megatron.core.utils",), _narrow_norm.in_fp32),
     ("load_common_state_dict", _SERIALIZATION, _pickled_adams.as_torchs),
     ("MCoreLoadPlanner.load_bytes", _STRATEGY, _pickled_adams.as_torchs),
     ("GPTModel.__init__", _GPT, _mtp_positions.refusing_two_tables),

@@ -104,7 +104,10 @@ class OptimizerStep:
         with mega_adapt.stock() if in_stock else contextlib.nullcontext():
             updated, norm, _ = self.run.optimizer.step()
         assert updated
-        mains = [each.detach().flatten() for each in self.run.optimizer.get_parameters()]
+        masters = (self.run.master_of(each) for each in self.run.slices)
+        mains = [each.detach().flatten().cpu() for each in self.run.optimizer.get_parameters()]
+        if self.run.config.use_precision_aware_optimizer:  # those are then the rounded weights
+            mains = [each for each in masters if each is not None]
         return {"norm": torch.tensor(float(norm)), "parameters": torch.cat(mains)}
 
 

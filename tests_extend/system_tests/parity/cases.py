@@ -22,6 +22,7 @@ class Case:
     model: dict  # keywords of TransformerConfig
     buckets: dict  # keywords of DistributedDataParallelConfig
     optimizer: dict  # keywords of OptimizerConfig
+    optimizer_form: dict  # more of them, for our side alone: stock would need Transformer Engine
     settings: dict  # mega_adapt's
     fusions: list[str]  # flags that stock needs Apex or Transformer Engine for, and trains without
     te_spec: bool  # whether we build Transformer Engine's layer spec; stock builds the local one
@@ -115,6 +116,10 @@ def draw(seed):
     # Megatron fuses a plain GELU only with its bias.
     model["bias_activation_fusion"] &= model["gated_linear_unit"] or model["add_bias_linear"]
     buckets = _buckets(pick, dp, dtype, model)
+    # Stock's precision-aware step clips no fp16 gradients, and rounds bf16 ones as it clips them.
+    suits_the_step = dtype == "bfloat16" and not HABITS[habit].imports_us_late
+    suits_the_step |= dtype != "float32" and buckets["grad_reduce_in_fp32"]
+    has_masters_in_shards = buckets["use_distributed_optimizer"] and suits_the_step
     return Case(
         seed=seed,
         habit=habit,
@@ -127,6 +132,7 @@ def draw(seed):
         noop_chunks=noops * pick("no-ops", 0, 0, 1),
         model=model,
         buckets=buckets,
+        optimizer_form=_optimizer_form(pick) if has_masters_in_shards else {},
         optimizer={
             "lr": 0.01,
             "adam_eps": 0.01,  # an update then shows its gradient's size, and not only its sign
@@ -251,6 +257,17 @@ def _experts(pick, tp, dp, biases):
         "moe_aux_loss_coeff": 0.01,
         "moe_router_dtype": "fp32",
     }
+
+
+def _optimizer_form(pick):
+    aware = {"use_precision_aware_optimizer": True}
+    offloaded = aware | {
+        "optimizer_cpu_offload": True,
+        "optimizer_offload_fraction": pick("offloaded share", 0.4, 1.0),
+        "overlap_cpu_optimizer_d2h_h2d": pick("overlapped copies", True, False),
+    }
+    aware["store_param_remainders"] = pick("remainders", True, True, False)
+    return pick("optimizer form", {}, aware, offloaded)
 
 
 def _buckets(pick, dp, dtype, model):

@@ -299,7 +299,7 @@ class Offloading(Plain):
                     state[name] = state[name].clone()
             masters = getattr(member, "shard_fp32_from_float16_groups", ())
             for group in masters or getattr(member, "fp32_from_float16_groups", ()):
-                for weight in group:
+                for weight in (each for each in group if each is not None):
                     weight.data = weight.data.clone()
 
 

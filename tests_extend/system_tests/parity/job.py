@@ -178,7 +178,7 @@ class Job:
             bf16=config.bf16,
             fp16=config.fp16,
             initial_loss_scale=FP16_LOSS_SCALE,
-            **self.case.optimizer,
+            **self.case.optimizer | (self.case.optimizer_form if self.ours else {}),
         )
         return optimizer.get_megatron_optimizer(adam, self.wrapped)
 

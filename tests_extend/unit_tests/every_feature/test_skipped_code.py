@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from tests_extend.harness.machine import HAS_TE
 from tests_extend.support.gpt import FUSED, LLAMA
+from tests_extend.support.optimizers import FORMS
 from tests_extend.support.recomputing import FULL
 from tests_extend.support.skipping import changes, tracing
 from tests_extend.support.skipping.steps import ModelStep, OptimizerStep, on_every_rank
@@ -54,6 +55,8 @@ STEPS = {
     "adapters": (model(te_spec=True, adapters="bridge", **DENSE), "lora"),
     "adapters-moe": (model(adapters="swift", **GROUPED), "lora moe"),
     "optimizer": (optimizer(torch.bfloat16), "optimizer"),
+    "optimizer-precision-aware": (optimizer(torch.bfloat16, **FORMS["remainders"]), "optimizer"),
+    "optimizer-offloaded": (optimizer(torch.bfloat16, **FORMS["half-offloaded"]), "optimizer"),
     "optimizer-fp16": (optimizer(torch.float16, distributed=False, **EXPERTS), "optimizer"),
     "optimizer-fp32": (optimizer(torch.float32, distributed=False), "optimizer"),
 }
@@ -159,6 +162,7 @@ class TestOnOneOfTwoRanks(DistributedTest):
             ("recomputed-moe", {"expert_model_parallel_size": 2}),
             ("adapters", {"tensor_model_parallel_size": 2}),
             ("optimizer", {}),
+            ("optimizer-offloaded", {}),
             ("optimizer-fp16", {"expert_model_parallel_size": 2}),
             ("optimizer-fp32", {"tensor_model_parallel_size": 2}),
         ],

@@ -79,7 +79,12 @@ class TestOneRank(DistributedTest):
     @pytest.mark.parametrize("form", ["bf16-moments", "offloaded"])
     def test_gradients_in_bf16(self, form):
         initialize_model_parallel()
-        trained(3, model=SMALL, buckets=NARROW, main_grads_dtype=torch.bfloat16, **FORMS[form])
+        run = trained(
+            3, model=SMALL, buckets=NARROW, main_grads_dtype=torch.bfloat16, **FORMS[form]
+        )
+        run.backward()
+        with mega_adapt.stock():
+            assert float(run.optimizer.step()[1]) == pytest.approx(run.reference.step(), rel=1e-5)
 
     @pytest.mark.parametrize("share", [0.0, 0.4, 1.0])
     def test_the_cores_and_the_link_take_any_share_and_leave_the_threads(self, share):
