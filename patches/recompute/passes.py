@@ -132,8 +132,6 @@ class Passes:
 
     def _first(self, args: tuple[Any, ...]) -> Any:
         for tape in self.tapes:
-            if type(args[0]) is not Tensor:
-                tape.calls_other_code(*Part)
             if has_changing_groups(tape.layer.config):
                 tape.forgo(Part.ATTENTION)
             if bypass.why_hooked(each.layer for each in self.tapes):  # a hook may edit an output
