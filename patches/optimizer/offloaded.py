@@ -96,9 +96,9 @@ class OffloadedUpdate:
 
     def prepare(self) -> str | None:
         plan, hybrid = self._plan, self._hybrid
+        hybrid._sync_hdo_param_groups_to_sub_optimizers()
         if reason := self._why_not_its_code():
             return reason
-        hybrid._sync_hdo_param_groups_to_sub_optimizers()
         self._states = [(sub, adams.states(sub)) for sub in hybrid.sub_optimizers]
         found: dict[Tensor, Any] = {}
         for sub, states in self._states:

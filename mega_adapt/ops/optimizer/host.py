@@ -1,6 +1,7 @@
 """This rank's share of the host: its cores, its memory, and memory that the GPU can reach."""
 
 import contextlib
+import math
 import mmap
 import os
 from collections.abc import Iterator
@@ -23,7 +24,9 @@ def ranks() -> int:
 
 def cores() -> int:
     """A launcher may already have bound this rank to its share. Process 1 has the container's."""
-    return max(1, min(len(os.sched_getaffinity(0)), len(os.sched_getaffinity(1)) // ranks()))
+    quota, period = _limit("cpu.max") or [math.inf, 1]
+    everyones = min(len(os.sched_getaffinity(1)), quota / period)
+    return max(1, min(len(os.sched_getaffinity(0)), int(everyones // ranks())))
 
 
 @contextlib.contextmanager
@@ -39,11 +42,16 @@ def using_threads(count: int) -> Iterator[None]:
 def free_bytes() -> int:
     """What the host, and the container's limit, leave without swapping."""
     free = _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
-    limit = _CGROUP / "memory.max"
-    if not limit.exists() or (text := limit.read_text().strip()) == "max":
+    if not (limit := _limit("memory.max")):
         return free
     used = _figures(_CGROUP / "memory.stat")
-    return min(free, int(text) - used["anon"] - used["shmem"])
+    return min(free, int(limit[0]) - used["anon"] - used["shmem"])
+
+
+def _limit(name: str) -> list[float]:
+    """The container's, if it has one."""
+    words = (_CGROUP / name).read_text().split() if (_CGROUP / name).exists() else ["max"]
+    return [] if words[0] == "max" else list(map(float, words))
 
 
 def _figures(path: Path) -> dict[str, int]:

@@ -14,6 +14,7 @@ from mega_adapt.patches.optimizer import offloaded
 
 from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.harness.machine import HAS_TE, ON_GPU
+from tests_extend.harness.processes import write_files
 from tests_extend.support.optimizers import FORMATS, FORMS, OFFLOADED, PRECISION_AWARE, Run
 from tests_extend.system_tests.test_pretrain import RELEASE
 from tests_extend.unit_tests.common import DistributedTest
@@ -236,7 +237,8 @@ class TestTwoRanks(DistributedTest):
         run.train(2)
 
 
-def test_the_cores_are_shared_out_whatever_torchrun_has_set(monkeypatch):
+def test_the_cores_are_shared_out_whatever_torchrun_has_set(monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     for mine, wanted in (96, 12), (6, 6):  # the second was bound by its launcher
@@ -244,4 +246,7 @@ def test_the_cores_are_shared_out_whatever_torchrun_has_set(monkeypatch):
         assert host.cores() == wanted
     shares = [offloaded.streamed_share(cores, 1) for cores in (1, 4, 16)]
     assert 1 > shares[0] > shares[1] > shares[2] >= 0
-    assert 0 < host.free_bytes() < 2**50
+    assert 2**20 < host.free_bytes() < 2**50
+    limits = {"cpu.max": "3200000 100000", "memory.max": "900", "memory.stat": "anon 50\nshmem 7"}
+    write_files(tmp_path, limits)
+    assert (host.cores(), host.free_bytes()) == (4, 843)
