@@ -12,6 +12,7 @@ STEPS, SAVED = 4, 2
 class Job(NamedTuple):
     moe: bool  # at EP2, and a dense model at TP2
     lora: bool
+    optimizer: dict = {}  # noqa: RUF012
 
     @property
     def tp(self):
@@ -36,6 +37,7 @@ class Swift:
             --tensor_model_parallel_size {job.tp} --sequence_parallel {job.tp > 1}
             --expert_model_parallel_size {job.ep} --tuner_type {"lora" if job.lora else "full"}
             --recompute_granularity full --recompute_method uniform --recompute_num_layers 1
+            {" ".join(f"--{name} {value}" for name, value in job.optimizer.items())}
         """.split()
 
     def as_a_user(self):
@@ -74,7 +76,12 @@ class Verl:
     name, module = "verl", "verl.trainer.sft_trainer"
 
     def flags(self, job, out):
+        """It has keys of its own for the types, and moves an optimizer's state between steps."""
+        own = "optimizer_cpu_offload" not in job.optimizer
+        prefix = "optim." if own else "+optim.override_optimizer_config."
         return f"""
+            {" ".join(f"{prefix}{name}={value}" for name, value in job.optimizer.items())}
+            engine.optimizer_offload={bool(job.optimizer)}
             engine=megatron optim=megatron optim.lr=1e-3 model.path=model
             model.lora.rank={8 * job.lora}
             data.train_files=training.parquet data.train_batch_size=4 data.num_workers=0

@@ -25,6 +25,15 @@ JOBS = {
     f"{'moe' if moe else 'dense'}-{'lora' if lora else 'full'}": Job(moe, lora)
     for moe, lora in itertools.product((False, True), repeat=2)
 }
+_AWARE = {"use_precision_aware_optimizer": "true"}
+OPTIMIZERS = {
+    "bf16-moments": Job(
+        False, False, _AWARE | {"exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+    ),
+    "offloaded": Job(
+        True, False, _AWARE | {"optimizer_cpu_offload": "true", "optimizer_offload_fraction": 0.6}
+    ),
+}
 
 
 def run(trainer, folder, *arguments, **variables):
@@ -61,6 +70,17 @@ def adapted_layers(trained):
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 @pytest.mark.parametrize("trainer", [Swift(), Bridge(), Verl()], ids=lambda each: each.name)
 def test_it_trains_saves_resumes_and_exports(trainer, job, tmp_path):
+    check(trainer, job, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", OPTIMIZERS.values(), ids=OPTIMIZERS)
+@pytest.mark.parametrize("trainer", [Swift(), Verl()], ids=lambda each: each.name)
+def test_it_does_so_with_the_optimizers_of_rl_recipes(trainer, job, tmp_path):
+    check(trainer, job, tmp_path)
+
+
+def check(trainer, job, tmp_path):
     tiny_qwen.save(tmp_path, job.moe)
     first, second = tmp_path / "unbroken", tmp_path / "resumed"
     command, variables = trainer.as_a_user()
@@ -74,7 +94,10 @@ def test_it_trains_saves_resumes_and_exports(trainer, job, tmp_path):
     assert {"grad_buckets", "attention", "optimizer", "layers"} <= set(ran)
     assert ("lora" in ran) == job.lora
     assert "not installed. Falling back" not in log
-    lost = re.findall(r"(?:stock used|own routing is used|not reused): [^;\n]*", seen["reasons"])
+    lost = re.findall(
+        r"(?:stock used|stock's update used|own routing is used|not reused): [^;\n]*",
+        seen["reasons"],
+    )
     assert lost == []
     assert {"_apply_rotary_pos_emb_bshd", "TransformerLayer._forward_attention"} & set(seen["ran"])
     assert ("MoELayer.forward" in seen["ran"]) == job.moe

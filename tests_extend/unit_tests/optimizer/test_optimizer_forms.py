@@ -50,7 +50,7 @@ class TestOneRank(DistributedTest):
     world_size = 1
 
     @pytest.mark.parametrize("form", FORMS)
-    @pytest.mark.slow_but("remainders", "bf16-moments", "half-offloaded")
+    @pytest.mark.slow_but("remainders", "bf16-moments")
     def test_200_steps_are_as_near_to_float64_as_stocks_and_have_the_same_bits_twice(self, form):
         initialize_model_parallel()
         first, second = (trained(200, model=SMALL, **FORMS[form]) for _ in range(2))
