@@ -100,6 +100,9 @@ class Reach:
             if name == "apply" and isinstance(holder, type):
                 for method in _AUTOGRAD:
                     self.add_attribute(holder, method)
+        if first == _IMPORT and issubclass(type(value), type) and self._enters(value.__module__):
+            for name in _IMPLIED:  # it may be made under the local name, as a global one is
+                self.add_attribute(value, name)
 
     def _add_global(self, namespace: dict[str, Any], name: str, deep: bool) -> Any:
         module, value = namespace.get("__name__", ""), namespace.get(name)

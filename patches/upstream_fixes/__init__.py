@@ -18,6 +18,7 @@ with deferred_imports(__name__):  # they import torch
     from . import latent_attention as _latent_attention
     from . import linear_second_derivative as _linear
     from . import mtp_positions as _mtp_positions
+    from . import mtp_recomputation as _mtp_recomputation
     from . import narrow_norm as _narrow_norm
     from . import overlapped_adapter as _overlapped_adapter
     from . import packed_rotary as _packed_rotary
@@ -39,6 +40,7 @@ _LINEAR = ("megatron.core.tensor_parallel.layers",)
 _MLA = ("megatron.core.transformer.multi_latent_attention",)
 _MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
 _MOE_UTILS = ("megatron.core.transformer.moe.moe_utils",)
+_MTP = ("megatron.core.transformer.multi_token_prediction",)
 _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
 _ROUTER = ("megatron.core.transformer.moe.router",)
 _SERIALIZATION = ("megatron.core.dist_checkpointing.serialization",)
@@ -78,6 +80,11 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("load_common_state_dict", _SERIALIZATION, _pickled_adams.as_torchs),
     ("MCoreLoadPlanner.load_bytes", _STRATEGY, _pickled_adams.as_torchs),
     ("GPTModel.__init__", _GPT, _mtp_positions.refusing_two_tables),
+    (
+        "MultiTokenPredictionLayer._checkpointed_forward",
+        _MTP,
+        _mtp_recomputation.without_an_absent_mask,
+    ),
     ("YarnRotaryEmbedding.__init__", _YARN, _yarn.with_rotary_percent),
     ("apply_rotary_pos_emb", _ROPE, _packed_rotary.with_the_right_angles),
     ("GPTModel._preprocess", _GPT, _packed_rotary.keeping_every_angle),

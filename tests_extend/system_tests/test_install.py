@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pip
 import pytest
-from megatron.core import package_info
 from packaging.requirements import Requirement
 
 from tests_extend.harness.machine import ROOT
 from tests_extend.harness.processes import HERE, python, write_files
+from tests_extend.support.release import RELEASE
 from tests_extend.system_tests.test_example import EXAMPLE, SMALL, printed_losses
 
-RELEASE = package_info.MAJOR, package_info.MINOR
 NOT_SOURCE = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
 
 

@@ -6,12 +6,11 @@ import re
 import sys
 
 import pytest
-from megatron.core import package_info
 
 from tests_extend.harness.machine import ROOT
 from tests_extend.harness.processes import HERE, python, under_torchrun
+from tests_extend.support.release import RELEASE
 
-RELEASE = package_info.MAJOR, package_info.MINOR
 HAS_TE = importlib.util.find_spec("transformer_engine") is not None
 # A constant rate, so that a run that stops early takes the same steps.
 FLAGS = """

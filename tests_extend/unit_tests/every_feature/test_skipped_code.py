@@ -21,6 +21,7 @@ from tests_extend.harness.machine import HAS_TE
 from tests_extend.support.gpt import FUSED, LLAMA
 from tests_extend.support.optimizers import FORMS
 from tests_extend.support.recomputing import FULL
+from tests_extend.support.release import RELEASE
 from tests_extend.support.skipping import changes, tracing
 from tests_extend.support.skipping.steps import ModelStep, OptimizerStep, on_every_rank
 from tests_extend.unit_tests.common import DistributedTest
@@ -64,6 +65,8 @@ STEPS = {
 # be called, but a change to them must still give stock's figures.
 BOOKKEEPING = "global_memory_buffer|GlobalMemoryBuffer|rng_tracker|RNGStatesTracker|_rng_state"
 BOOKKEEPING += "|concentration_factor"  # a constant, which stock finds twice in a layer
+if RELEASE < (0, 21):  # its loss asks for this group four times, and ours once
+    BOOKKEEPING += "|get_tensor_model_parallel_group$"
 HOOKS = "forward_pre_hook", "forward_hook"
 
 

@@ -16,7 +16,7 @@ from tests_extend.commons import initialize_model_parallel, status_of
 from tests_extend.harness.machine import HAS_TE, ON_GPU
 from tests_extend.harness.processes import write_files
 from tests_extend.support.optimizers import FORMATS, FORMS, OFFLOADED, PRECISION_AWARE, Run
-from tests_extend.system_tests.test_pretrain import RELEASE
+from tests_extend.support.release import RELEASE
 from tests_extend.unit_tests.common import DistributedTest
 from tests_extend.unit_tests.optimizer.test_optimizer_step import (
     MOE,

@@ -161,6 +161,7 @@ class TestModules(DistributedTest):
             target.data.copy_(source)
         loss, found = loss_and_gradients(model)
         assert status_of("MoELayer.forward").ran
+        gpt.config.cross_entropy_loss_fusion = False  # whose gradient is bf16 in older releases
         with mega_adapt.stock():
             expected = loss_and_gradients(gpt)
         found = dict(zip(expected[1], found.values(), strict=True))
