@@ -4,6 +4,7 @@ import dataclasses
 import random
 import zlib
 
+from tests_extend.support.release import RELEASE
 from tests_extend.system_tests.parity.habits import HABITS
 from tests_extend.system_tests.parity.model import YARN_CONTEXT, YARN_FACTOR
 
@@ -69,6 +70,7 @@ class Case:
         return not (
             self.needs_our_attention
             or self.adapters
+            or (RELEASE == (0, 18) and model["mtp_num_layers"] and "recompute_method" in model)
             or "layernorm" in model.get("recompute_modules", ())  # it would compile C++
             or (self.positions == "yarn" and self.rotary_percent < 1)
             or ("num_moe_experts" in model and model["add_bias_linear"])

@@ -44,7 +44,11 @@ model, optimizer = (
 # The step, and the features that must have run in it.
 STEPS = {
     "dense": (model(**DENSE), "layers attention losses"),
-    "dense-with-biases": (model(cross_entropy_loss_fusion=True), "layers attention losses"),
+    # Before 0.20, stock rounds the fused loss's gradient to bf16.
+    "dense-with-biases": (
+        model(cross_entropy_loss_fusion=RELEASE >= (0, 20)),
+        "layers attention losses",
+    ),
     "dense-te-spec": (model(te_spec=True, **DENSE), "layers losses"),
     "fused-head": (model(**DENSE), "head"),
     "packed": (model(packed=True, **DENSE), "layers attention"),

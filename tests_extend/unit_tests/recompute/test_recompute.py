@@ -17,6 +17,7 @@ from mega_adapt.patches.recompute import passes
 
 from tests_extend.harness.machine import ON_GPU
 from tests_extend.support.recomputing import FULL, LAYERS, MOE, Marked, Model, assert_same
+from tests_extend.support.release import RELEASE
 from tests_extend.unit_tests.common import DistributedTest
 
 BIASES = {"add_bias_linear": True, "normalization": "LayerNorm"}
@@ -60,6 +61,8 @@ class TestOneRank(DistributedTest):
 
     @pytest.mark.parametrize("method", ["uniform", "block"])
     def test_a_checkpoint_of_two_layers_and_layers_without_one(self, method):
+        if method == "uniform" and RELEASE < (0, 17):
+            pytest.skip("this release reads past its last layer")
         initialize_model_parallel()
         spans = FULL | {"recompute_method": method, "recompute_num_layers": 2}
         least, _, most = check(MODELS["dropout"] | {"num_layers": 3}, recomputation=spans)
