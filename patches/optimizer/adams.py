@@ -42,6 +42,8 @@ def unsupported(adam: Any) -> str | None:
         return "the inner optimizer's step is wrapped or has hooks"
     if getattr(adam, "capturable", False):
         return "the inner optimizer has capturable set"
+    if getattr(adam, "master_weights", False) and not hasattr(adam, "store_param_remainders"):
+        return "the inner optimizer holds the masters, and is from before Transformer Engine 2.1"
     types = {"master_weight": (torch.float32,), **dict.fromkeys(MOMENTS, MOMENT_TYPES)}
     for name, served in types.items():
         if (dtype := getattr(adam, f"{name}_dtype", torch.float32)) not in served:

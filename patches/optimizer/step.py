@@ -34,10 +34,9 @@ def fused(original: Callable[..., Result], record: Record) -> Callable[..., Resu
         resuming.check(*optimizers)
         if not record.feature.on:
             return original(self, *args, **kwargs)
-        for adam in filter(
-            offloaded.is_hybrid, (vars(each).get("optimizer") for each in optimizers)
-        ):
-            offloaded.begin(adam)
+        inner = [vars(each).get("optimizer") for each in optimizers]
+        for hybrid in filter(offloaded.is_hybrid, inner):
+            offloaded.begin(hybrid)
         reason = "the call has arguments" if args or kwargs else None
         reason = reason or stock_cases.of(original, self, optimizers)
         members = [] if reason else [Member(optimizer) for optimizer in optimizers]
@@ -52,8 +51,8 @@ def fused(original: Callable[..., Result], record: Record) -> Callable[..., Resu
             else:
                 result = original(self, *args, **kwargs)
         if result[0]:
-            for optimizer in optimizers:
-                adams.count_in_empty_groups(vars(optimizer).get("optimizer"))
+            for adam in inner:
+                adams.count_in_empty_groups(adam)
         return result
 
     return step

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._engine import Patch, deferred_imports
+from .._megatron.homes import EXTENSION
 
 with deferred_imports(__name__):  # they import torch
     from . import checkpoints as _checkpoints
@@ -19,7 +20,6 @@ with deferred_imports(__name__):  # they import torch
     from . import specs as _specs
     from . import training_loop as _training_loop
 
-_EXTENSION = ("megatron.core.extensions.transformer_engine",)
 _PROVIDER = ("megatron.core.extensions.transformer_engine_spec_provider",)
 _GPT_SPECS = ("megatron.core.models.gpt.gpt_layer_specs",)
 _ATTENTION = ("megatron.core.transformer.attention",)
@@ -49,7 +49,7 @@ _MODULES = (
 _Row = tuple[str, tuple[str, ...], Callable[..., Any]]  # a name, its homes and its wrapper
 
 _ADDED: tuple[_Row, ...] = (
-    *((name, _EXTENSION, _specs.our_module) for name in _MODULES),
+    *((name, EXTENSION, _specs.our_module) for name in _MODULES),
     # These modules import the names only if they find Transformer Engine.
     *((name, _MLA, _specs.from_extension) for name in _MODULES[:3]),
     ("TEActivationOp", _PROVIDER, _specs.our_activation),
@@ -63,7 +63,7 @@ _ADDED: tuple[_Row, ...] = (
 )
 
 _WRAPPED: tuple[_Row, ...] = (
-    ("TENorm.__new__", _EXTENSION, _specs.our_norm),
+    ("TENorm.__new__", EXTENSION, _specs.our_norm),
     ("TESpecProvider.layer_norm", _PROVIDER, _specs.as_with_a_recent_te),
     ("TESpecProvider.grouped_mlp_modules", _PROVIDER, _specs.as_with_a_recent_te),
     ("TESpecProvider.mlp_module", _PROVIDER, _specs.choosing_our_fused_mlp),

@@ -148,7 +148,10 @@ def test_the_judge_finds_one_gradient_that_is_off_on_one_rank(dtype, factor):
     def is_plain(case):
         return case.world_size == case.dp == 2 and case.frozen == "nothing" and case.suits_stock
 
-    case = next(filter(is_plain, map(draw, range(1000))))
+    def without_mtp(case):  # which stock 0.18.2 cannot recompute
+        return dataclasses.replace(case, model=case.model | {"mtp_num_layers": None})
+
+    case = next(filter(is_plain, map(without_mtp, map(draw, range(1000)))))
     case = dataclasses.replace(case, habit="Plain", te_spec=False, dtype=dtype)
     steps, _ = train_on_ranks(case, True, train_with_the_fault)
     wrong = report(*judge_of(case).shares_of_the_bounds(steps, stocks_steps(case)))
