@@ -116,10 +116,15 @@ def set_shards(original: Callable[..., Any], record: Record) -> Callable[..., An
     @torch.no_grad()  # in 0.16, an fp32 shard is a view that requires a gradient
     def set_(self: Any, model_param: Tensor, tensors: adams.State) -> None:
         adam, is_ours = self.optimizer, record.takes()
+        loaded = tensors["param"]
         if is_ours or adams.is_stand_in(adam):
             tensors = {n: each for n, each in tensors.items() if n != "padding"}  # as 0.16 passes
-            tensors = {**tensors, "param": masters.as_kept(self, model_param, tensors["param"])}
-        tensors = resuming.sampled(self, model_param, tensors)
+            tensors = {**tensors, "param": masters.as_kept(self, model_param, loaded)}
+        if not tensors["param"].is_floating_point() and masters.has_fractions(loaded):
+            # The whole master tells another order of parameters, which its remainder cannot.
+            resuming.sampled(self, model_param, {**tensors, "param": loaded})
+        else:
+            tensors = resuming.sampled(self, model_param, tensors)
         if is_ours and is_hybrid(adam):  # older releases leave its master as it was
             masters.in_fp32(self, model_param).copy_(tensors["param"])  # type: ignore[union-attr]
         if is_ours and adams.is_torchs(adam):

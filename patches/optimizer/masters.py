@@ -38,7 +38,7 @@ def as_kept(optimizer: Any, model_param: Tensor, loaded: Tensor) -> Tensor:
     if model_param.dtype is not torch.bfloat16 or type(model_param.data) not in PLAIN:
         return loaded
     is_remainder = not loaded.is_floating_point()
-    if is_remainder or not (loaded.frac().any() or loaded.isnan().any()):
+    if not has_fractions(loaded):
         held = optimizer._get_model_param_range_map(model_param)["param"]
         weight = model_param.detach().view(-1)[held.start : held.end].to(loaded.device)
         is_remainder = is_remainder or not loaded.equal(weight.to(loaded.dtype))
@@ -47,13 +47,19 @@ def as_kept(optimizer: Any, model_param: Tensor, loaded: Tensor) -> Tensor:
     return remainders.joined(weight, loaded.short()) if is_remainder else loaded
 
 
+def has_fractions(loaded: Tensor) -> bool:
+    """Whether it can only be a whole master. A NaN counts as a fraction."""
+    return loaded.is_floating_point() and bool(loaded.frac().any() or loaded.isnan().any())
+
+
 def reloading(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     """Stock leaves these masters as they are, and its next step would undo the new weights."""
 
     @torch.no_grad()
     def _copy_model_params_to_main_params(self: Any, *args: Any, **kwargs: Any) -> Any:
         adam = self.optimizer
-        if record.enabled and offloaded.is_hybrid(adam):  # before 0.21, only those of fp32 weights
+        if record.enabled and offloaded.is_hybrid(adam):
+            # Before 0.21, stock misses those of fp32 weights.
             for shard, master in adam.gpu_params_map_cpu_copy.items():
                 master.copy_(shard)
         elif record.enabled and getattr(adam, "master_weights", False):

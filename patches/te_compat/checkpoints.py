@@ -43,19 +43,21 @@ def from_either_spec(original: Callable[..., Any], record: Record) -> Callable[.
             except Exception as error:  # such as another library's strategy, which may still load
                 record.note(f"stock used: cannot list the checkpoint's keys: {error}", warn=False)
             else:
-                saved = {shard.key for shard in listed.values()}
-                sharded_state_dict = _asking_for(saved, sharded_state_dict, record)
+                sharded_state_dict = _asking_for(listed.values(), sharded_state_dict, record)
         return original(sharded_state_dict, checkpoint_dir, sharded_strategy, *args, **kwargs)
 
     return load
 
 
-def _asking_for(saved: Collection[str], state: Any, record: Record) -> Any:
+def _asking_for(listed: Collection[Any], state: Any, record: Record) -> Any:
     from megatron.core.dist_checkpointing import dict_utils, mapping
 
     shards = [it for it in dict_utils.nested_values(state) if isinstance(it, mapping.ShardedBase)]
+    saved, asked = {shard.key for shard in listed}, {shard.key for shard in shards}
     differs = any(_as_saved(shard, saved) is not shard for shard in shards)
-    if any(map(_is_flat_remainder, shards)) and (differs or _leaves_a_norms_state(shards, saved)):
+    # A remainder may be asked for as floats, so the checkpoint's own types count too.
+    read = [*shards, *(shard for shard in listed if shard.key in asked)]
+    if any(map(_is_flat_remainder, read)) and (differs or _leaves_a_norms_state(asked, saved)):
         raise RuntimeError(_ORDER_DIFFERS)
     if not (differs and record.takes()):
         return state
@@ -67,8 +69,7 @@ def _is_flat_remainder(shard: Any) -> bool:
     return _FLAT_OPTIMIZER_STATE in shard.key and getattr(shard, "dtype", None) == torch.int16
 
 
-def _leaves_a_norms_state(shards: list[Any], saved: Collection[str]) -> bool:
-    asked = {shard.key for shard in shards}
+def _leaves_a_norms_state(asked: set[str], saved: Collection[str]) -> bool:
     states = {key.replace("norm.weight", "norm._extra_state") for key in asked} - asked
     return any(key.endswith("._extra_state") for key in asked) and not states.isdisjoint(saved)
 

@@ -189,6 +189,18 @@ class TestOneRank(DistributedTest):
             Run(**loader).load(tmp_path / str(index), sharding).train(2)
 
     @can_load
+    @pytest.mark.parametrize(
+        ("saver", "loader"),
+        [("remainders", "remainders"), ("remainders", "offloaded"), ("fp32-masters", "remainders")],
+    )
+    def test_state_in_another_layer_specs_order_is_refused(self, saver, loader, tmp_path):
+        initialize_model_parallel()
+        trained(2, model={"te_spec": True}, **FORMS[saver]).save(tmp_path, "dp_reshardable")
+        run = Run(**FORMS[loader])
+        with pytest.raises(RuntimeError, match=r"[Kk]eep --transformer-impl"):
+            run.load(tmp_path, "dp_reshardable").train(1)
+
+    @can_load
     @pytest.mark.skipif(HAS_TE, reason="test_optimizer_stacks.py has the real one")
     def test_a_checkpoint_that_names_transformer_engines_adam_loads_without_it(self, tmp_path):
         initialize_model_parallel()
