@@ -3,6 +3,8 @@
 Rates are billions of parameters a second. `offloaded.py` takes its constants from these.
 """
 
+import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,19 +49,15 @@ def update(rows: list[Row], streamed: int, threads: int) -> Any:
     kernel, on_host = Adam([LENGTH] * streamed, [0] * streamed), HostAdam()
     columns = [Column([row[i] for row in rows[:streamed]], [0] * streamed) for i in range(5)]
     assert kernel.unsupported(*columns) is None
-
-    def run() -> None:
-        on_host.wait_for_gradients()
-        kernel.run(columns, [SETTINGS.coefficients(1.0)])
-        on_host.run([(SETTINGS, rows[streamed:])], 1.0, threads)
-
-    return run
+    beside = partial(kernel.launches, columns, [SETTINGS.coefficients(1.0)])
+    return partial(on_host.run, [(SETTINGS, rows[streamed:])], 1.0, threads, beside)
 
 
 def main() -> None:
     parser = measure.options_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # as Megatron's recipes do
     measure.require_gpu()
     rows, cores = [random_row() for _ in range(ROWS)], host.cores()
     cases = [(ROWS, 1), *((n, cores) for n in (0, 2, 4, 6, 8, 12)), *((n, 4) for n in (0, 10, 14))]

@@ -5,6 +5,7 @@ writes the rest over the link, and updates what is on the GPU.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,8 +85,12 @@ class _Shares:
             is_streamed = can_pin and 0 < lengths[index] <= left
             (self.streamed if is_streamed else self.on_cores).append(index)
             left -= lengths[index] * is_streamed
-        self.in_kernel = sorted(set(range(len(lengths))) - set(self.on_cores))
-        self.kernel = Adam(*([each[i] for i in self.in_kernel] for each in (lengths, plan.groups)))
+        # Apart, so that every slice of the first takes as long as the others.
+        self.in_kernels = self.streamed, sorted(set(range(len(lengths))) - set(offloaded))
+        self.kernels = [
+            Adam([lengths[i] for i in indices], [plan.groups[i] for i in indices])
+            for indices in self.in_kernels
+        ]
         self.host_adam = HostAdam()
 
 
@@ -141,8 +146,9 @@ class OffloadedUpdate:
                     return "the offloaded state is not in the host's memory, in fp32"
             for tensor in state if index in shares.streamed else state[: hybrid.pin_cpu_params]:
                 host.pin(tensor)
-        self._columns = columns_of(*self._picked(shares.in_kernel))
-        return shares.kernel.unsupported(*self._columns)  # type: ignore[no-any-return]
+        columns = (columns_of(*self._picked(indices)) for indices in shares.in_kernels)
+        self._passes = list(zip(shares.kernels, columns, strict=True))
+        return next(filter(None, (kernel.unsupported(*its) for kernel, its in self._passes)), None)
 
     def _picked(self, indices: Sequence[int]) -> tuple[Column, list[Any]]:
         tensors, starts = self._gradients
@@ -155,15 +161,16 @@ class OffloadedUpdate:
             Settings(max(steps) + 1, float(g["lr"]), g["betas"], g["eps"], g["weight_decay"])
             for g, steps in zip(hybrid.param_groups, self._steps, strict=True)
         ]
-        shares.host_adam.wait_for_gradients()
-        shares.kernel.run(self._columns, [each.coefficients(gradient_scale) for each in groups])
+        coefficients = [each.coefficients(gradient_scale) for each in groups]
+        beside = (partial(kernel.launches, its, coefficients) for kernel, its in self._passes)
         on_cores: list[list[Row]] = [[] for _ in groups]
         gradients, rows = self._picked(shares.on_cores)
         sliced = gradients.slices([row.master.numel() for row in rows])
         for index, gradient, row in zip(shares.on_cores, sliced, rows, strict=True):
             flat = (each.detach().view(-1) for each in (*_state_of(row), row.weight))
             on_cores[self._plan.groups[index]].append(Row(gradient, *flat))
-        shares.host_adam.run(list(zip(groups, on_cores, strict=True)), gradient_scale, shares.cores)
+        work = list(zip(groups, on_cores, strict=True))
+        shares.host_adam.run(work, gradient_scale, shares.cores, *beside)
         for sub, states in self._states:
             adams.count_step(sub, states)
         for group, settings in zip(hybrid.param_groups, groups, strict=True):

@@ -1,6 +1,7 @@
 """The optimizer's passes in torch, for CPU tensors. See `in_triton` for what they compute."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,10 +16,17 @@ def sum_of_squares(table: Table, columns: Sequence[Column]) -> Tensor:
     return torch.stack(sums).sum(0, keepdim=True)
 
 
-def adam(table: Table, columns: Sequence[Column], groups: Sequence[Coefficients]) -> None:
+def adam_launches(
+    table: Table, columns: Sequence[Column], groups: Sequence[Coefficients], count: int
+) -> list[Callable[[], None]]:
     slices = (column.slices(table.lengths) for column in columns)
-    for label, *tensors in zip(table.labels, *slices, strict=True):
-        update(groups[label], *tensors)
+    rows = list(zip(table.labels, *slices, strict=True))
+
+    def update_rows(first: int) -> None:
+        for label, *tensors in rows[first::count]:
+            update(groups[label], *tensors)
+
+    return [partial(update_rows, first) for first in range(count)]
 
 
 def update(

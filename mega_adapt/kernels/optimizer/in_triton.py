@@ -13,7 +13,9 @@ that are not all fp32: with bf16 moments and remainders, Adam reads 12 bytes and
 may lie in the host's pinned memory, which the kernel then reads and writes over the link.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 
 import torch
 import triton
@@ -35,10 +37,13 @@ _TILE = 1024  # of a chunk, what Adam holds in registers at a time
 
 @triton.jit
 def _find_chunk(
-    rows: tl.tensor, row_of_chunk: tl.tensor, COLUMNS: tl.constexpr, CHUNK: tl.constexpr
+    rows: tl.tensor,
+    row_of_chunk: tl.tensor,
+    chunk: tl.tensor,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's row, its chunk's start and length, and whether wide accesses can serve."""
-    chunk = tl.program_id(0)
+    """The chunk's row, its start and length, and whether wide accesses can serve."""
     row = rows + tl.load(row_of_chunk + chunk) * (_HEADER + 2 * COLUMNS)
     start = (chunk - tl.load(row + _FIRST_CHUNK)) * CHUNK
     length = tl.minimum(tl.load(row + _LENGTH) - start, CHUNK).to(tl.int32)
@@ -132,7 +137,7 @@ def _store_split(row: tl.tensor, place: tl.tuple, p: tl.tensor, WIDE: tl.constex
 def _sum_of_squares_kernel(
     rows: tl.tensor, row_of_chunk: tl.tensor, sums: tl.tensor, CHUNK: tl.constexpr
 ) -> None:
-    row, start, length, wide = _find_chunk(rows, row_of_chunk, 1, CHUNK)
+    row, start, length, wide = _find_chunk(rows, row_of_chunk, tl.program_id(0), 1, CHUNK)
     at = tl.arange(0, CHUNK)
     if wide:
         gradient = _load(row, _GRADIENT, (start, at, at >= 0), True, False)
@@ -179,16 +184,18 @@ def _update_tile(
     _store(row, _WEIGHT, (start, at, inside), p, WIDE, False)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first"])
 def _adam_kernel(
     rows: tl.tensor,
     row_of_chunk: tl.tensor,
     groups: tl.tensor,
+    first: tl.tensor,
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
     FP32: tl.constexpr,  # the whole state
 ) -> None:
-    row, start, length, wide = _find_chunk(rows, row_of_chunk, _WEIGHT + 1, CHUNK)
+    chunk = first + tl.program_id(0)
+    row, start, length, wide = _find_chunk(rows, row_of_chunk, chunk, _WEIGHT + 1, CHUNK)
     coefficients = groups + tl.load(row + _LABEL) * _COEFFICIENTS
     at = tl.arange(0, TILE)
     if wide:
@@ -209,7 +216,12 @@ def sum_of_squares(table: Table, columns: Sequence[Column]) -> Tensor:
     return sums.sum(0, keepdim=True)
 
 
-def adam(table: Table, columns: Sequence[Column], groups: Sequence[Coefficients]) -> None:
+def adam_launches(
+    table: Table, columns: Sequence[Column], groups: Sequence[Coefficients], count: int
+) -> list[Callable[[], None]]:
+    """At most `count`, of equal work."""
     coefficients = upload(groups, torch.float32, table.rows.device)
     tensors = table.rows, table.row_of_chunk, coefficients
-    _adam(len(table.row_of_chunk), tensors, (CHUNK, _TILE, all(table.is_fp32[1:4])))
+    sizes, chunks = (CHUNK, _TILE, all(table.is_fp32[1:4])), len(table.row_of_chunk)
+    ends = sorted({chunks * i // count for i in range(count + 1)})
+    return [partial(_adam, end - first, tensors, (first, *sizes)) for first, end in pairwise(ends)]

@@ -1,11 +1,13 @@
 """AdamW on the host's cores, for state that lies in its memory.
 
 Gradients come down in batches through a small ring of pinned buffers, ahead of the cores. The new
-masters go up behind them, and are rounded on the GPU.
+masters go up behind them, and are rounded on the GPU. The kernel that streams the rest of the state
+runs in a slice for each batch: under CUDA_DEVICE_MAX_CONNECTIONS=1, the copies would wait for all
+of a longer one.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ from ...kernels.internals import fused_adamw
 from . import host
 from .passes import Coefficients, coefficients
 
-BATCH = 2**23  # elements
+BATCH = 2**25  # elements
 _RING = 3
 
 
@@ -48,18 +50,24 @@ class HostAdam:
         # Their small kernels must get past ours, which fills the GPU while it waits for the link.
         self._down, self._up = torch.cuda.Stream(priority=-1), torch.cuda.Stream(priority=-1)
 
-    def wait_for_gradients(self) -> None:
-        """Call it before you launch the work that is to run beside `run`."""
+    def run(
+        self,
+        groups: Sequence[tuple[Settings, list[Row]]],
+        scale: float,
+        threads: int,
+        *beside: Callable[[int], list[Callable[[], None]]],
+    ) -> None:
+        """Each of `beside` gives a kernel's launches, in at most so many slices."""
         for stream in self._down, self._up:
             stream.wait_stream(torch.cuda.current_stream())
-
-    def run(self, groups: Sequence[tuple[Settings, list[Row]]], scale: float, threads: int) -> None:
         batches = [(settings, batch) for settings, rows in groups for batch in _batches(rows)]
         longest = max((sum(len(row.master) for row in rows) for _, rows in batches), default=0)
         if longest and (self._ring is None or self._ring.size(1) < longest):
             self._ring = host.pinned_zeros(torch.empty(_RING, longest, device="meta").float())
         coming = (self._fetch(rows, i % _RING, scale) for i, (_, rows) in enumerate(batches))
         ahead = list(itertools.islice(coming, _RING))
+        slices = itertools.zip_longest(*(each(len(batches) or 1) for each in beside))
+        _launch(slices)
         with host.using_threads(threads):
             for settings, rows in batches:
                 gradients, arrival = ahead.pop(0)
@@ -70,6 +78,7 @@ class HostAdam:
                 with torch.cuda.stream(self._up):
                     for row in rows:
                         row.weight.copy_(row.master.to(row.weight.device, non_blocking=True))
+                _launch(slices)
         torch.cuda.current_stream().wait_stream(self._up)
 
     def _fetch(self, rows: list[Row], slot: int, scale: float) -> tuple[list[Tensor], Any]:
@@ -80,6 +89,11 @@ class HostAdam:
                 gradient = row.gradient.float()
                 target.copy_(gradient if scale == 1 else gradient.mul_(scale), non_blocking=True)
         return staged, self._down.record_event()
+
+
+def _launch(slices: Iterator[tuple[Any, ...]]) -> None:
+    for launch in filter(None, next(slices, ())):
+        launch()
 
 
 def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:

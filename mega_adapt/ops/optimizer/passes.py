@@ -4,7 +4,7 @@ Scripts offload, reload and replace an optimizer's tensors between steps. So a p
 tensors anew at each step, and checks them in full whenever an address has changed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -80,8 +80,17 @@ class Adam(_Pass):
     _types = (TYPES, (torch.float32, torch.int16), MOMENT_TYPES, MOMENT_TYPES, TYPES)
 
     def run(self, columns: Sequence[Column], groups: Sequence[Coefficients]) -> None:
-        if self._table is not None:
-            kernels_for("optimizer", self._table.rows).adam(self._table, columns, groups)
+        for launch in self.launches(columns, groups, 1):
+            launch()
+
+    def launches(
+        self, columns: Sequence[Column], groups: Sequence[Coefficients], count: int
+    ) -> list[Callable[[], None]]:
+        """The pass in at most `count` parts, for a caller who has work to put between them."""
+        if self._table is None:
+            return []
+        kernels = kernels_for("optimizer", self._table.rows)
+        return list(kernels.adam_launches(self._table, columns, groups, count))
 
 
 def coefficients(

@@ -8,5 +8,5 @@ def launch():
     narrow = Column([torch.empty(32).bfloat16()], [0])
     for columns in [column] * 5, [column, column, narrow, narrow, narrow]:
         table = Table(columns, [32], [0], torch.device("cpu"))
-        in_triton.adam(table, columns, [Coefficients(*[0.5] * 9)])
+        in_triton.adam_launches(table, columns, [Coefficients(*[0.5] * 9)], 1)[0]()
     in_triton.sum_of_squares(table, [column])

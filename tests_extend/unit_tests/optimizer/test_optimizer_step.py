@@ -26,8 +26,8 @@ OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_si
 @contextlib.contextmanager
 def updates_by(name):
     """Asserts that the block's updates are all `ours`, or all `stock`'s."""
-    real = passes.Adam.run
-    with mock.patch.object(passes.Adam, "run", autospec=True, side_effect=real) as ours:
+    real = passes.Adam.launches
+    with mock.patch.object(passes.Adam, "launches", autospec=True, side_effect=real) as ours:
         yield
     assert ours.called == (name == "ours"), status_of("ChainedOptimizer.step")
 
@@ -152,7 +152,7 @@ class TestOneRank(DistributedTest):
         run.backward()
         assert run.optimizer.step()[0]
 
-        adam, squares = passes.Adam.run, passes.SumOfSquares.run
+        adam, squares = passes.Adam.launches, passes.SumOfSquares.run
 
         def with_wrong(**values):
             return lambda self, columns, groups: adam(
