@@ -152,7 +152,7 @@ class TestOneRank(DistributedTest):
         run.backward()
         assert run.optimizer.step()[0]
 
-        adam, squares = passes.Adam.launches, passes.SumOfSquares.run
+        adam, squares = passes.Adam.run, passes.SumOfSquares.run
 
         def with_wrong(**values):
             return lambda self, columns, groups: adam(
