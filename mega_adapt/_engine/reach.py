@@ -21,6 +21,9 @@ _IMPLIED = "__init__", "__call__", "__enter__", "__exit__"
 _AUTOGRAD = "apply", "forward", "backward"
 _GETATTR = [[_CALLED, "getattr"]], [[_CALLED, "hasattr"]]
 
+# A framework's wrappers that we have read, and what each passes its calls on to.
+TRANSPARENT: dict[FunctionType, Any] = {}
+
 
 class Binding(NamedTuple):
     holder: str  # the module or class, for messages
@@ -119,6 +122,8 @@ def layers_of(value: Any) -> Iterator[Any]:
             value = value.__func__
         elif type(value) is property:
             value = value.fget
+        elif type(value) is FunctionType:
+            value = TRANSPARENT.get(value, value)
         if not callable(value):
             return
         yield value

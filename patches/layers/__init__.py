@@ -42,4 +42,12 @@ PATCHES = (
         apart=True,
         fingerprints=("c71a92e2",),
     ),
+    Patch(
+        "_patch_mrope",
+        ("mcore_bridge.patcher",),
+        _swift.noting_its_wrappers,
+        mode="watch",
+        apart=True,
+        fingerprints=("b4191341",),
+    ),
 )

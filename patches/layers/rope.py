@@ -13,6 +13,7 @@ from ...ops._device import why_unsupported
 from ...ops.rope import angles_by_token, rotate, rotate_packed, why_no_rotation
 from .._megatron import verify
 from .._megatron.bypass import why_not_body
+from .for_swift import has_angles_by_token
 
 _LATENT = ("mla_rotary_interleaved", "multi_latent_attention")  # the second is its older name
 _SERVED = ("rotary_interleaved", "mscale", "cp_group", "max_seqlen", *_LATENT)
@@ -71,6 +72,8 @@ def has_simple_angles(attention: Any, x: Tensor, angles: Tensor | None, packing:
         return False
     if attention.config.context_parallel_size > 1 or why_unsupported(x, angles):
         return False
+    if has_angles_by_token(attention.config, len(angles), _tokens(attention, x)):
+        return True
     # A table that is longer than any document, or as long as the row, may be meant by token.
     longest = packing.max_seqlen_q
     return isinstance(longest, int) and angles.size(0) == longest < _tokens(attention, x)
@@ -78,7 +81,10 @@ def has_simple_angles(attention: Any, x: Tensor, angles: Tensor | None, packing:
 
 def angles_of_a_packed_row(attention: Any, x: Tensor, angles: Tensor, packing: Any) -> Tensor:
     """With these, the row is rotated like one that is not packed."""
-    return angles_by_token(angles, _offsets(packing)[0], _tokens(attention, x))
+    tokens = _tokens(attention, x)
+    return (
+        angles if len(angles) == tokens else angles_by_token(angles, _offsets(packing)[0], tokens)
+    )
 
 
 def _offsets(packing: Any) -> tuple[Any, Any]:

@@ -99,7 +99,8 @@ def check(trainer, job, tmp_path):
         seen["reasons"],
     )
     assert lost == []
-    assert {"_apply_rotary_pos_emb_bshd", "TransformerLayer._forward_attention"} & set(seen["ran"])
+    entrances = {"TransformerLayer._forward_attention", "Attention.forward"}
+    assert entrances & set(seen["ran"])
     assert ("MoELayer.forward" in seen["ran"]) == job.moe
 
     exported = loaded(trainer.export(job, first), tmp_path / "model")
