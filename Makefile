@@ -78,6 +78,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.kernels.moe
 	$(BIN)/python -m benchmarks.kernels.router
 	$(BIN)/python -m benchmarks.training.curves
+	$(BIN)/python -m benchmarks.training.fp8_curves
 	$(ON_RELEASES) 0.19.2 $(BIN)/python -m benchmarks.training.rl  # verl's engine imports on none newer
 	$(BIN)/python -m benchmarks.training.curves --experts 8 --layers 2 --seq-length 512 --vocab-size 8192 --steps 400
 

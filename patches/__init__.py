@@ -9,6 +9,7 @@ from .attention import ATTENTION
 from .aux_losses import AUX_LOSSES
 from .compare import COMPARE
 from .cpu import CPU
+from .fp8 import FP8
 from .grad_buckets import GRAD_BUCKETS
 from .head import HEAD
 from .lora import LORA
@@ -46,6 +47,7 @@ FEATURES = (
     AUX_LOSSES,
     PARALLEL_STATE,
     UPSTREAM_FIXES,
+    FP8,  # after the other patches of te_checkpoint, which it then never calls
     RL,
     CPU,
     COMPARE,

@@ -25,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 from tests_extend.support import launches
 
 H100, MI300 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
-ONLY_ON_HOPPER = {"attention", "head", "linear"}
+ONLY_ON_HOPPER = {"attention", "fp8", "head", "linear"}
 FEATURES = [module.name for module in pkgutil.iter_modules(launches.__path__)]
 
 

@@ -14,6 +14,7 @@ import torch
 KINDS = {
     "attention": r"sdpa|flash|fmha|cudnn|softmax_warp|cunn_SoftMax|masked_fill"
     r"|^(forward|query_gradient|key_and_value_gradients|measure)$",
+    "fp8 casts": r"^_fp8_cast|^_fp8_norm|cast_transpose|quantize|amax|compute_scale|transpose",
     "GEMMs": r"nvjet|gemm|cutlass|cublas|splitKreduce|_weight_gradients|_activated_kernel",
     "loss": r"cross_entropy|online_softmax|^scan_kernel|^_gradient_kernel|^_combine_kernel",
     "NaN check": r"_scale_and_square|NormTwoOps",

@@ -23,8 +23,11 @@ class Recipe(NamedTuple):
     sizes: dict[str, int] = {}  # noqa: RUF012
     packed: bool = False  # each microbatch is one row of many documents
     lora: tuple[str, int] | None = None  # one of `lora.FORMS`, and the rank
-    needs_te: bool = False  # the pip stack may refuse it
     stock_serves: tuple[str, ...] = ()  # our features that need not run
+
+    @property
+    def is_fp8(self) -> bool:
+        return "fp8" in self.config
 
     @property
     def is_offloaded(self) -> bool:
@@ -62,15 +65,11 @@ RECIPES = {
         "fp8, per tensor",
         ("1.2B", "8B-slice"),
         {"fp8": "hybrid", "fp8_recipe": "tensorwise"},
-        needs_te=True,
-        stock_serves=("layers",),
     ),
     "fp8-blockwise": Recipe(
         "fp8, by block",
         ("8B-slice", "MoE-16"),
         {"fp8": "e4m3", "fp8_recipe": "blockwise"},
-        needs_te=True,
-        stock_serves=("layers",),
     ),
     "small-microbatch": Recipe(
         "small microbatch",

@@ -8,11 +8,12 @@ STACKS = ("te", "pip")
 # The features that a step's time can depend on.
 FEATURES = (
     *("losses", "head", "grad_buckets", "attention", "layers", "aux_losses", "optimizer"),
-    *("moe", "recompute", "lora"),
+    *("moe", "recompute", "lora", "fp8"),
 )
 HELP = (
     f"a stack ({' or '.join(STACKS)}), then any of: +us; +FEATURE, for that feature of ours "
     f"alone ({', '.join(FEATURES)}); +head=MIB and +keep=MIB or auto, with +us; "
+    "+bf16, without the recipe's fp8; "
     "+selective or +no-recompute, in place of the recipe's recomputation; +op-fuser, for "
     "Megatron-Bridge's adapters on TE's operation fuser; +no-check, without the NaN check; "
     "+graphs, with Megatron's CUDA graphs, or TE's on an MoE model; +fused-qkv, with Megatron's "
@@ -30,6 +31,7 @@ class Row(NamedTuple):
     activation_memory_mib: str | None
     recomputation: str  # empty for the recipe's own
     op_fuser: bool
+    bf16: bool
     nan_check: bool
     graphs: bool
     fused_qkv: bool
@@ -52,7 +54,7 @@ class Row(NamedTuple):
     def set_up(self) -> tuple[object, ...]:
         """What a row shares with its stock."""
         flags = self.nan_check, self.graphs, self.fused_qkv, self.recomputation, self.op_fuser
-        return self.stack, self.cutlass, self.threads, *flags
+        return self.stack, self.cutlass, self.threads, self.bf16, *flags
 
 
 def read_row(text: str) -> Row:
@@ -62,7 +64,9 @@ def read_row(text: str) -> Row:
     recomputations = [word for word in words if word in ("selective", "no-recompute")]
     features = FEATURES if "us" in words else tuple(word for word in words if word in FEATURES)
     known = {"us", "no-check", "graphs", "fused-qkv", "cutlass", "one-thread", *FEATURES}
-    known.update(["op-fuser"], recomputations[:1], kept[:1] if "recompute" in features else ())
+    known.update(
+        ["op-fuser", "bf16"], recomputations[:1], kept[:1] if "recompute" in features else ()
+    )
     known.update(budgets[:1] if "head" in features else ())
     if stack not in STACKS or not known.issuperset(words):
         raise ValueError(f"There is no row {text!r}. A row is {HELP}.")
@@ -76,6 +80,7 @@ def read_row(text: str) -> Row:
         activation_memory_mib=kept[0].removeprefix("keep=") if kept else None,
         recomputation="".join(recomputations),
         op_fuser="op-fuser" in words,
+        bf16="bf16" in words,
         nan_check="no-check" not in words,
         graphs="graphs" in words,
         fused_qkv="fused-qkv" in words,

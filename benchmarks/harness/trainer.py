@@ -36,6 +36,8 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
     """Every fusion that the row can run is on."""
     te = row.has_te_flags
     options = dict(RECIPES[model.recipe].config)
+    if row.bf16:
+        options.pop("fp8", None)
     if row.recomputation:
         options = {name: each for name, each in options.items() if "recompute" not in name}
     if row.recomputation == "selective":  # Megatron's default, attention, saves nothing once fused
@@ -95,12 +97,12 @@ def config_of(model: Model, row: Row) -> TransformerConfig:
     )
 
 
-def fill_weights(gpt: torch.nn.Module) -> None:
+def fill_weights(gpt: torch.nn.Module, seed: int = 0) -> None:
     """From their names, so that both stacks start from the same model."""
     for name, weight in gpt.named_parameters():
         if weight.dim() > 1:  # the norms start at 1
             name = re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", name)
-            torch.cuda.manual_seed(zlib.crc32(name.encode()))
+            torch.cuda.manual_seed(zlib.crc32(name.encode(), seed))
             weight.data.normal_(std=0.02)
 
 
@@ -127,7 +129,7 @@ def _forward(batches: Iterator[Any], model: Any) -> tuple[Tensor, Callable[[Tens
 class Trainer:
     """Two that are made from one model start from the same weights, and read the same tokens."""
 
-    def __init__(self, model: Model, row: Row, microbatch: int) -> None:
+    def __init__(self, model: Model, row: Row, microbatch: int, seed: int = 0) -> None:
         tensor_parallel.model_parallel_cuda_manual_seed(0, te_rng_tracker=row.graphs)
         self.config = config = config_of(model, row)
         recipe = RECIPES[model.recipe]
@@ -142,7 +144,7 @@ class Trainer:
         if recipe.lora:
             form, rank = recipe.lora
             lora.adapt(gpt, "bridge-fused" if row.op_fuser else form, rank)
-        fill_weights(gpt)
+        fill_weights(gpt, seed)
         buckets = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=True,
@@ -166,7 +168,7 @@ class Trainer:
         shape = count, microbatch // length, length + 1
         draw = torch.Generator().manual_seed(0)
         self.batches = torch.randint(model.vocabulary, shape, generator=draw).cuda().unbind()
-        self.packings = [packing_of(length, seed) if is_packed else None for seed in range(count)]
+        self.packings = [packing_of(length, i) if is_packed else None for i in range(count)]
         self.has_stepped, self.graphs = False, None
 
     def step(self, microbatches: int | None = None) -> tuple[float, float]:

@@ -26,10 +26,6 @@ _NOT_IN_PIP = ("transformer_engine", "apex", "amp_C", "flash_attn", apex_wgrad.M
 _kept: dict[Model, Any] = {}
 
 
-class Refused(Exception):
-    """Without Transformer Engine, the recipe's flags are an error."""
-
-
 class Turn(NamedTuple):
     first_steps: list[tuple[float, float]]  # the loss and the gradient's norm
     ms: list[float]
@@ -74,8 +70,6 @@ def rehearse(model: Model, row: Row) -> None:
     layers = model.layers if model.experts else 1  # the aux losses' tracker keeps its first size
     small = model._replace(layers=layers, hidden=256, ffn=256, vocabulary=1024, sequence=256)
     small = small._replace(experts=model.experts and 16, microbatch=512, microbatches=1)
-    if RECIPES[model.recipe].needs_te:
-        small = small._replace(recipe="plain")
     with _trainer(small, row, small.microbatch) as trainer:
         trainer.step()
 
@@ -157,12 +151,7 @@ def _trainer(model: Model, row: Row, microbatch: int) -> Iterator[Any]:
     torch.set_num_threads(row.threads)
     for other in set(_kept) - {model}:
         _free(_kept.pop(other))
-    try:
-        trainer = _kept.pop(model, None) or Trainer(model, row, microbatch)
-    except ValueError as error:
-        if row.stack == "pip" and RECIPES[model.recipe].needs_te:
-            raise Refused(str(error)) from None
-        raise
+    trainer = _kept.pop(model, None) or Trainer(model, row, microbatch)
     try:
         yield trainer
     finally:

@@ -28,6 +28,7 @@ ROWS = ("te", "te+us", "pip+us", "pip")
 # Dense bf16, from NVIDIA's datasheets.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.4, "NVIDIA H200": 989.4}
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-4, 2e-2
+FP8_LOSS_TOLERANCE = 1e-3  # two stacks round to fp8 differently, from the first last bit on
 
 
 def is_installed(row: Row) -> bool:
@@ -50,9 +51,10 @@ def can_run(model: Model, row: Row) -> bool:
     return not refused
 
 
-def require_same_training(name: str, turn: Turn, reference: Turn) -> None:
+def require_same_training(name: str, turn: Turn, reference: Turn, is_fp8: bool = False) -> None:
+    limits = FP8_LOSS_TOLERANCE if is_fp8 else LOSS_TOLERANCE, NORM_TOLERANCE
     for found, wanted in zip(turn.first_steps, reference.first_steps, strict=True):
-        tolerances = zip(found, wanted, (LOSS_TOLERANCE, NORM_TOLERANCE), strict=True)
+        tolerances = zip(found, wanted, limits, strict=True)
         if not all(math.isclose(a, b, rel_tol=tolerance) for a, b, tolerance in tolerances):
             sys.exit(f"{name} has the loss and gradient norm {found}, and the first row {wanted}.")
 
@@ -68,6 +70,8 @@ def require_ran(model: Model, row: Row, turn: Turn) -> None:
         expected.add("recompute")
     if RECIPES[model.recipe].lora:
         expected.add("lora")
+    if RECIPES[model.recipe].is_fp8 and not row.bf16 and (model.experts or row.stack == "pip"):
+        expected.add("fp8")
     expected.difference_update(RECIPES[model.recipe].stock_serves)
     if idle := expected.intersection(row.features) - ran:
         sys.exit(
@@ -118,7 +122,7 @@ class Comparison:
                 self.taken[row][index], (loss, norm) = turn, turn.first_steps[-1]
                 times = ", ".join(f"{ms:.0f}" for ms in turn.ms)
                 print(f"  {row.name}: {times} ms; loss {loss:.5f}, norm {norm:.5g}", flush=True)
-                require_same_training(row.name, turn, self.taken[first][0])
+                require_same_training(row.name, turn, self.taken[first][0], recipe.is_fp8)
                 require_ran(self.model, row, turn)
 
     def figures(self) -> dict[str, Figures]:
@@ -129,8 +133,9 @@ class Comparison:
         }
         if self.field[0] not in self.taken:
             return {}
-        # A model's FLOPs are those of a step that is neither packed nor recomputed.
-        peak = None if RECIPES[self.model.recipe].packed else self.options.peak_tflops
+        # A model's FLOPs are those of a step that is neither packed nor recomputed, in 16 bits.
+        recipe = RECIPES[self.model.recipe]
+        peak = None if recipe.packed or recipe.is_fp8 else self.options.peak_tflops
         return step_report.figures(self.model, self.taken, self.sizes, profiles, peak)
 
     def _call(self, function: Callable[..., Any], row: Row, *more: Any) -> Any:
@@ -140,8 +145,6 @@ class Comparison:
         try:
             call = self.processes.call(function, self.model, row, self.sizes[row], *more)
             result = call.result(self.options.timeout)
-        except turns.Refused as error:
-            return self._leave_out(row, f"refused: {error}")
         except TimeoutError:
             self.processes.kill(row)
             return self._leave_out(row, f"no result: a turn took over {self.options.timeout:g} s")

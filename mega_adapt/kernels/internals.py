@@ -21,7 +21,7 @@ in_torch_func = torch._C._are_functorch_transforms_active
 # For use during backward. The second is False under autograd.grad and backward(inputs=...).
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 backward_reaches_every_leaf = torch.autograd._is_checkpoint_valid
-running_node = torch._C._current_autograd_node  # for use in a hook on one
+running_node = torch._C._current_autograd_node  # None outside backward
 
 # Raises at once on the CPU. A GPU stops the job when it gets there, and the host does not wait.
 assert_on_device = torch._assert_async

@@ -13,19 +13,20 @@ from ._device import kernels_of, why_unsupported
 class NormFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Norm
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Norm, is_read: bool
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight, bias)
         ctx.set_materialize_grads(False)
         ctx.options = options
-        return kernels_of("norm", x).norm(x, weight, bias, options), x.detach()
+        y = kernels_of("norm", x).norm(x, weight, bias, options) if is_read else x.detach()
+        return y, x.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, residual_gradient: Tensor | None) -> Any:
         if dy is None:
-            return residual_gradient, None, None, None
+            return residual_gradient, None, None, None, None
         backward = kernels_of("norm", dy).norm_backward
-        return *backward(*ctx.saved_tensors, dy, residual_gradient, ctx.options), None
+        return *backward(*ctx.saved_tensors, dy, residual_gradient, ctx.options), None, None
 
 
 _apply = bare_apply(NormFunction)
@@ -41,15 +42,16 @@ def why_no_norm(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
 
 
 def norm_and_residual(
-    x: Tensor, weight: Tensor, bias: Tensor | None, options: Norm
+    x: Tensor, weight: Tensor, bias: Tensor | None, options: Norm, is_read: bool = True
 ) -> tuple[Tensor, Tensor]:
     """The second is x again. Its gradient is added in the norm's kernel, which saves a pass.
 
+    Unless it `is_read`, the first only takes a gradient, for a caller that makes the values itself.
     Call it only where `why_no_norm` gives no reason.
     """
-    y, residual = _apply(x, weight, bias, options)
+    y, residual = _apply(x, weight, bias, options, is_read)
     return y, residual if x.requires_grad else x
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, options: Norm) -> Tensor:
-    return _apply(x, weight, bias, options)[0]
+    return _apply(x, weight, bias, options, True)[0]

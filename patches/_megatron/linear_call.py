@@ -13,10 +13,10 @@ from ...kernels.norm import in_torch as norm_twin
 from ...ops._device import why_unsupported
 from ...ops.activation import why_no_activation
 from ...ops.linear.adapter import why_two_passes
-from ...ops.linear.description import Adapter, InputActivation, InputNorm, Linear
+from ...ops.linear.description import Adapter, Fp8, InputActivation, InputNorm, Linear
 from ...ops.linear.op import linear
 from ...ops.norm import why_no_norm
-from . import bypass, verify
+from . import bypass, fp8, verify
 from .adapters import AGREED, record_of
 from .linears import Reading, read_linear, stand_in_for
 from .tape import NO_SLOT, Slot
@@ -50,14 +50,17 @@ def run_linear(
         lora.takes(reason)
     if reason:
         return None
-    if lora is not None and (slower := why_two_passes(x, found.layer)):
+    if lora is not None and not found.layer.fp8 and (slower := why_two_passes(x, found.layer)):
         lora.note(slower, warn=False, kind="the adapter's product has a pass of its own")
     layer = found.layer if before is None else found.layer._replace(before=before)
+    if layer.fp8:
+        keeps_cast = slot.part not in slot.tape.wanted  # a tape keeps only what it has room for
+        layer = layer._replace(fp8=Fp8(layer.fp8.recipe, keeps_cast, slot.relay))
     if norm is not None:
         bypass.wait_for_weights([norm])
     stand_in_for(found.modules)
     if verify.is_due(lora or record, module):
-        _verify(lora or record, x, layer)
+        _verify(fp8.record() if layer.fp8 else lora or record, x, layer)
     if isinstance(before, InputActivation):
 
         def activated(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -115,6 +118,7 @@ def _verify(record: Record, x: Tensor, layer: Linear) -> None:
 
     def ours(x: Tensor, weight: Tensor, bias: Any, down: Any, up: Any, *more: Any) -> Tensor:
         own = Linear(weight, bias, before and type(before)(*more, before.options))
+        own = own._replace(fp8=layer.fp8 and Fp8(layer.fp8.recipe))
         return linear(x, own._replace(adapter=adapter and Adapter(down, up, scale)))[0]
 
     def in_torch(x: Tensor, weight: Tensor, bias: Any, down: Any, up: Any, *more: Any) -> Tensor:
@@ -124,7 +128,7 @@ def _verify(record: Record, x: Tensor, layer: Linear) -> None:
         return y if adapter is None else y + F.linear(F.linear(x, down) * scale, up)
 
     tensors = x, layer.weight, layer.bias, *factors, *(before or ())[:-1]
-    verify.compare(record, ours, in_torch, tensors)
+    verify.compare(record, ours, in_torch, tensors, at_least=fp8.TOLERANCE if layer.fp8 else 0)
 
 
 def _whole_factors(adapter: Adapter, layer: Linear) -> list[Any]:

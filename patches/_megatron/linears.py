@@ -9,9 +9,10 @@ from torch import Tensor
 from ...kernels.internals import own_parameters
 from ...kernels.norm.options import Norm
 from ...ops._collectives import shard_of
-from ...ops.linear.description import Adapter, InputNorm, Linear
+from ...ops.linear.description import Adapter, Fp8, InputNorm, Linear
 from . import bypass
 from .adapters import Adapted, read_adapted, record_of
+from .fp8 import recipe_for
 from .modes import is_batch_invariant, is_in_fp8_autocast
 from .norms import are_whole
 from .options import why_unserved
@@ -112,6 +113,7 @@ def stand_in_for(modules: Sequence[Any]) -> None:
     for module in modules:
         if vars(module).get("is_first_microbatch"):  # or its next call would overwrite main_grad
             module.is_first_microbatch = False
+            vars(module).get("_fp8_workspaces", {}).clear()  # or then use the last step's casts
 
 
 def _read_local(module: Any, mode: Any) -> tuple[Linear, Tensor | None] | str:
@@ -128,7 +130,7 @@ def _read_local(module: Any, mode: Any) -> tuple[Linear, Tensor | None] | str:
 
 
 def _read_te(module: Any) -> tuple[Linear, Tensor | None] | str:
-    if not type(module).__module__.startswith("mega_adapt.") and (reason := _why_te(module)):
+    if not is_stand_in(module) and (reason := _why_te(module)):
         return reason
     held, before = own_parameters(module), None
     if type(module).__name__ == _WITH_NORM:
@@ -141,7 +143,13 @@ def _read_te(module: Any) -> tuple[Linear, Tensor | None] | str:
     added, left = (bias, None) if module.apply_bias else (None, bias)
     mode, by_tokens = module.parallel_mode if module.tp_size > 1 else None, module.sequence_parallel
     fusion = module.fuse_wgrad_accumulation
-    return Linear(held["weight"], added, before, mode, module.tp_group, by_tokens, fusion), left
+    layer = Linear(held["weight"], added, before, mode, module.tp_group, by_tokens, fusion)
+    recipe = module.config.fp8 and recipe_for(module)
+    return layer._replace(fp8=Fp8(recipe)) if recipe else layer, left
+
+
+def is_stand_in(module: Any) -> bool:
+    return type(module).__module__.startswith("mega_adapt.")
 
 
 def _why_te(module: Any) -> str | None:

@@ -13,6 +13,13 @@ def megatron(name: str) -> Any:
     return sys.modules[f"megatron.core.{name}"]
 
 
+def has_te() -> bool:
+    """An install that cannot be imported counts as none."""
+    from megatron.core.extensions.transformer_engine import HAVE_TE
+
+    return bool(HAVE_TE)
+
+
 def is_traced(record: Record) -> bool:
     """Ask this first: what follows it need not be traceable."""
     return is_compiling() and record.note("not needed: torch.compile fuses this", warn=False)

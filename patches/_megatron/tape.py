@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._engine import PatchError
+from ...ops.linear.description import Relay
 from ...ops.stretch import Kept, Stretch, known_sum
 from .modes import megatron
 
@@ -145,6 +146,7 @@ class Slot(NamedTuple):
 
     tape: Tape
     part: Part
+    relay: Relay | None = None  # of an MLP's two
 
 
 def _first(result: Any) -> Any:

@@ -68,16 +68,19 @@ def compare(
     tensors: Sequence[Tensor | None],
     what: tuple[str, str] = ("results", "gradients"),
     cancelling: bool = False,
+    at_least: float = 0,
 ) -> None:
     """Runs and differentiates both on copies of the tensors. Neither may make a collective.
 
     With `cancelling`, one tensor's gradient may be all rounding, so they are judged as one vector.
+    The tolerance is that of the tensors' types, and `at_least`.
     """
     # Saved tensors must reach no hook: a checkpoint counts them, and its second pass is not due.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), unhooked:
         found, wanted = _differentiate(ours, tensors), _differentiate(reference, tensors)
     limit = max(tolerance(each.dtype) for each in (*tensors, *found[0]) if each is not None)
+    limit = max(limit, at_least)
     for pair in zip(found[0], wanted[0], strict=True):
         judge(record, what[0], norm_difference(*pair), limit)
     gradients = found[1], wanted[1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._engine import NotNeeded, Record
 from ...kernels.activation.options import Activation
 from ...ops._device import why_unsupported
-from ...ops.linear.description import InputActivation
+from ...ops.linear.description import InputActivation, Relay
 from .._megatron.linear_call import Projected
 from .._megatron.options import why_unserved
 from .._megatron.tape import NO_TAPE, Part, Slot, Tape
@@ -36,9 +36,10 @@ def mlp_block(
     record: Record, mlp: Any, x: Tensor, norm: Any = None, tape: Tape = NO_TAPE
 ) -> Projected:
     """For backward it keeps x and `preact`, and neither the norm's result nor the activation's."""
-    preact, inner_bias, residual = project(record, mlp.linear_fc1, x, norm, Slot(tape, Part.PREACT))
+    relay = Relay() if tape is NO_TAPE else None  # a tape may part the two layers
+    first, last = Slot(tape, Part.PREACT, relay), Slot(tape, Part.OUTPUT, relay)
+    preact, inner_bias, residual = project(record, mlp.linear_fc1, x, norm, first)
     activation = InputActivation(inner_bias, _activation_of(mlp))
-    last = Slot(tape, Part.OUTPUT)
     output, bias, _ = activate_and_project(record, mlp.linear_fc2, preact, activation, last)
     return Projected(output, bias, residual)
 

@@ -33,7 +33,7 @@ def on_sorted_rows(original: Callable[..., Any], record: Record) -> Callable[...
         ):
             return "the rows, their counts and their weights do not match"
         return (
-            stock_cases.why_own_experts(experts.module, is_alone=True)
+            stock_cases.why_own_experts(experts.module)
             or bucket_order.why_stock(experts.module)
             or bypass.why_not_body(original, experts.module, but=NOT_SERVED)
             or why_not_these(rows)

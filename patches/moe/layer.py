@@ -53,7 +53,7 @@ def in_one_pass(original: Callable[..., Any], record: Record) -> Callable[..., A
         reason = stock_cases.why_stock(original, layer, staged) or why_not_these(hidden_states)
         experts, own = LocalExperts(layer.experts, record, tape_of(layer)), None
         if not reason:
-            own = stock_cases.why_own_experts(layer.experts) or experts.why_stock(hidden_states)
+            own = experts.why_stock(hidden_states)
         if not record.takes(reason or (None if layer.config.cuda_graph_impl == "none" else own)):
             return None
         record.note(own, kind="the experts run their own code")

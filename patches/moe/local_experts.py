@@ -14,8 +14,9 @@ from ...kernels.internals import in_torch_func, is_under_torch_fsdp, own_paramet
 from ...ops._device import FLOAT_TYPES, lacks_kernels
 from ...ops.moe.adapters import ExpertAdapters
 from ...ops.moe.experts import run_experts, why_no_tma
-from .._megatron import bypass
+from .._megatron import bypass, fp8
 from .._megatron.adapters import Adapted, read_adapted, record_of
+from .._megatron.linears import is_stand_in, stand_in_for
 from .._megatron.modes import is_in_fp8_autocast, megatron
 from .._megatron.tape import NO_TAPE, Tape
 from . import verifying
@@ -45,24 +46,26 @@ class LocalExperts:
             or self._read_weights(hidden_states)
             or self._read_adapters()
             or self._read_activation()
-            or (is_in_fp8_autocast() and "the call is inside Transformer Engine's fp8_autocast")
-            or None
+            or self._read_recipe()
         )
 
     def __call__(
         self, tokens: Tensor, weights: Tensor, chosen: Tensor, rows: int | None = None
     ) -> Tensor:
         bypass.wait_for_weights([*self.modules, *self.adapters_modules])
-        if reason := why_no_tma(tokens):
+        if self.recipe:
+            stand_in_for(self.linears)
+            fp8.record().note()
+        elif reason := why_no_tma(tokens):
             self.record.note(reason)
         for record in self.adapters_records:
             record.takes()
         config = self.module.config
         arguments = tokens, weights, chosen, *self.matrices, self.activation
         others = self.biases, rows, self.adapters
-        verifying.check(self.record, config.activation_func, *arguments, *others)
+        verifying.check(self.record, config.activation_func, *arguments, *others, self.recipe)
         fusion = config.gradient_accumulation_fusion
-        return run_experts(*arguments, fusion, *others, self.tape.keeps_preact)
+        return run_experts(*arguments, fusion, *others, self.tape.keeps_preact, self.recipe)
 
     def _read_modules(self) -> str | None:
         """Those that stock would call, in its order."""
@@ -127,6 +130,20 @@ class LocalExperts:
         names = _numbered(kind, self.module.num_local_experts) if self.is_grouped else (kind,)
         first, second = ([each.get(name) for each in held[i::2] for name in names] for i in (0, 1))
         return first, second
+
+    def _read_recipe(self) -> str | None:
+        config, self.recipe = self.module.config, None
+        if is_in_fp8_autocast():
+            found: Any = fp8.recipe_of_te(config)
+        elif config.fp8:
+            recipes = {fp8.recipe_for(each) if is_stand_in(each) else None for each in self.linears}
+            found = recipes.pop() if len(recipes) == 1 else "only some of the layers are in fp8"
+        else:
+            return None
+        if found and not all(hasattr(each, "fuse_wgrad_accumulation") for each in self.linears):
+            return "Megatron's own linear layers have no fp8"
+        self.recipe = None if isinstance(found, str) else found
+        return found if isinstance(found, str) else None
 
     def _read_activation(self) -> str | None:
         config = self.module.config

@@ -69,11 +69,10 @@ def why_stock(forward: Any, layer: Any, intermediate_tensors: Any) -> str | None
     )
 
 
-def why_own_experts(experts: Any, is_alone: bool = False) -> str | None:
-    """`is_alone` is where `why_stock` has not passed their config."""
-    if (config := getattr(experts, "config", None)) is None or not is_alone:
-        return next((f"{name} is set" for name in _OF_EXPERTS if getattr(config, name, None)), None)
-    return _unserved_field(config, _OF_DISPATCH)
+def why_own_experts(experts: Any) -> str | None:
+    """Where `why_stock` has not passed their config."""
+    config = getattr(experts, "config", None)
+    return config and _unserved_field(config, (*_OF_DISPATCH, *_OF_EXPERTS))
 
 
 def is_only_the_dispatch(layer: Any) -> bool:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...kernels.activation.options import Activation
+from ...ops._fp8 import Recipe
 from ...ops.moe.adapters import ExpertAdapters
 from ...ops.moe.experts import run_experts
-from .._megatron import verify
+from .._megatron import fp8, verify
 
 _SAMPLED = 4  # experts whose weights' gradients are compared, as all would take much memory
 
@@ -27,6 +28,7 @@ def check(
     biases: tuple[Sequence[Tensor], Sequence[Tensor]] | None,
     rows: int | None,
     adapters: Sequence[ExpertAdapters | None],
+    recipe: Recipe | None,
 ) -> None:
     """`function` is the config's own activation. Nothing here involves another rank."""
     if not verify.is_due(record):
@@ -51,7 +53,7 @@ def check(
     def ours(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
         ids, (first, second, own) = chosen.clone(), with_copies(copies)  # out of inference mode
         return run_experts(
-            tokens, weights, ids, first, second, activation, False, biases, rows, own
+            tokens, weights, ids, first, second, activation, False, biases, rows, own, fp8=recipe
         )
 
     def in_a_loop(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
@@ -72,7 +74,7 @@ def check(
         return output.to(tokens.dtype)
 
     tensors = tokens, weights, *(matrices[place] for place in places), *factors
-    verify.compare(record, ours, in_a_loop, tensors)
+    verify.compare(record, ours, in_a_loop, tensors, at_least=fp8.TOLERANCE if recipe else 0)
 
 
 def _activate(x: Tensor, function: Callable[[Tensor], Tensor], options: Activation) -> Tensor:

@@ -52,6 +52,7 @@ _ADDED: tuple[_Row, ...] = (
     *((name, EXTENSION, _specs.our_module) for name in _MODULES),
     # These modules import the names only if they find Transformer Engine.
     *((name, _MLA, _specs.from_extension) for name in _MODULES[:3]),
+    *(("set_save_original_input", home, _specs.from_extension) for home in (_MLA, _ATTENTION)),
     ("TEActivationOp", _PROVIDER, _specs.our_activation),
     ("TEFusedMLP", _GPT_SPECS, _specs.our_fused_mlp),
     ("TENorm", _ATTENTION, _specs.from_extension),

@@ -10,6 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from ..._engine import Record
+from .._megatron import fp8
 from .._megatron.overrides import overriding
 from .module import refuse
 from .presence import stands_in
@@ -25,6 +26,8 @@ _SERVED_BY = {
     "moe_permute_fusion": "our sort, or Megatron's unfused permutation",
     "moe_router_fusion": "our router's kernels, or Megatron's unfused router",
     "moe_router_aux_loss_fusion": "our router's kernels, or Megatron's unfused loss",
+    "moe_router_padding_for_fp8": "our casts, which pad themselves",
+    "moe_router_padding_for_quantization": "our casts, which pad themselves",
     "symmetric_ar_type": "the usual all-reduce",
 }
 _BECOMES = {
@@ -35,7 +38,7 @@ _BECOMES = {
 
 # Fields of a config, or of the parsed arguments. They change the arithmetic or need its modules.
 _REFUSED = (
-    *("fp8", "fp8_param", "fp8_param_gather", "fp4", "fp4_param", "fp4_param_gather"),
+    *("fp8_param", "fp8_param_gather", "fp4", "fp4_param", "fp4_param_gather"),
     *("quant_recipe", "qk_clip", "log_max_attention_logit"),
     *("cpu_offloading", "delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad"),
     *("moe_single_grouped_weight", "moe_single_grouped_bias", "moe_paged_stash"),
@@ -47,14 +50,13 @@ _REFUSED_VALUES = {
 }
 # The flags that are not named after their fields.
 _FLAGS = {
-    "fp8": "--fp8-format",
     "fp8_param": "--fp8-param-gather",
     "fp4": "--fp4-format",
     "fp4_param": "--fp4-param-gather",
     "quant_recipe": "--te-precision-config-file",
     "cpu_offloading": "--cpu-offloading-num-layers",
 }
-_WATCHED = {*_SERVED_BY, *_BECOMES, "masked_softmax_fusion", *_REFUSED, *_REFUSED_VALUES}
+_WATCHED = {*_SERVED_BY, *_BECOMES, "masked_softmax_fusion", "fp8", *_REFUSED, *_REFUSED_VALUES}
 _in_use = weakref.WeakValueDictionary[int, Any]()  # the configs of stand-ins, by id
 
 
@@ -88,9 +90,10 @@ def serving(original: Callable[..., None], record: Record) -> Callable[..., None
             getattr(self, field, None)
             for field in ("sequence_packing_scheduler", "dynamic_context_parallel")
         )
-        if not (packs and stands_in(record)):
+        if not ((packs or self.fp8) and stands_in(record)):
             return original(self)
-        record.note("sequence_packing_scheduler is served by our attention", warn=False)
+        if packs:
+            record.note("sequence_packing_scheduler is served by our attention", warn=False)
         with overriding(namespace, is_te_min_version=lambda *_, **__: True):
             original(self)
 
@@ -135,7 +138,7 @@ def _refuse(settings: Any, record: Record) -> None:
 
 def _unserved(settings: Any) -> dict[str, Any]:
     values = {field: getattr(settings, field, None) for field in (*_REFUSED, *_REFUSED_VALUES)}
-    return {
+    return dict.fromkeys(fp8.unserved(settings), True) | {
         f"{_FLAGS.get(field, '--' + field.replace('_', '-'))} ({field}={value!r})": True
         for field, value in values.items()
         if value and value == _REFUSED_VALUES.get(field, value)

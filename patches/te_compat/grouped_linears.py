@@ -17,6 +17,7 @@ from ..._engine.stock import STOCK
 from ...ops._device import why_unsupported
 from ...ops.moe.grouped_linear import grouped_linear
 from .._megatron import bypass
+from .._megatron.fp8 import recipe_for
 from .._megatron.modes import is_batch_invariant
 from .linear_base import LinearBase
 from .module import refuse
@@ -61,7 +62,8 @@ class TEGroupedLinear(LinearBase):
         added = biases if self.apply_bias else []
         if sum(counts) == len(rows) and self._is_one_gemm(rows, [*weights, *added]):
             sizes = torch.tensor(counts, device="cpu")
-            output = grouped_linear(rows, sizes, weights, added, self.fuse_wgrad_accumulation)
+            fusion, recipe = self.fuse_wgrad_accumulation, recipe_for(self)
+            output = grouped_linear(rows, sizes, weights, added, fusion, recipe)
         else:
             each_experts = itertools.zip_longest(rows.split(counts), weights, added)
             output = torch.cat([self._gemm(*each) for each in each_experts])

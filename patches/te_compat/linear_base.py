@@ -15,6 +15,10 @@ from megatron.core.utils import (
 )
 from torch import Tensor
 
+from ...ops._device import why_unsupported
+from ...ops.linear.description import Fp8, Linear
+from ...ops.linear.op import linear
+from .._megatron.fp8 import recipe_for
 from . import flags
 from .module import WithWeights, device_for, refuse
 
@@ -159,6 +163,10 @@ class LinearBase(WithWeights):
         """`x @ weight.T + bias`. If it `splits` the columns, it makes their collectives too."""
         gathers = splits and self.sequence_parallel
         group = self.tp_group if splits else self._tp_group
+        if recipe := recipe_for(self):
+            mode: Any = "column" if splits else None
+            layer = Linear(weight, bias, None, mode, group, gathers, self.fuse_wgrad_accumulation)
+            return _in_fp8(x, layer._replace(fp8=Fp8(recipe)))  # type: ignore[no-any-return]
         if not weight.requires_grad:  # Megatron's function would give the bias no gradient
             output: Tensor = layers.linear_with_frozen_weight(
                 x, weight, None, False, splits and not gathers, gathers, tp_group=group
@@ -183,6 +191,15 @@ class LinearBase(WithWeights):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.use_bias}, TP={self.tp_size}"
+
+
+@torch.compiler.disable
+def _in_fp8(x: Tensor, layer: Linear) -> Tensor:
+    reason = why_unsupported(x, layer.weight, layer.bias)
+    if x.dtype != layer.weight.dtype or x.size(-1) != layer.weight.size(1) or x.dim() < 2:
+        reason = "the input has another shape or type than the weight"
+    refuse(**{f"fp8 where {reason}": reason})
+    return linear(x, layer)[0]
 
 
 def _experts_join_dense_reduction(config: Any, tp_group: Any) -> bool:

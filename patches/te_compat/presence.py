@@ -1,15 +1,8 @@
-"""Whether Megatron found Transformer Engine."""
+"""Whether a patch stands in for Transformer Engine."""
 
 from ..._engine import Record
-
-
-def has_te() -> bool:
-    """An install that cannot be imported counts as none."""
-    from megatron.core.extensions.transformer_engine import HAVE_TE
-
-    return bool(HAVE_TE)
+from .._megatron.modes import has_te
 
 
 def stands_in(record: Record) -> bool:
-    """Whether a patch acts on this call."""
     return not has_te() and record.takes()

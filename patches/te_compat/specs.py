@@ -6,10 +6,11 @@ from types import ModuleType
 from typing import Any
 
 from ..._engine import Record
+from .._megatron.modes import has_te
 from .._megatron.overrides import overriding
 from .module import refuse
 from .norms import te_norm
-from .presence import has_te, stands_in
+from .presence import stands_in
 
 
 def our_module(extension: ModuleType, record: Record) -> Any:

@@ -49,6 +49,31 @@ def _prepare_the_interpreter_once_per_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
+def _convert_fp8_as_a_gpu_does():
+    """The interpreter rounds it wrongly, and knows no NaN or saturation."""
+    from triton import language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+    types = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+
+    def converted(data, source, target, rounding):
+        if source == tl.float32 and target in types:
+            largest = torch.finfo(types[target]).max
+            return (
+                torch.tensor(data)
+                .clamp(-largest, largest)
+                .to(types[target])
+                .view(torch.uint8)
+                .numpy()
+            )
+        if source in types and target == tl.float16:
+            return torch.tensor(data).view(types[source]).half().numpy()
+        return convert(data, source, target, rounding)
+
+    interpreter._convert_float = converted
+
+
 if not ON_GPU:
     mega_adapt.configure(cpu=True)
     # Triton picks its interpreter at import. Each test then picks the kernels or their twins.
@@ -56,6 +81,9 @@ if not ON_GPU:
         folder = importlib.import_module("mega_adapt.kernels").__path__
         for module in pkgutil.walk_packages(folder, "mega_adapt.kernels."):
             importlib.import_module(module.name)
-            if module.name.startswith(("mega_adapt.kernels.moe.", "mega_adapt.kernels.gemm.")):
+            if module.name.startswith(
+                tuple(f"mega_adapt.kernels.{each}." for each in ("moe", "gemm", "fp8"))
+            ):
                 sys.modules[module.name].range = run_time_range
     _prepare_the_interpreter_once_per_launch()
+    _convert_fp8_as_a_gpu_does()

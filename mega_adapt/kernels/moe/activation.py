@@ -4,6 +4,8 @@ Forward is a part of the first GEMM. Backward is a pass of its own, which is no 
 `preact` and `d_postact`, and writes `d_preact`, and `postact` again for a weight gradient.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -110,7 +112,7 @@ def _activation_backward_kernel(
     preact: tl.tensor,
     weights: tl.tensor,
     slot_of_row: tl.tensor,
-    d_preact: tl.tensor,
+    d_preact: tl.tensor,  # with None, it only writes postact
     d_weights: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
@@ -129,16 +131,19 @@ def _activation_backward_kernel(
         column = start + tl.arange(0, BLOCK_N)[None, :]
         inside = (slot >= 0) & (column < WIDTH)
         place = row * (2 * WIDTH if GATED else WIDTH) + column
-        d_postact = tl.load(postact + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+        if d_preact is not None:
+            d_postact = tl.load(postact + row * WIDTH + column, inside, 0.0).to(tl.float32)
         a = tl.load(preact + place, mask=inside, other=0.0).to(tl.float32)
         b = tl.load(preact + place + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else a
         value, along_a, along_b = activate(a, b, FUNCTION, GATED, CLAMP, OFFSET)
-        d_weight += d_postact * value
-        tl.store(d_preact + place, d_postact * weight * along_a, mask=inside)
-        if GATED:
-            tl.store(d_preact + place + WIDTH, d_postact * weight * along_b, mask=inside)
+        if d_preact is not None:
+            d_weight += d_postact * value
+            tl.store(d_preact + place, d_postact * weight * along_a, mask=inside)
+            if GATED:
+                tl.store(d_preact + place + WIDTH, d_postact * weight * along_b, mask=inside)
         tl.store(postact + row * WIDTH + column, value * weight, mask=inside)
-    tl.store(d_weights + slot, tl.sum(d_weight, 1)[:, None], mask=slot >= 0)
+    if d_preact is not None:
+        tl.store(d_weights + slot, tl.sum(d_weight, 1)[:, None], mask=slot >= 0)
 
 
 _activation_backward = Launcher(_activation_backward_kernel, num_warps=4)
@@ -148,11 +153,21 @@ def activation_backward(
     d_postact: Tensor, preact: Tensor, weights: Tensor, sorting: Sorting, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`d_preact`, `d_weights`, and `postact`, which takes the memory of `d_postact`."""
-    (count, width), d_preact = d_postact.shape, torch.empty_like(preact)
-    d_weights = torch.zeros_like(weights)
-    _activation_backward(
-        -(-count // _BLOCK_M),
-        (d_postact, preact, weights, sorting.slot_of_row, d_preact, d_weights),
-        (count, width, *activation, _BLOCK_M, _BLOCK_N),
-    )
+    d_preact, d_weights = torch.empty_like(preact), torch.zeros_like(weights)
+    _launch((d_postact, preact, weights, sorting.slot_of_row, d_preact, d_weights), activation)
     return d_preact, d_weights, d_postact
+
+
+def weighted_activation(
+    preact: Tensor, weights: Tensor, sorting: Sorting, options: Activation
+) -> Tensor:
+    """`postact`, after an fp8 GEMM."""
+    postact = preact.new_empty(len(preact), preact.size(1) // (1 + options.gated))
+    _launch((postact, preact, weights, sorting.slot_of_row, None, None), options)
+    return postact
+
+
+def _launch(tensors: tuple[Any, ...], activation: Activation) -> None:
+    count, width = tensors[0].shape
+    sizes = count, width, *activation, _BLOCK_M, _BLOCK_N
+    _activation_backward(-(-count // _BLOCK_M), tensors, sizes)

@@ -55,8 +55,14 @@ def gemm_and_activation(
         for bias, span in zip(biases, _spans(sorting), strict=True):
             preact[span] += bias
     preact = preact.to(tokens.dtype)
-    postact = _activate(preact.float(), activation) * _of_rows(weights, sorting)
-    return postact.to(tokens.dtype), preact if keep_preact else None
+    postact = weighted_activation(preact, weights, sorting, activation)
+    return postact, preact if keep_preact else None
+
+
+def weighted_activation(
+    preact: Tensor, weights: Tensor, sorting: Sorting, options: Activation
+) -> Tensor:
+    return (_activate(preact.float(), options) * _of_rows(weights, sorting)).to(preact.dtype)
 
 
 def activation_backward(

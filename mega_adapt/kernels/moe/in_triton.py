@@ -1,6 +1,6 @@
 """The experts' kernels. They sum in fp32 and in a fixed order, and never make the host wait."""
 
-from .activation import activation_backward
+from .activation import activation_backward, weighted_activation
 from .grouped_gemm import gathered_gemm, gemm_and_activation, grouped_gemm
 from .routing import choose_experts, choose_experts_backward
 from .rows import combine, gather
@@ -18,4 +18,5 @@ __all__ = [
     "grouped_gemm",
     "sort",
     "weight_gradients",
+    "weighted_activation",
 ]

@@ -5,8 +5,10 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from ...kernels.activation.options import Activation
+from ...kernels.fp8.options import Source
 from ...kernels.norm.options import Norm
 from .._collectives import Group
+from .._fp8 import Recipe
 
 
 class InputNorm(NamedTuple):
@@ -32,6 +34,21 @@ class Adapter(NamedTuple):
     sharing: Literal["sharded", "replicated"] | None = None
 
 
+class Relay:
+    """Between an MLP's two fp8 layers. The second leaves the activation's backward to the first,
+    which casts its result without writing it. Nothing else may read what passes between them.
+    """
+
+    is_open = False  # by the first, if it needs only the cast
+    gradient: Source | None = None
+
+
+class Fp8(NamedTuple):
+    recipe: Recipe
+    keeps_cast: bool = False  # of the GEMM's input, which backward otherwise makes again
+    relay: Relay | None = None
+
+
 class Linear(NamedTuple):
     """y = before(x) @ weight.T + bias. A weight trains if it requires a gradient."""
 
@@ -44,3 +61,4 @@ class Linear(NamedTuple):
     sequence_parallel: bool = False  # each rank has only its own tokens of what they share
     accumulation_fusion: bool = False  # the weight's gradient goes straight into `main_grad`
     adapter: Adapter | None = None
+    fp8: Fp8 | None = None  # an adapter stays in 16 bits

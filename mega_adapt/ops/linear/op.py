@@ -10,15 +10,15 @@ of the group may run one of those in its place. An adapter's are our own.
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...kernels.internals import bare_apply
-from .._collectives import gather_tokens, scatter_tokens
 from .._device import kernels_of
 from ..norm import norm_and_residual
 from .adapter import AdapterCall
+from .collectives import gathered, summed
 from .description import InputActivation, InputNorm, Linear
+from .fp8 import apply_in_fp8
 from .main_grad import main_grad_of, placeholders, refuse_a_second_derivative
 from .wgrad import add_weight_gradient
 
@@ -28,17 +28,16 @@ def linear(x: Tensor, layer: Linear) -> tuple[Tensor, Tensor]:
     before, bias, residual = layer.before, layer.bias, x
     if isinstance(before, InputNorm):
         # A node of its own, so that DDP's hooks fire in the order of Megatron's layers.
-        inputs, residual = norm_and_residual(x, *before)
+        inputs, residual = norm_and_residual(x, *before, is_read=not layer.fp8)
         kept: tuple[Any, ...] = x, before.weight, before.bias
     else:
         inputs, kept = x, (x, before and before.bias)
     inner_bias = before.bias if isinstance(before, InputActivation) else None
     factors = layer.adapter[:2] if layer.adapter else (None, None)
+    apply = apply_in_fp8 if layer.fp8 else _apply
     if bias is not None and layer.parallel_mode == "row":  # once, and not once for each rank
-        return _apply(
-            inputs, layer.weight, None, inner_bias, *factors, layer, kept
-        ) + bias, residual
-    return _apply(inputs, layer.weight, bias, inner_bias, *factors, layer, kept), residual
+        return apply(inputs, layer.weight, None, inner_bias, *factors, layer, kept) + bias, residual
+    return apply(inputs, layer.weight, bias, inner_bias, *factors, layer, kept), residual
 
 
 class LinearFunction(torch.autograd.Function):
@@ -58,8 +57,7 @@ class LinearFunction(torch.autograd.Function):
             x = kernels_of("activation", x).activate(x, inner_bias, layer.before.options)
         ctx.layer = layer  # saved-tensor hooks hand back a copy of the weight, without main_grad
         ctx.adapter, narrow = layer.adapter and AdapterCall(layer, layer.adapter), None
-        if layer.parallel_mode == "column" and layer.sequence_parallel:
-            x, _ = gather_tokens(x, layer.group)
+        x, _ = gathered(x, layer, "column")
         y = x.new_empty(*x.shape[:-1], len(weight))  # a view could not be changed in place
         if ctx.adapter:
             narrow = ctx.adapter.forward(x.flatten(0, -2), weight, bias, y.flatten(0, -2))
@@ -69,7 +67,7 @@ class LinearFunction(torch.autograd.Function):
             torch.addmm(bias, x.flatten(0, -2), weight.t(), out=y.flatten(0, -2))
         needs_input = activated or weight.requires_grad or ctx.adapter
         ctx.save_for_backward(weight, narrow, *(kept if needs_input else ()))
-        return _summed(y, layer)[0] if layer.parallel_mode == "row" else y
+        return summed(y, layer)[0] if layer.parallel_mode == "row" else y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -78,8 +76,7 @@ class LinearFunction(torch.autograd.Function):
         if has_graph := torch.is_grad_enabled():
             fused = layer.accumulation_fusion and (for_weight or for_down or for_up)
             refuse_a_second_derivative(fused, layer.parallel_mode is not None)
-        if layer.parallel_mode == "row" and layer.sequence_parallel:
-            dy, _ = gather_tokens(dy, layer.group)
+        dy, _ = gathered(dy, layer, "row")
         before, rows = layer.before, dy.flatten(0, -2)
         x: Any = None
         dx: Any = None
@@ -88,8 +85,7 @@ class LinearFunction(torch.autograd.Function):
         if needs_input := for_weight or for_down or (for_up and has_graph):
             is_normed = isinstance(before, InputNorm)
             x = kernels_of("norm", dy).norm(*kept, before.options) if is_normed else kept[0]
-            if layer.parallel_mode == "column" and layer.sequence_parallel:
-                x, gathering = gather_tokens(x, layer.group, async_op=True)
+            x, gathering = gathered(x, layer, "column", async_op=True)
         d_narrow = adapter and adapter.narrow_gradient(rows)
         if for_x or for_inner_bias:
             dx = adapter.input_gradient(rows, weight, d_narrow) if adapter else rows @ weight
@@ -103,7 +99,7 @@ class LinearFunction(torch.autograd.Function):
         if gathering is not None:
             gathering.wait()
         if for_x and layer.parallel_mode == "column":
-            dx, summing = _summed(dx, layer, async_op=True)  # beside the weight's GEMM
+            dx, summing = summed(dx, layer, async_op=True)  # beside the weight's GEMM
         x = x.flatten(0, -2) if needs_input else None
         of_weight = _weight_gradient(x, rows, layer) if for_weight else None
         of_bias = rows.sum(0) if for_bias else None
@@ -118,12 +114,6 @@ class LinearFunction(torch.autograd.Function):
 
 
 _apply = bare_apply(LinearFunction)
-
-
-def _summed(partial: Tensor, layer: Linear, async_op: bool = False) -> tuple[Tensor, Any]:
-    if layer.sequence_parallel:
-        return scatter_tokens(partial, layer.group, async_op)
-    return partial, dist.all_reduce(partial, group=layer.group, async_op=async_op)
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, layer: Linear) -> Tensor | None:

@@ -14,11 +14,13 @@ from ...kernels.hardware import is_hopper
 from ...kernels.internals import assert_on_device, bare_apply, triton_is_known
 from ...kernels.moe import in_torch
 from ...kernels.moe.options import Sorting
+from .. import _fp8
 from .._device import FLOAT_TYPES, kernels_for
 from .._second_order import differentiable_gradients
 from ..linear.delivery import deliver
 from ..linear.main_grad import refuse_a_second_derivative
 from .adapters import AdapterCall, ExpertAdapters
+from .fp8 import Fp8Layer
 from .matrices import checked_halves, halves
 from .sorting import sort_by_expert
 
@@ -36,6 +38,7 @@ def run_experts(
     rows: int | None = None,
     adapters: Sequence[ExpertAdapters | None] = (None, None),
     keeps_preact: bool = True,
+    fp8: _fp8.Recipe | None = None,
 ) -> Tensor:
     """For each token, the sum over its slots of second[e] @ (weight * f(first[e] @ token)).
 
@@ -64,7 +67,9 @@ def run_experts(
         for each in adapters
         for factor in (each.stacked(len(first), fusion) if each else (None, None))
     ]
-    settings = _Settings(sorting, activation, fusion, calls, torch.is_grad_enabled(), keeps_preact)
+    fp8 = fp8 if len(sorting.slot_of_row) else None  # with no rows, there is nothing to round
+    is_tracked = torch.is_grad_enabled()
+    settings = _Settings(sorting, activation, fusion, calls, is_tracked, keeps_preact, fp8)
     operands = settings, tokens.contiguous(), weights.contiguous()
     if biases is None:
         return _apply(*operands, None, *factors, *first, *second)
@@ -108,6 +113,12 @@ class _Settings(NamedTuple):
     adapters: Sequence[Any]  # an `AdapterCall` or None, for each GEMM
     is_tracked: bool
     keeps_preact: bool
+    fp8: _fp8.Recipe | None
+    in_fp8: Sequence[Fp8Layer] = ()
+
+    def gemms(self, kernels: Any, half: int) -> Any:
+        """What multiplies by the experts' first or second matrices."""
+        return self.in_fp8[half] if self.in_fp8 else kernels
 
 
 class _Operands(NamedTuple):
@@ -130,7 +141,7 @@ def _term(kernels: Any, it: _Settings, of: _Operands, half: int, x: Tensor) -> A
 
 
 def _first_gemm(kernels: Any, it: _Settings, of: _Operands, term: Any, keep: bool) -> Any:
-    return kernels.gemm_and_activation(
+    return it.gemms(kernels, 0).gemm_and_activation(
         of.tokens, of.weights, it.sorting, of.first, of.biases, it.activation, keep, term
     )
 
@@ -140,7 +151,7 @@ def _forward(kernels: Any, it: _Settings, of: _Operands, keep: bool) -> tuple[Te
     term = _term(kernels, it, of, 0, of.tokens)
     postact, preact = _first_gemm(kernels, it, of, term, keep)
     last_term = _term(kernels, it, of, 1, postact)
-    rows = kernels.grouped_gemm(postact, it.sorting, of.second, True, last_term)
+    rows = it.gemms(kernels, 1).grouped_gemm(postact, it.sorting, of.second, True, last_term)
     del postact
     return (
         kernels.combine(rows, it.sorting.row_of_slot),
@@ -156,6 +167,9 @@ class _Experts(torch.autograd.Function):
         of, parameters = _operands(given, it.activation), given[7:]
         is_tracked = it.is_tracked and any(ctx.needs_input_grad)
         kernels = kernels_for("moe", of.tokens)
+        if it.fp8:
+            pairs = zip((of.first, of.second), halves(parameters), strict=True)
+            it = it._replace(in_fp8=[Fp8Layer(it.fp8, own, theirs[0]) for own, theirs in pairs])
         output, *kept = _forward(kernels, it, of, is_tracked and it.keeps_preact)
         if is_tracked:
             ctx.save_for_backward(*kept, *given)
@@ -168,6 +182,8 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (preact, narrow, *given), it = ctx.saved_tensors, ctx.settings
+        if it.fp8:
+            _fp8.refuse_a_second_derivative()
         if torch.is_grad_enabled():  # under `create_graph`
             return None, *_with_a_graph(ctx, given, upstream)
         of = _operands(
@@ -183,7 +199,8 @@ class _Experts(torch.autograd.Function):
 
         def gradients(half: int, by_token: Tensor, by_row: Tensor) -> list[Tensor | None]:
             parameters, needed = halves(ctx.parameters)[half], halves(for_others[4:])[half]
-            compute = partial(kernels.weight_gradients, by_token, by_row, sorting, half == 0)
+            gemm = it.gemms(kernels, half).weight_gradients
+            compute = partial(gemm, by_token, by_row, sorting, half == 0)
             return (
                 deliver(parameters, needed, it.fusion, compute)
                 if any(needed)
@@ -202,7 +219,7 @@ class _Experts(torch.autograd.Function):
             preact = _first_gemm(kernels, it, of, term, True)[1]
         else:
             term = it.adapters[0] and LowRank(narrow, of.factors[0][1])
-        d_postact, d_term = back_through(1, upstream, kernels.gathered_gemm)
+        d_postact, d_term = back_through(1, upstream, it.gemms(kernels, 1).gathered_gemm)
         d_preact, d_weights, postact = kernels.activation_backward(
             d_postact, preact, of.weights, sorting, it.activation
         )
@@ -211,13 +228,17 @@ class _Experts(torch.autograd.Function):
             terms = _term(kernels, it, of, 1, postact), d_term
             d_factors[2:] = it.adapters[1].factor_gradients(kernels, postact, upstream, *terms)
         del d_postact, postact, preact
+        for layer in it.in_fp8:
+            layer.finish()
         d_first, d_tokens = gradients(0, of.tokens, d_preact), None
         if for_tokens or any(for_others[:2]):
-            d_rows, d_term = back_through(0, d_preact, kernels.grouped_gemm)
+            d_rows, d_term = back_through(0, d_preact, it.gemms(kernels, 0).grouped_gemm)
             d_tokens = kernels.combine(d_rows, sorting.row_of_slot) if for_tokens else None
         if any(for_others[:2]):
             terms = term, d_term
             d_factors[:2] = it.adapters[0].factor_gradients(kernels, of.tokens, d_preact, *terms)
+        for layer in it.in_fp8:
+            layer.finish()
         d_biases = _sums_by_expert(d_preact, sorting) if for_biases else None
         d_weights = d_weights if for_weights else None
         return None, d_tokens, d_weights, d_biases, *d_factors, *d_first, *d_second

@@ -98,6 +98,17 @@ SCENARIOS = {
     },
     "fp8": _FP8 | {"settings": _VERIFIED_TOO},
     "fp8-parameters": _FP8_PARAMETERS,
+    "fp8-experts-by-block": {
+        "config": _ALL_TO_ALL
+        | {"expert_model_parallel_size": 2, "fp8": "e4m3", "fp8_recipe": "blockwise"},
+        "settings": ("loss", "verified"),
+    },
+    "fp8-recomputed-experts": {
+        "config": _ALL_TO_ALL
+        | {"fp8": "hybrid", "fp8_recipe": "tensorwise", "recompute_granularity": "full"}
+        | {"recompute_method": "uniform", "recompute_num_layers": 1},
+        "settings": ("loss",),
+    },
     "fp8-at-rest": _at_rest(_FP8),
     "fp8-parameters-at-rest": _at_rest(_FP8_PARAMETERS),
     "precision-aware-optimizer": {

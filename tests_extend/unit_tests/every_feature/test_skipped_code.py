@@ -36,6 +36,7 @@ MOE = DENSE | {
     "moe_shared_expert_intermediate_size": 16,
 }
 GROUPED = MOE | {"te_spec": True, "moe_grouped_gemm": True}
+FP8 = {"fp8": "e4m3", "fp8_recipe": "blockwise"}
 EXPERTS = {"model": {"num_moe_experts": 2}}
 model, optimizer = (
     functools.partial(functools.partial, each) for each in (ModelStep, OptimizerStep)
@@ -59,6 +60,8 @@ STEPS = {
     "recomputed-moe": (model(**GROUPED | FULL), "recompute"),
     "adapters": (model(te_spec=True, adapters="bridge", **DENSE), "lora"),
     "adapters-moe": (model(adapters="swift", **GROUPED), "lora moe"),
+    "fp8": (model(te_spec=True, **DENSE | FP8), "layers fp8"),
+    "fp8-moe": (model(**GROUPED | FP8), "moe fp8"),
     "optimizer": (optimizer(torch.bfloat16), "optimizer"),
     "optimizer-precision-aware": (optimizer(torch.bfloat16, **FORMS["remainders"]), "optimizer"),
     "optimizer-offloaded": (optimizer(torch.bfloat16, **FORMS["half-offloaded"]), "optimizer"),

@@ -230,7 +230,7 @@ class TestTwoRanks(DistributedTest):
             assert_same(model.step(), wanted)
         stocks, least = 6, 3  # the first checkpoint's output is a plain tensor again
         wanted = stocks + (least if why == "another type" else stocks)
-        assert model.calls["all_to_all_single"] == wanted
+        assert model.calls["all_to_all_single"] == wanted, (model.calls, mega_adapt.status())
 
     def test_a_hook_between_the_passes_is_an_error_and_no_hang(self):
         initialize_model_parallel(2)

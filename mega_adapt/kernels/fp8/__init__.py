@@ -1,0 +1,1 @@
+"""Casts to fp8, and GEMMs of what they make."""

@@ -1,0 +1,35 @@
+"""The `fp8` feature: Megatron's fp8 recipes, on our linear op and our experts' GEMMs.
+
+These patches do what Megatron leaves to Transformer Engine, where that is missing. The linear
+layers and the experts read the recipe themselves, from `_megatron/fp8.py`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..._engine import Feature, Patch, deferred_imports
+from .._megatron.homes import EXTENSION
+
+with deferred_imports(__name__):  # they import torch
+    from . import building as _building
+    from . import contexts as _contexts
+
+_UTILS = ("megatron.core.fp8_utils",)
+_BLOCK = ("megatron.core.transformer.transformer_block",)
+
+_WRAPPED: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
+    ("get_fp8_context", _UTILS, _contexts.with_our_recipe),
+    ("get_fp8_disabled_context", _UTILS, _contexts.in_16_bits),
+    ("te_checkpoint", EXTENSION, _contexts.with_megatrons_checkpoint),
+    ("TEGroupedMLP.__init__", ("megatron.core.transformer.moe.experts",), _building.unpadded),
+    ("TransformerBlock.__init__", _BLOCK, _building.with_layers_that_can),
+)
+
+FP8 = Feature(
+    "fp8",
+    patches=(
+        *(Patch(*row, "watch", optional=True) for row in _WRAPPED),
+        # Up to 0.17, the block imports it only if it finds Transformer Engine.
+        Patch("te_checkpoint", _BLOCK, _contexts.from_extension, "add", optional=True),
+    ),
+)

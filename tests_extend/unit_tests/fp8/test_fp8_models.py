@@ -1,0 +1,259 @@
+"""Megatron's fp8 flags on whole models, where Transformer Engine is not installed."""
+
+from tests_extend.commons import initialize_model_parallel, status_of
+
+# isort: split
+import contextlib
+import os
+from unittest import mock
+
+import mega_adapt
+import pytest
+import torch
+import torch.distributed as dist
+from mega_adapt.kernels.fp8 import in_torch, in_triton
+from mega_adapt.ops import _fp8
+from mega_adapt.patches.te_compat.linear_base import LinearBase
+from megatron.core import dist_checkpointing
+
+from benchmarks.harness import lora
+from tests_extend.harness.machine import HAS_TE, ON_GPU
+from tests_extend.support import fp8
+from tests_extend.support.gpt import tiny_config
+from tests_extend.support.recomputing import FULL, LAYERS, MOE, Model, assert_same
+from tests_extend.support.reference import counting
+from tests_extend.unit_tests.common import DistributedTest
+
+pytestmark = pytest.mark.skipif(HAS_TE, reason="it is installed")
+
+TENSORWISE = {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+BLOCKWISE = {"fp8": "e4m3", "fp8_recipe": "blockwise"}
+DELAYED = {"fp8": "hybrid"}
+# A last bit can round a value the other way, and each GEMM after it then does so for more. A GPU's
+# kernels differ in last bits. fp8 as a whole moves these gradients by 0.05 to 0.1.
+SAME = 0.05 if ON_GPU else 1e-3
+WIDE = {"hidden_size": 64, "ffn_hidden_size": 256}
+SELECTIVE = {"recompute_granularity": "selective"}
+LATENT = {"multi_latent_attention": True, "qk_layernorm": True, "rope_type": "rope"}
+LATENT |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_head_dim", "v_head_dim"], 16)
+LATENT |= {"qk_pos_emb_head_dim": 16}
+
+
+def built(edit=None, **options):
+    """With weights so small that rounding errors do not grow from layer to layer."""
+    model = Model(edit=edit, **WIDE | options)
+    for weight in model.gpt.decoder.parameters():
+        weight.data.mul_(0.25 if weight.dim() > 1 else 1)
+    return model
+
+
+def in_float64(recipe, **options):
+    """A model without fp8, whose linear layers round as the recipe says."""
+    by_block = recipe == BLOCKWISE
+    rounding = _fp8.recipe_of(recipe["fp8"] == "hybrid", by_block, power_of_two=True)
+
+    def _gemm(self, x, weight, bias, splits=False):
+        return fp8.linear(x.double(), weight.double(), rounding).float()
+
+    with mock.patch.object(LinearBase, "_gemm", _gemm):
+        return built(**options).step()
+
+
+def step(edit=None, **options):
+    """The figures, and how many of the layers' and of the experts' GEMMs were in fp8."""
+    model = built(edit, **options)
+    names = ["gemm", "grouped_gemm", "weight_gradients"]
+    with counting(in_triton if ON_GPU else in_torch, names) as calls:
+        figures = model.step()
+    return figures, (calls["gemm"], calls["grouped_gemm"] + calls["weight_gradients"])
+
+
+def distance(found, wanted):
+    """Of all the gradients together."""
+    names = [name for name in wanted if "weight" in name]
+    both = (torch.cat([each[n].flatten() for n in names]).double() for each in (found, wanted))
+    return fp8.distance(*both)
+
+
+def hooked(ending):
+    def edit(gpt):
+        for name, module in gpt.named_modules():
+            if name.endswith(ending):
+                module.register_forward_hook(lambda *_: None)
+
+    return edit
+
+
+def replaying(experts=4):
+    """Every token goes to every expert, so that rounding cannot send one elsewhere."""
+    return MOE | {"moe_router_topk": experts, "moe_ffn_hidden_size": 32}
+
+
+class TestOneRank(DistributedTest):
+    world_size = 1
+
+    @pytest.mark.parametrize(
+        "recipe", [TENSORWISE, BLOCKWISE, DELAYED], ids=["tensorwise", "blockwise", "delayed"]
+    )
+    @pytest.mark.parametrize("kind", ["dense", "experts"])
+    def test_every_gemm_of_the_layers_is_in_fp8_on_every_path(self, recipe, kind):
+        initialize_model_parallel()
+        os.environ["NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES"] = "1"  # so one flip moves no scale
+        options = {"packed": True} if kind == "dense" else replaying()
+        (found, calls), (plain, none) = step(**recipe, **options), step(**options)
+        assert calls == ((12 * LAYERS, 0) if kind == "dense" else (6 * LAYERS, 6 * LAYERS))
+        assert none == (0, 0)
+        right = in_float64(recipe, **options)
+        assert distance(found, plain) < 1.2 * distance(right, plain)
+        assert ON_GPU or distance(found, right) < SAME
+        assert status_of("get_fp8_context").ran
+        assert ("current scale" in status_of("get_fp8_context").reason) == (recipe == DELAYED)
+        for ending in "linear_fc1", "linear_fc2", "linear_qkv", ".mlp":
+            own, own_calls = step(hooked(ending), **recipe, **options)
+            assert own_calls == calls, ending
+            assert distance(own, found) < SAME, ending
+        model = built(**recipe, **options)
+        found, model.packed = step(**recipe | options | {"packed": False})[0], False
+        with mega_adapt.stock():
+            assert distance(model.step(), found) < SAME
+
+    @pytest.mark.parametrize("recipe", [BLOCKWISE, DELAYED], ids=["blockwise", "delayed"])
+    @pytest.mark.parametrize(
+        ("model", "recomputation"),
+        [
+            ({}, FULL),
+            ({"bf16": True, "params_dtype": torch.bfloat16}, FULL),
+            ({}, FULL | {"recompute_method": "block"}),
+            (MOE, FULL),
+            ({"mtp_num_layers": 1}, FULL),
+            ({}, SELECTIVE | {"recompute_modules": ["mlp", "core_attn"]}),
+            (MOE, SELECTIVE | {"recompute_modules": ["moe"]}),
+            (LATENT, SELECTIVE | {"recompute_modules": ["mla_up_proj"]}),
+        ],
+        ids=["full", "bf16", "block", "experts", "mtp", "mlp", "moe", "latent"],
+    )
+    def test_recomputation_changes_no_gradient(self, recipe, model, recomputation):
+        initialize_model_parallel()
+        wanted, _ = step(**recipe, **model)
+        for room in None, "inf":
+            mega_adapt.configure(activation_memory_mib=room)
+            assert_same(step(**recipe, **model, **recomputation)[0], wanted, 2e-3)
+        if recomputation == FULL:
+            assert status_of("checkpoint", "recompute").ran
+
+    @pytest.mark.parametrize(
+        "model",
+        [MOE | {"moe_shared_expert_intermediate_size": 32}, LATENT],
+        ids=["experts", "latent"],
+    )
+    def test_norms_and_activations_may_be_recomputed_alone(self, model):
+        initialize_model_parallel()
+        modules = ["layernorm", *["moe_act", "shared_experts"] * (model != LATENT)]
+        found, _ = step(**BLOCKWISE, **model, **SELECTIVE, recompute_modules=modules)
+        assert distance(found, step(**BLOCKWISE, **model)[0]) < SAME
+
+    def test_the_first_layer_may_stay_in_16_bits(self):
+        initialize_model_parallel()
+        ends = {"first_last_layers_bf16": True, "num_layers_at_end_in_bf16": 0}
+        found, calls = step(**TENSORWISE, **ends)
+        assert calls == (12 * (LAYERS - 1), 0)
+        assert_same(step(**TENSORWISE, **ends, **FULL)[0], found, 2e-3)
+
+    @pytest.mark.parametrize("model", [{}, replaying()], ids=["dense", "experts"])
+    def test_adapters_train_on_frozen_weights_in_fp8(self, model):
+        initialize_model_parallel()
+
+        def adapted(gpt):
+            lora.adapt(gpt, "bridge", 8)
+
+        found, calls = step(adapted, **BLOCKWISE, **model)
+        assert calls == ((4 * LAYERS, 4 * LAYERS) if model else (8 * LAYERS, 0))
+        assert status_of("LoRALinear.forward").ran
+        assert 0.01 < distance(found, step(adapted, **model)[0]) < 0.15
+        assert_same(step(adapted, **BLOCKWISE, **model, **FULL)[0], found, 2e-3)
+
+    def test_verify_passes_it_and_stops_a_wrong_gemm(self):
+        initialize_model_parallel()
+        mega_adapt.configure(verify=1)
+        step(**TENSORWISE, **replaying())
+        assert "results within" in status_of("get_fp8_context").verified
+        kernels = in_triton if ON_GPU else in_torch
+        real = kernels.gemm
+        with (
+            mock.patch.object(kernels, "gemm", lambda *a: (real(*a), a[2].mul_(1.5))),
+            pytest.raises(mega_adapt.PatchError, match="verify stopped"),
+        ):
+            step(**TENSORWISE)
+
+    def test_checkpoints_pass_between_fp8_and_16_bits(self, tmp_path):
+        initialize_model_parallel()
+        saver, loader = built(**MOE), built(**MOE, **BLOCKWISE)
+        wanted = loader.step()
+        for weight in loader.gpt.parameters():
+            weight.data.mul_(0.5)
+        loader.step()  # so that it holds casts of other weights
+        dist_checkpointing.save(saver.gpt.sharded_state_dict(), tmp_path)
+        loader.gpt.load_state_dict(
+            dist_checkpointing.load(loader.gpt.sharded_state_dict(), tmp_path)
+        )
+        assert_same(loader.step(), wanted)
+        saver.gpt.load_state_dict(loader.gpt.state_dict())
+
+    def test_what_we_lack_is_refused_by_name(self):
+        initialize_model_parallel()
+        for options, name in [
+            ({"fp8_recipe": "mxfp8"}, "--fp8-recipe mxfp8"),
+            ({"fp8_param": True}, "--fp8-param-gather"),
+            ({"fp8_dot_product_attention": True}, "fp8_dot_product_attention"),
+            ({"fp8_wgrad": False}, "fp8_wgrad"),
+            ({"cuda_graph_impl": "local"}, "cuda_graph_impl"),
+            ({"fp8": None, "fp4": "e2m1"}, "--fp4-format"),
+        ]:
+            with pytest.raises(ValueError, match=name):
+                tiny_config(**TENSORWISE | options)
+        with pytest.raises(ValueError, match="local spec"):
+            Model(te_spec=False, **TENSORWISE)
+        with pytest.raises(ValueError, match="multiples of 16"):
+            step(**TENSORWISE, ffn_hidden_size=20)
+        model = Model(**TENSORWISE)
+        mega_adapt.configure(disable="fp8")
+        for asking in model.step, lambda: tiny_config(**TENSORWISE):
+            with pytest.raises(ValueError, match="the feature fp8 is off"):
+                asking()
+
+    @pytest.mark.parametrize(
+        ("capability", "recipe", "advice"),
+        [((8, 0), TENSORWISE, "Ada"), ((8, 9), BLOCKWISE, "tensorwise")],
+    )
+    def test_a_gpu_that_lacks_the_recipe_is_refused(self, capability, recipe, advice):
+        initialize_model_parallel()
+        model = Model(**recipe)
+        _fp8.why_not_on_this_gpu.cache_clear()
+        card = {"get_device_capability": lambda: capability, "get_device_name": lambda: "a card"}
+        with contextlib.ExitStack() as stack:
+            stack.callback(_fp8.why_not_on_this_gpu.cache_clear)
+            with mock.patch.multiple(torch.cuda, is_available=lambda: True, **card):
+                _fp8.why_not_on_this_gpu(recipe == BLOCKWISE)
+            with pytest.raises(ValueError, match=f"cannot run here.*{advice}"):
+                model.step()
+
+
+LAYOUTS = {
+    "tensor": ({"tensor_model_parallel_size": 2}, {"sequence_parallel": False}),
+    "sequence": ({"tensor_model_parallel_size": 2}, {}),
+    "experts": ({"expert_model_parallel_size": 2}, replaying()),
+    "split-experts": ({"tensor_model_parallel_size": 2}, replaying()),
+}
+
+
+class TestTwoRanks(DistributedTest):
+    @pytest.mark.parametrize("name", LAYOUTS)
+    def test_a_rank_may_call_its_modules_or_recompute_them(self, name):
+        layout, options = LAYOUTS[name]
+        initialize_model_parallel(**layout)
+        found, calls = step(**BLOCKWISE, **options)
+        assert sum(calls) == 12 * LAYERS
+        assert 0.01 < distance(found, step(**options)[0]) < 0.15
+        edit = hooked(("linear_fc1", "linear_proj")) if dist.get_rank() else None
+        assert distance(step(edit, **BLOCKWISE, **options)[0], found) < SAME
+        assert_same(step(**BLOCKWISE, **options, **FULL)[0], found, 2e-3)
