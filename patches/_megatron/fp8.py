@@ -59,6 +59,11 @@ def scope(recipe: Recipe | None) -> Iterator[None]:
         _scope.reset(token)
 
 
+def can_run_in(module: Any) -> bool:
+    """Transformer Engine's linear layers and our stand-ins can, and Megatron's own cannot."""
+    return hasattr(module, "fuse_wgrad_accumulation")
+
+
 def recipe_for(stand_in: Any) -> Recipe | None:
     """Whoever recomputes a layer need not enter its scope again: it then runs as it last did."""
     if not stand_in.config.fp8:

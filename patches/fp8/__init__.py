@@ -11,8 +11,8 @@ from ..._engine import Feature, Patch, deferred_imports
 from .._megatron.homes import EXTENSION
 
 with deferred_imports(__name__):  # they import torch
-    from . import building as _building
     from . import contexts as _contexts
+    from . import modules as _modules
 
 _UTILS = ("megatron.core.fp8_utils",)
 _BLOCK = ("megatron.core.transformer.transformer_block",)
@@ -21,8 +21,8 @@ _WRAPPED: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("get_fp8_context", _UTILS, _contexts.with_our_recipe),
     ("get_fp8_disabled_context", _UTILS, _contexts.in_16_bits),
     ("te_checkpoint", EXTENSION, _contexts.with_megatrons_checkpoint),
-    ("TEGroupedMLP.__init__", ("megatron.core.transformer.moe.experts",), _building.unpadded),
-    ("TransformerBlock.__init__", _BLOCK, _building.with_layers_that_can),
+    ("TEGroupedMLP.__init__", ("megatron.core.transformer.moe.experts",), _modules.unpadded),
+    ("TransformerBlock.__call__", _BLOCK, _modules.with_layers_that_can),
 )
 
 FP8 = Feature(

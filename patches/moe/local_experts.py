@@ -140,7 +140,7 @@ class LocalExperts:
             found = recipes.pop() if len(recipes) == 1 else "only some of the layers are in fp8"
         else:
             return None
-        if found and not all(hasattr(each, "fuse_wgrad_accumulation") for each in self.linears):
+        if found and not all(map(fp8.can_run_in, self.linears)):
             return "Megatron's own linear layers have no fp8"
         self.recipe = None if isinstance(found, str) else found
         return found if isinstance(found, str) else None

@@ -53,7 +53,7 @@ def check(
     def ours(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:
         ids, (first, second, own) = chosen.clone(), with_copies(copies)  # out of inference mode
         return run_experts(
-            tokens, weights, ids, first, second, activation, False, biases, rows, own, fp8=recipe
+            tokens, weights, ids, first, second, activation, False, biases, rows, own, True, recipe
         )
 
     def in_a_loop(tokens: Tensor, weights: Tensor, *copies: Tensor) -> Tensor:

@@ -104,7 +104,10 @@ def test_the_flags_of_the_llama_3_example_train_and_resume(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_TE, reason="it is installed")
 def test_one_error_names_every_flag_that_needs_transformer_engine():
-    flags = "--fp8-format", "hybrid", "--fp8-param-gather", "--qk-clip"
-    job = python(ROOT / "examples" / "pretrain.py", *LLAMA_3.split(), *flags, fails=True, **HERE)
+    flags, script = (
+        ("--fp8-recipe", "mxfp8", "--fp8-param-gather", "--qk-clip"),
+        ROOT / "examples/pretrain.py",
+    )
+    job = python(script, *LLAMA_3.split(), "--fp8-format", "hybrid", *flags, fails=True, **HERE)
     error = job.stderr.splitlines()[-1]
     assert all(flag in error for flag in flags), error

@@ -1,6 +1,5 @@
 """The step benchmark's arithmetic and its model. Nothing here is timed."""
 
-import contextlib
 import json
 import math
 import os
@@ -91,16 +90,14 @@ class TestTrainer(DistributedTest):
             assert torch.cosine_similarity(up.main_grad.ravel(), true.ravel(), 0) > 0.99
 
     @pytest.mark.skipif(HAS_TE, reason="Transformer Engine serves them")
-    def test_a_recipe_trains_or_is_refused_by_name(self):
+    def test_every_recipe_trains(self):
         initialize_model_parallel()
         require_adapters("bridge")
-        for name, recipe in RECIPES.items():
+        for name in RECIPES:
             if name == "lora-swift":  # which takes long to import
                 continue
             model = TINY._replace(head_size=64, recipe=name)
-            refusal = pytest.raises(turns.Refused, match="Transformer Engine")
-            outcome = refusal if recipe.needs_te else contextlib.nullcontext()
-            with outcome, turns._trainer(model, read_row("pip+us"), 32) as trainer:
+            with turns._trainer(model, read_row("pip+us"), 32) as trainer:
                 assert trainer.step()[0] == pytest.approx(math.log(TINY.vocabulary), 0.01)
 
     def test_an_offloaded_model_is_kept_between_turns_and_its_optimizer_is_timed(self):
@@ -204,13 +201,13 @@ def test_all_models_are_timed_before_any_profile_and_a_full_gpu_halves_the_micro
     assert (rows["pip"]["activation_mib"], rows["pip"]["activation_share"]) == (1, 1)
 
 
-def test_a_row_that_is_refused_or_never_returns_is_published_as_such(tmp_path):
+def test_a_row_that_never_returns_is_published_as_such(tmp_path):
     def call(self, function, model, row, microbatch=None, seconds=None):
         future = Future()
         if function is turns.profile:
             future.set_result(kernel_kinds.summary([("gemm", 0, 50_000)]))
         elif function is turns.take and row.name == "pip+us" and model.recipe == "offload":
-            future.set_exception(turns.Refused("it needs TE"))
+            pass
         elif function is turns.rehearse or not (row.name == "te" and model.experts):
             future.set_result(turn(100, ran=row.features))
         return future
@@ -223,9 +220,11 @@ def test_a_row_that_is_refused_or_never_returns_is_published_as_such(tmp_path):
         mock.patch("sys.argv", [*flags, "--timeout", "0.01", "--out", str(tmp_path)]),
     ):
         step.main()
-    assert mocks["kill"].call_args_list == [mock.call(read_row("te"))] * 2
+    assert mocks["kill"].call_args_list == [
+        mock.call(read_row(name)) for name in ("pip+us", "te", "te")
+    ]
     assert list(steps.recipes(Results(tmp_path)))[1:] == [
-        ["offload", "1.2B", "100", "", "", "refused", "2, -, -"],
+        ["offload", "1.2B", "100", "", "", "no result", "2, -, -"],
         ["offload", "MoE-16", "no result", "", "", "", "-, -, -"],
         ["small microbatch", "MoE-16", "no result", "", "", "", "-, -, -"],
     ]

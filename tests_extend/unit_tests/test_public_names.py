@@ -68,6 +68,7 @@ FEATURES = {
     "attention",
     "recompute",
     "lora",
+    "fp8",
     "aux_losses",
     "parallel_state",
     "cpu",

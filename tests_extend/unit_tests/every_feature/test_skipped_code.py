@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests_extend.harness.machine import HAS_TE
+from tests_extend.harness.machine import HAS_TE, ON_GPU
 from tests_extend.support.gpt import FUSED, LLAMA
 from tests_extend.support.optimizers import FORMS
 from tests_extend.support.recomputing import FULL
@@ -60,14 +60,15 @@ STEPS = {
     "recomputed-moe": (model(**GROUPED | FULL), "recompute"),
     "adapters": (model(te_spec=True, adapters="bridge", **DENSE), "lora"),
     "adapters-moe": (model(adapters="swift", **GROUPED), "lora moe"),
-    "fp8": (model(te_spec=True, **DENSE | FP8), "layers fp8"),
-    "fp8-moe": (model(**GROUPED | FP8), "moe fp8"),
     "optimizer": (optimizer(torch.bfloat16), "optimizer"),
     "optimizer-precision-aware": (optimizer(torch.bfloat16, **FORMS["remainders"]), "optimizer"),
     "optimizer-offloaded": (optimizer(torch.bfloat16, **FORMS["half-offloaded"]), "optimizer"),
     "optimizer-fp16": (optimizer(torch.float16, distributed=False, **EXPERTS), "optimizer"),
     "optimizer-fp32": (optimizer(torch.float32, distributed=False), "optimizer"),
 }
+if not ON_GPU:  # whose paths differ in last bits, which rounding to fp8 makes large
+    STEPS["fp8"] = model(te_spec=True, **DENSE | FP8), "layers fp8"
+    STEPS["fp8-moe"] = model(**GROUPED | FP8), "moe fp8"
 # Scratch memory, and a random stream that attention enters whenever it has dropout. These need not
 # be called, but a change to them must still give stock's figures.
 BOOKKEEPING = "global_memory_buffer|GlobalMemoryBuffer|rng_tracker|RNGStatesTracker|_rng_state"

@@ -211,8 +211,8 @@ class TestOneRank(DistributedTest):
         ]:
             with pytest.raises(ValueError, match=name):
                 tiny_config(**TENSORWISE | options)
-        with pytest.raises(ValueError, match="local spec"):
-            Model(te_spec=False, **TENSORWISE)
+        with pytest.raises(ValueError, match="local layer spec"):
+            step(te_spec=False, **TENSORWISE)
         with pytest.raises(ValueError, match="multiples of 16"):
             step(**TENSORWISE, ffn_hidden_size=20)
         model = Model(**TENSORWISE)

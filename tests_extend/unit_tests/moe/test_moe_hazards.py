@@ -133,12 +133,12 @@ class TestOneRank(DistributedTest):
         assert status_of(FORWARD).ran
         with mock.patch.object(layer.config, "moe_expert_capacity_factor", 0.5):
             assert_left_to_stock(layer, ddp, "moe_expert_capacity_factor")
-        for field in "fp8", "fp4", "delay_wgrad_compute", "cpu_offloading", "moe_enable_deepep":
+        for field in "fp4", "delay_wgrad_compute", "cpu_offloading", "moe_enable_deepep":
             config = copy.copy(layer.config)
             setattr(config, field, True)
             with mock.patch.object(layer.experts, "config", config):
                 reason = stock_cases.why_stock(type(layer).forward, layer, None)
-                assert (reason or stock_cases.why_own_experts(layer.experts)) == f"{field} is set"
+                assert reason == f"{field} is set"
 
     def test_a_hook_on_the_router_fires_and_a_swapped_weight_is_used(self):
         initialize_model_parallel()

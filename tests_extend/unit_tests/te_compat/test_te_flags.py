@@ -102,8 +102,8 @@ class TestOneRank(DistributedTest):
             model_of(config)
         config.delay_wgrad_compute = False
         model_of(config)
-        with pytest.raises(ValueError, match="--fp8-format"):
-            config.fp8 = "hybrid"
+        with pytest.raises(ValueError, match="--fp4-format"):
+            config.fp4 = "e2m1"
 
     @pytest.mark.skipif(
         "logit_dtype" not in inspect.signature(GPTModel.__init__).parameters, reason="no such flag"

@@ -184,7 +184,6 @@ class TestModules(DistributedTest):
 @pytest.mark.parametrize(
     ("field", "value", "flag"),
     [
-        ("fp8", "hybrid", "--fp8-format"),
         ("fp4", "e2m1", "--fp4-format"),
         ("qk_clip", True, "--qk-clip"),
         ("cpu_offloading", True, "--cpu-offloading-num-layers"),

@@ -1,10 +1,12 @@
-"""Building a model for fp8."""
+"""The modules that a model needs for fp8."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ..._engine import Record
+from .._megatron import fp8
 from .._megatron.modes import has_te
 from .._megatron.overrides import overriding
 
@@ -36,23 +38,20 @@ class _Unpadding(_Padding):
         return rows
 
 
-def with_layers_that_can(original: Callable[..., None], record: Record) -> Callable[..., None]:
-    """Megatron's local linear layers ignore fp8."""
+def with_layers_that_can(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    """Megatron's local linear layers ignore fp8. A script may ask for it after building them."""
+    checked = weakref.WeakSet[Any]()
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if not (self.config.fp8 and record.enabled):
-            return
-        names = {type(each).__name__ for each in self.modules()}
-        if "ColumnParallelLinear" in names and not any(map(_is_tes_linear, self.modules())):
-            raise ValueError(
-                "The config asks for fp8, but the layers are those of Megatron's local spec, which "
-                "would run in 16 bits. Use Transformer Engine's layer spec, which needs no install "
-                "(--transformer-impl transformer_engine), or leave out --fp8-format."
-            )
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.config.fp8 and record.enabled and self not in checked:
+            names = {type(each).__name__ for each in self.modules()}
+            if "ColumnParallelLinear" in names and not any(map(fp8.can_run_in, self.modules())):
+                raise ValueError(
+                    "The config asks for fp8, but Megatron's local layer spec would run in 16 "
+                    "bits. Use Transformer Engine's spec, which needs no install "
+                    "(--transformer-impl transformer_engine), or leave out --fp8-format."
+                )
+            checked.add(self)
+        return original(self, *args, **kwargs)
 
-    return __init__
-
-
-def _is_tes_linear(module: Any) -> bool:
-    return hasattr(module, "fuse_wgrad_accumulation")
+    return __call__
