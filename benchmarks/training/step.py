@@ -127,10 +127,8 @@ class Comparison:
 
     def figures(self) -> dict[str, Figures]:
         # An offloaded step's time is the host's and the link's, of which a GPU's says nothing.
-        is_offloaded = RECIPES[self.model.recipe].is_offloaded
-        profiles = {
-            row: None if is_offloaded else self._call(turns.profile, row) for row in self.field
-        }
+        skips = self.options.no_profile or RECIPES[self.model.recipe].is_offloaded
+        profiles = {row: None if skips else self._call(turns.profile, row) for row in self.field}
         if self.field[0] not in self.taken:
             return {}
         # A model's FLOPs are those of a step that is neither packed nor recomputed, in 16 bits.
@@ -200,6 +198,7 @@ def parse_options() -> argparse.Namespace:
     add("--models", nargs="+", type=model, help=f"{routings} (default: each recipe's own)")
     add("--rows", nargs="+", default=ROWS, help=f"each is {rows.HELP} {usual}")
     add("--kernels", type=int, default=0, help="prints so many of each row's longest, up to 20")
+    add("--no-profile", action="store_true", help="leaves out the GPU's own time, to be quick")
     add("--rounds", type=int, default=5, help=f"turns of the first three rows {usual}")
     add("--other-rounds", type=int, default=2, help=f"turns of each other row {usual}")
     add("--seconds", type=float, default=2.5, help=f"timed in a turn, at the least {usual}")

@@ -22,7 +22,7 @@ from .update import UNEVEN, Held, columns_of
 
 # Billions of parameters a second; docs/benchmarks.md says where they come from. They are fixed: the
 # cores and the GPU round differently, and a resumed run must share the work out as before.
-_A_CORE, _A_HOST, _STREAMED = 0.3, 4.0, 2.2
+_A_CORE, _A_HOST, _STREAMED = 0.3, 3.0, 2.2
 _LINK_OF_THE_CORES = 1 / 3  # they need 4 bytes each way for a parameter, and streaming needs 12
 _STILL_CALLED = "_sync_hdo_param_groups_to_sub_optimizers", "_sync_sub_optimizers_state_to_hdo"
 

@@ -49,7 +49,9 @@ class TestTrainer(DistributedTest):
             whole = Trainer(model, row, 32).step()
         # Megatron's own attention also computes the half that the mask hides.
         hidden_half = 6 * model.tokens * model.layers * model.heads * 16 * model.sequence
-        assert counter.get_total_flops() == model.flops + hidden_half
+        # torch does not see the router's GEMMs if they are Transformer Engine's.
+        unseen = 6 * model.tokens * model.layers * model.hidden * (experts or 0) * HAS_TE
+        assert counter.get_total_flops() == model.flops + hidden_half - unseen
         assert Trainer(model, row, 16).step() == pytest.approx(whole, rel=2e-3)
         for name in [name for name in os.environ if name.startswith("NVTE_")]:
             del os.environ[name]  # or Megatron refuses a second attention backend

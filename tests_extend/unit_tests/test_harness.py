@@ -66,7 +66,7 @@ SAMPLE = """
                 os._exit(0)
 
     class TestHang(DistributedTest):
-        timeout = 10
+        timeout = 60 if torch.cuda.is_available() else 10  # there, each rank imports Megatron
 
         def test_hangs(self):
             record(subprocess.Popen(["sleep", "600"]).pid)

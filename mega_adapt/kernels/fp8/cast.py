@@ -51,6 +51,7 @@ def _as_written(values: tl.tensor, upstream: tl.tensor) -> tl.tensor:
 def _store(
     values: tl.tensor,
     amax: tl.tensor,  # None, for that of each block
+    one: tl.tensor,
     operand: tl.tuple,  # its values and scales, their two strides, and its rows that have a scale
     top: tl.tensor,
     left: tl.tensor,
@@ -69,7 +70,9 @@ def _store(
         scaled = values * tl.expand_dims(scale, AXIS)
     else:
         scale = _scale(amax, LARGEST, POWER_OF_TWO)
-        scaled = values * scale
+        # ptxas 12.8 loses a conversion that feeds both stores (Triton's issue 11111). It cannot
+        # know that this factor is 1, and so converts twice.
+        scaled = values * (scale if AXIS == 1 else scale * one)
     rounded = scaled.to(cast.dtype.element_ty)
     if AXIS == 0:
         rounded = rounded.T
@@ -96,6 +99,7 @@ def _fp8_cast_kernel(
     row_scales: tl.tensor,
     columnwise: tl.tensor,
     column_scales: tl.tensor,
+    one: tl.tensor,
     rows: tl.tensor,
     bands: tl.tensor,
     is_new: tl.tensor,
@@ -170,11 +174,11 @@ def _fp8_cast_kernel(
             if rowwise is not None:
                 stride = (ACROSS + 3) // 4 * 4 if IS_WEIGHT else height
                 by_row = rowwise, row_scales, ACROSS * _BLOCK, stride, height
-                _store(values, amax, by_row, top, at, 1, IS_WEIGHT, LARGEST, POWER_OF_TWO)
+                _store(values, amax, one, by_row, top, at, 1, IS_WEIGHT, LARGEST, POWER_OF_TWO)
             if columnwise is not None:
                 stride = (bands + 3) // 4 * 4 if IS_WEIGHT else WIDTH
                 by_column = columnwise, column_scales, height, stride, WIDTH
-                _store(values, amax, by_column, at, top, 0, IS_WEIGHT, LARGEST, POWER_OF_TWO)
+                _store(values, amax, one, by_column, at, top, 0, IS_WEIGHT, LARGEST, POWER_OF_TWO)
 
 
 class _Tiling(NamedTuple):
@@ -183,13 +187,12 @@ class _Tiling(NamedTuple):
     launch: Launcher
 
 
-def _tiling(rows: int, columns: int, **options: int) -> _Tiling:
-    return _Tiling(rows, columns, Launcher(_fp8_cast_kernel, **options))
+def _tiling(rows: int, columns: int, warps: int) -> _Tiling:
+    return _Tiling(rows, columns, Launcher(_fp8_cast_kernel, num_warps=warps))
 
 
-_ROWS, _BOTH_WAYS = _tiling(32, 128, num_warps=4), _tiling(64, 64, num_warps=4)
-# Blocks both ways need a whole square.
-_SQUARE, _TWO_SQUARES = _tiling(128, 128, num_warps=8, maxnreg=128), _tiling(128, 128, num_warps=8)
+_ROWS, _BOTH_WAYS = _tiling(32, 128, 4), _tiling(128, 64, 4)
+_TWO_PARTS, _SQUARE = _tiling(64, 64, 4), _tiling(128, 128, 8)  # blocks both ways need a square
 
 
 class _Sizes(NamedTuple):
@@ -241,7 +244,7 @@ def cast(source: Source, scaling: Scaling, rowwise: bool, columnwise: bool) -> C
     if not (scaling.by_block or norm):
         _launch(_ROWS, tensors, Casts(None, None), sizes, scaling)
     casts = empty_casts(x, sizes.bands, sizes.width, scaling.dtype, (rowwise, columnwise), False)
-    both_ways = (_SQUARE, _TWO_SQUARES)[sizes.parts - 1] if scaling.by_block else _BOTH_WAYS
+    both_ways = _SQUARE if scaling.by_block else (_BOTH_WAYS, _TWO_PARTS)[sizes.parts - 1]
     _launch(both_ways if columnwise else _ROWS, tensors, casts, sizes, scaling)
     return casts
 
@@ -268,4 +271,4 @@ def _launch(tiling: _Tiling, tensors: Any, casts: Casts, sizes: _Sizes, scaling:
     elements = sizes.bands * blocks(sizes.width) * options.BLOCK**2
     constants = torch.finfo(scaling.dtype).max, *scaling[1:], tiling.rows, tiling.columns
     grid = elements // (sizes.parts * tiling.rows * tiling.columns)
-    tiling.launch(grid, (*tensors, *outputs), (*sizes, *constants))
+    tiling.launch(grid, (*tensors, *outputs), (1.0, *sizes, *constants))

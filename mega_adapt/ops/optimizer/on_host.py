@@ -17,7 +17,7 @@ from ...kernels.internals import fused_adamw
 from . import host
 from .passes import Coefficients, coefficients
 
-BATCH = 2**25  # elements
+BATCH = 2**24  # elements
 _RING = 3
 
 

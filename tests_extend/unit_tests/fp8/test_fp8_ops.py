@@ -104,6 +104,28 @@ def test_a_cast_has_the_recipes_bits_both_ways(kernels, recipe, name):
             torch.testing.assert_close(found, wanted.float(), rtol=0, atol=0, equal_nan=True)
 
 
+@EVERY
+@pytest.mark.parametrize("kind", ["norm", "activation", "gradient"])
+def test_a_fused_cast_in_bf16_is_its_twins_both_ways(kernels, recipe, kind):
+    """Each is compiled apart, and a compiler has broken some and not others."""
+    shapes = (130, 256), (130, 128), (256,)
+    x, upstream, gain = (
+        drawn(*s, seed=i, dtype=torch.bfloat16).detach() for i, s in enumerate(shapes)
+    )
+    source, scaling = {
+        "norm": (Source(x, Norm(1e-5, True, False), gain=gain), recipe.forward),
+        "activation": (Source(x, None, SWIGLU), recipe.forward),
+        "gradient": (Source(x, None, SWIGLU, upstream=upstream), recipe.backward),
+    }[kind]
+    wanted = module_of("torch").cast(source, scaling, True, True)
+    # The interpreter truncates to bf16.
+    close = 0.06 if kind == "gradient" and not ON_GPU else 0.003
+    for ways in (True, True), (True, False), (False, True):
+        found = module_of(kernels).cast(source, scaling, *ways)
+        for i in (i for i in range(2) if ways[i]):
+            assert fp8.distance(dequantized(found[i]), dequantized(wanted[i])) < close
+
+
 def normed(x, gain, bias, options):
     x = x if options.rms else x - x.mean(-1, keepdim=True)
     y = (
@@ -295,4 +317,4 @@ def test_a_grouped_linear_layer_adds_to_main_grad_in_every_backward(kernels, rec
         wanted.backward(upstream.double(), retain_graph=True)
     pairs = (found, wanted), (rows.grad, x.grad)
     pairs += ((torch.cat([w.main_grad for w in weights]), torch.cat([w.grad for w in of])),)
-    assert max(fp8.distance(*pair) for pair in pairs) < 1e-3
+    assert all(fp8.distance(*pair) < 1e-3 for pair in pairs)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from mega_adapt.ops import stretch
 from mega_adapt.patches.recompute import passes
 
-from tests_extend.harness.machine import ON_GPU
+from tests_extend.harness.machine import HAS_TE, ON_GPU
 from tests_extend.support.recomputing import FULL, LAYERS, MOE, Marked, Model, assert_same
 from tests_extend.support.release import RELEASE
 from tests_extend.unit_tests.common import DistributedTest
@@ -229,8 +229,9 @@ class TestTwoRanks(DistributedTest):
                 )
             assert_same(model.step(), wanted)
         stocks, least = 6, 3  # the first checkpoint's output is a plain tensor again
-        wanted = stocks + (least if why == "another type" else stocks)
-        assert model.calls["all_to_all_single"] == wanted, (model.calls, mega_adapt.status())
+        first = least if HAS_TE else stocks  # Transformer Engine's norm gives the experts one too
+        wanted = first + least if why == "another type" else 2 * stocks
+        assert model.calls["all_to_all_single"] == wanted
 
     def test_a_hook_between_the_passes_is_an_error_and_no_hang(self):
         initialize_model_parallel(2)
