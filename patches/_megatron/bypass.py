@@ -124,13 +124,21 @@ class _Held:
     """An answer holds while every name that was judged holds the very same object."""
 
     def __init__(self, bindings: Sequence[Binding]) -> None:
-        self._getters = [each.namespace.get for each in bindings]
-        self._names = [each.name for each in bindings]
-        self._values = [each.value for each in bindings]
+        bound = [each for each in bindings if each.name in each.namespace]
+        absent = [each for each in bindings if each.name not in each.namespace]
+        self._bound, self._absent = (
+            ([each.namespace for each in some], [each.name for each in some])
+            for some in (bound, absent)
+        )
+        self._values = [each.value for each in bound]
 
     def holds(self) -> bool:
         # By identity, as wrapt's proxy equals what it wraps. The loops run in C.
-        return all(map(operator.is_, map(operator.call, self._getters, self._names), self._values))
+        try:
+            are_same = all(map(operator.is_, map(operator.getitem, *self._bound), self._values))
+        except KeyError:
+            return False
+        return are_same and not any(map(operator.contains, *self._absent))
 
 
 class _Helpers(_Held):

@@ -210,7 +210,9 @@ class _Sizes(NamedTuple):
     parts: int = 1
 
 
-def cast(source: Source, scaling: Scaling, rowwise: bool, columnwise: bool) -> Casts:
+def cast(
+    source: Source, scaling: Scaling, rowwise: bool, columnwise: bool, measures: Any = None
+) -> Casts:
     """The gradient through a gated activation must have halves of whole blocks."""
     x, norm, activation, sorting = (
         source.x.contiguous(),
@@ -221,8 +223,11 @@ def cast(source: Source, scaling: Scaling, rowwise: bool, columnwise: bool) -> C
     gain, bias, upstream = map(contiguous, (source.gain, source.bias, source.upstream))
     sizes = _Sizes(len(x), bands_of(source), 0, source.width, sorting.k if sorting else 1)
     groups = len(sorting.counts) if sorting else 1
-    found = None if scaling.by_block else x.new_zeros(1 + groups, dtype=torch.int32)
-    statistics = norm and norm_statistics(x, gain, bias, norm, found)
+    if measures:
+        found, statistics = measures
+    else:
+        found = None if scaling.by_block else x.new_zeros(1 + groups, dtype=torch.int32)
+        statistics = norm and norm_statistics(x, gain, bias, norm, found)
     if norm:
         sizes = sizes._replace(zero_centered=norm.zero_centered)
     elif activation:
@@ -241,12 +246,12 @@ def cast(source: Source, scaling: Scaling, rowwise: bool, columnwise: bool) -> C
         None,
         found,
     )
-    if not (scaling.by_block or norm):
+    if not (scaling.by_block or norm or measures):
         _launch(_ROWS, tensors, Casts(None, None), sizes, scaling)
     casts = empty_casts(x, sizes.bands, sizes.width, scaling.dtype, (rowwise, columnwise), False)
     both_ways = _SQUARE if scaling.by_block else (_BOTH_WAYS, _TWO_PARTS)[sizes.parts - 1]
     _launch(both_ways if columnwise else _ROWS, tensors, casts, sizes, scaling)
-    return casts
+    return casts._replace(measures=(found, statistics))
 
 
 def cast_weights(weights: Sequence[Tensor], scaling: Scaling, earlier: Casts | None) -> Casts:
@@ -255,11 +260,9 @@ def cast_weights(weights: Sequence[Tensor], scaling: Scaling, earlier: Casts | N
     (rows, width), bands = lowest.shape, len(weights) * blocks(len(lowest))
     if (casts := earlier) is None:
         casts = empty_casts(lowest, bands, width, scaling.dtype, (True, True), True)
-        casts = casts._replace(
-            fingerprints=lowest.new_empty(bands * blocks(width), dtype=torch.int64)
-        )
+        casts = casts._replace(measures=lowest.new_empty(bands * blocks(width), dtype=torch.int64))
     found = lowest.new_zeros(1 + len(weights), dtype=torch.int32)
-    tensors = lowest, *[None] * 6, table.distances, casts.fingerprints, found
+    tensors = lowest, *[None] * 6, table.distances, casts.measures, found
     sizes = _Sizes(rows, bands, int(earlier is None), width, multiple=table.multiple)
     _launch(_SQUARE, tensors, Casts(None, None), sizes, scaling)
     _launch(_SQUARE, tensors, casts, sizes, scaling)

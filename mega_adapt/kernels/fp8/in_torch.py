@@ -15,7 +15,9 @@ from ..norm import in_torch as norms
 from .options import BLOCK, Casts, Operand, Scaling, Source, bands_of, blocks
 
 
-def cast(source: Source, scaling: Scaling, rowwise: bool, columnwise: bool) -> Casts:
+def cast(
+    source: Source, scaling: Scaling, rowwise: bool, columnwise: bool, measures: Any = None
+) -> Casts:
     matrix, sorting = _matrix_of(source), source.sorting
     if sorting is None:
         return _cast([matrix], bands_of(source), scaling, (rowwise, columnwise), False)

@@ -1,6 +1,6 @@
 """What the fp8 kernels and their torch twins are given, and what they give back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,7 +55,9 @@ class Operand(NamedTuple):
 class Casts(NamedTuple):
     rowwise: Operand | None
     columnwise: Operand | None  # of the transposed matrix
-    fingerprints: Tensor | None = None  # of each block of the weights that were cast
+    # What the first pass found. It saves a later cast of the same source that pass, or of
+    # unchanged weights the second.
+    measures: Any = None
 
 
 def blocks(length: int) -> int:

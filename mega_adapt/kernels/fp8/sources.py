@@ -1,6 +1,7 @@
 """Makes a tile of the matrix that a `Source` describes, in fp32."""
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ from torch import Tensor
 from ..activation.in_triton import value_and_slope
 from ..launch import Launcher
 from ..norm.options import Norm
+
+_IS_COMPILED = tl.constexpr(os.environ.get("TRITON_INTERPRET") != "1")
+_SIGMOID = tl.constexpr(
+    "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+)
 
 
 @triton.jit
@@ -58,7 +64,13 @@ def activated(
         a += _load(bias + column, column < HALF)
         if GATED:
             b += _load(bias + HALF + column, column < HALF)
-    value, slope = value_and_slope(a, FUNCTION)
+    if FUNCTION == "silu" and _IS_COMPILED:
+        # These kernels are bound by arithmetic, and `tl.sigmoid` spends most of it on subnormals.
+        power = [a * -1.4426950408889634]
+        share = tl.inline_asm_elementwise(_SIGMOID, "=f,f", power, tl.float32, True, 1)
+        value, slope = a * share, share + a * (share * (1.0 - share))
+    else:
+        value, slope = value_and_slope(a, FUNCTION)
     if upstream is None:
         tiles = (value * b,)
     else:

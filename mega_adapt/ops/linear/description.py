@@ -45,7 +45,7 @@ class Relay:
 
 class Fp8(NamedTuple):
     recipe: Recipe
-    keeps_cast: bool = False  # of the GEMM's input, which backward otherwise makes again
+    keeps_cast: bool = False  # of an activation's result, which backward otherwise makes again
     relay: Relay | None = None
 
 

@@ -1,7 +1,8 @@
 """Runs a `Linear` whose three GEMMs are in fp8, with the collectives of op.py.
 
 A norm or an activation runs inside the cast of its result. That is written in 16 bits only for an
-adapter, or to be gathered.
+adapter, or to be gathered. The weight's gradient needs that result cast by columns. An activation's
+is kept from forward, and any other is cast again from a tensor that is kept anyway.
 """
 
 from typing import Any
@@ -41,9 +42,10 @@ class Fp8Function(torch.autograd.Function):
         ctx.layer, ctx.weights = layer, WeightCasts([weight], recipe.forward, layer.weight)
         ctx.adapter = adapter = layer.adapter and AdapterCall(layer, layer.adapter)
         trains = is_tracked and weight.requires_grad
-        keeps_cast = keeps_cast and trains and not gathers(layer, "column")
+        keeps_cast = keeps_cast and trains and is_activated
         source, _ = _input(layer, kept)
         casts = kernels_for("fp8", x).cast(source, recipe.forward, True, keeps_cast)
+        ctx.measures = casts.measures
         narrow: Any = adapter and adapter.narrow(source.x)
         term = (
             bias if narrow is None else torch.nn.functional.linear(narrow, adapter.factors[1], bias)
@@ -93,7 +95,7 @@ class Fp8Function(torch.autograd.Function):
         if for_weight:
             inputs = Operand(values, scales)
             if values is None:
-                inputs = kernels.cast(source, recipe.forward, False, True).columnwise
+                inputs = kernels.cast(source, recipe.forward, False, True, ctx.measures).columnwise
             of_weight = _weight_gradient(casts.columnwise, inputs, layer, recipe.backward)
         if for_up:
             of_up = adapter.factor_gradient(1, narrow, rows)
