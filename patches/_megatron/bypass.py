@@ -19,6 +19,7 @@ from ..._engine import Record, lookup, owner
 from ..._engine.lookup import imported_packages, package_of
 from ..._engine.process import PROCESS
 from ..._engine.reach import Binding, Reach, layers_of
+from ..._engine.versions import Versions
 from ...kernels.internals import has_backward_hooks, has_forward_hooks, hooks_around
 
 _TRACED = "the call is under torch.compile"
@@ -131,8 +132,17 @@ class _Held:
             for some in (bound, absent)
         )
         self._values = [each.value for each in bound]
+        self._versions = Versions(each.namespace for each in bindings)
+        self._held_at: object = None
 
     def holds(self) -> bool:
+        if (now := self._versions.now()) != self._held_at:
+            if not self._has_the_same_objects():
+                return False
+            self._held_at = now
+        return True
+
+    def _has_the_same_objects(self) -> bool:
         # By identity, as wrapt's proxy equals what it wraps. The loops run in C.
         try:
             are_same = all(map(operator.is_, map(operator.getitem, *self._bound), self._values))

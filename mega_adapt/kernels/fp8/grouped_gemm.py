@@ -142,13 +142,13 @@ def _fp8_weight_gradients_kernel(
         tl.store(total, gradient, mask=exists)
 
 
-# A tile's halves, whether TMA loads it, and the launcher.
-_GEMM = 2, True, Launcher(_fp8_grouped_gemm_kernel, num_warps=4, num_stages=3)
-_WEIGHT_GRADIENTS = 1, True, Launcher(_fp8_weight_gradients_kernel, num_warps=4, num_stages=3)
+# A tile's halves, and the launcher. A gradient's columns have scales too, which need registers.
+_GEMM = 2, Launcher(_fp8_grouped_gemm_kernel, num_warps=4, num_stages=3)
+_WEIGHT_GRADIENTS = 1, Launcher(_fp8_weight_gradients_kernel, num_warps=4, num_stages=3)
 
 
-def _operands(a: Operand, b: Operand, by_tma: bool) -> tuple[tuple[Any, ...], bool]:
-    if not (by_tma and is_hopper(a.values.get_device()) and triton_is_known()):
+def _operands(a: Operand, b: Operand) -> tuple[tuple[Any, ...], bool]:
+    if not (is_hopper(a.values.get_device()) and triton_is_known()):
         return (*a[:2], *b[:2]), False
     left = TensorDescriptor.from_tensor(a.values, [options.BLOCK // 2, options.BLOCK])
     right = TensorDescriptor.from_tensor(b.values, [options.BLOCK, options.BLOCK])
@@ -159,8 +159,8 @@ def grouped_gemm(
     rows: Operand, weights: Operand, sorting: Sorting, forward: bool, biases: Any, out: Tensor
 ) -> None:
     """`out` has the sorted rows, with no padding."""
-    (height, length), width, (halves, by_tma, launch) = rows.values.shape, out.size(1), _GEMM
-    operands, by_tma = _operands(rows, weights, by_tma)
+    (height, length), width, (halves, launch) = rows.values.shape, out.size(1), _GEMM
+    operands, by_tma = _operands(rows, weights)
     sizes = height, len(sorting.counts), blocks(length), width, forward, halves, by_tma
     launch(
         2 // halves * blocks(height) * blocks(width), (out, *operands, sorting.tiles, biases), sizes
@@ -171,9 +171,9 @@ def weight_gradients(
     gradients: Operand, inputs: Operand, sorting: Sorting, totals: Matrices, add: bool
 ) -> None:
     """From casts by column. The totals are contiguous, and an expert with None is skipped."""
-    (lowest, table), (halves, by_tma, launch) = located(totals), _WEIGHT_GRADIENTS
+    (lowest, table), (halves, launch) = located(totals), _WEIGHT_GRADIENTS
     (height, width), bins = lowest.shape, triton.next_power_of_2(len(totals))
-    operands, by_tma = _operands(gradients, inputs, by_tma)
+    operands, by_tma = _operands(gradients, inputs)
     sizes = inputs.values.size(1), bins, height, width, add, table.multiple, halves, by_tma
     grid = 2 // halves * blocks(height) * blocks(width), len(totals)
     launch(grid, (lowest, *operands, sorting.counts, table.distances), sizes)
