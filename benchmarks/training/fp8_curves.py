@@ -7,7 +7,7 @@ is the highest of its three seeds minus the lowest. The command fails if our gap
 
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,13 @@ def train(model: Model, name: str, seed: int, tokens: np.ndarray) -> dict[str, A
     return {"losses": losses, "ran": turns.features_that_ran()}
 
 
+def train_apart(model: Model, name: str, seed: int, tokens: np.ndarray) -> dict[str, Any]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        result = process.submit(train, model, name, seed, tokens).result()
+        print(f"{model.recipe}, {name}, seed {seed}: ends at {result['losses'][-1]}", flush=True)
+    return result
+
+
 def judged(runs: dict[str, Any]) -> dict[str, Any]:
     means = {name: chart.running_mean(run["losses"], WINDOW) for name, run in runs.items()}
     distances = {"spread": np.ptp([means[name] for name in SEEDS], axis=0)}
@@ -62,10 +69,11 @@ def main() -> None:
     measure.require_gpu()
     count = options.steps * _SIZES["microbatch"] // _SIZES["sequence"]
     tokens = corpus.rows(count, _SIZES["sequence"], _SIZES["vocabulary"]).numpy()
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.jobs, spawn, max_tasks_per_child=1) as pool:
+    with ThreadPoolExecutor(options.jobs) as pool:
         pending = {
-            kind: {name: pool.submit(train, model, *run, tokens) for name, run in RUNS.items()}
+            kind: {
+                name: pool.submit(train_apart, model, *run, tokens) for name, run in RUNS.items()
+            }
             for kind, model in SMALL.items()
         }
         runs = {

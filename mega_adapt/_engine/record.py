@@ -120,6 +120,7 @@ class Feature:
     # Runs once, with the first patch. It cannot be undone, so the feature then stays on.
     setup: Callable[[], None] | None = None
     is_listed_when_off: bool = True  # in the status
+    is_in_summary: bool = False  # though it swaps nothing
     quiets: tuple[str, ...] = ()  # how Megatron's warnings begin, of a fallback that we serve
     finder: Any = None  # of modules; it goes ahead of Python's own once the feature is on
 

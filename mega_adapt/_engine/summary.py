@@ -61,7 +61,7 @@ def _share(missed: int, calls: int) -> str:
 
 
 def _findings() -> dict[str, list[Any]]:
-    records = [record for record in PROCESS.records if record.feature.swaps]
+    records = [each for each in PROCESS.records if each.feature.swaps or each.feature.is_in_summary]
     tally = [
         (record.feature.name, *_in_words(record, kind, reason), count)
         for record in records

@@ -16,6 +16,8 @@ with deferred_imports(__name__):  # they import torch
 
 _UTILS = ("megatron.core.fp8_utils",)
 _BLOCK = ("megatron.core.transformer.transformer_block",)
+# Up to 0.20, these import te_checkpoint only if they find Transformer Engine.
+_CHECKPOINTING = _BLOCK, ("megatron.core.recompute",), ("megatron.core.transformer.moe.moe_layer",)
 
 _WRAPPED: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("get_fp8_context", _UTILS, _contexts.with_our_recipe),
@@ -27,9 +29,12 @@ _WRAPPED: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
 
 FP8 = Feature(
     "fp8",
+    is_in_summary=True,
     patches=(
         *(Patch(*row, "watch", optional=True) for row in _WRAPPED),
-        # Up to 0.17, the block imports it only if it finds Transformer Engine.
-        Patch("te_checkpoint", _BLOCK, _contexts.from_extension, "add", optional=True),
+        *(
+            Patch("te_checkpoint", home, _contexts.from_extension, "add", optional=True)
+            for home in _CHECKPOINTING
+        ),
     ),
 )

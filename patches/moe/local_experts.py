@@ -53,8 +53,9 @@ class LocalExperts:
         self, tokens: Tensor, weights: Tensor, chosen: Tensor, rows: int | None = None
     ) -> Tensor:
         bypass.wait_for_weights([*self.modules, *self.adapters_modules])
-        if self.recipe:
+        if self.module.config.fp8:  # in a layer that stays in 16 bits too
             stand_in_for(self.linears)
+        if self.recipe:
             fp8.record().note()
         elif reason := why_no_tma(tokens):
             self.record.note(reason)

@@ -34,6 +34,8 @@ _RANDOM = ("megatron.core.tensor_parallel.random",)
 _INFERENCE = ("megatron.core.tensor_parallel.inference_layers",)
 _OPTIMIZER_CONFIG = ("megatron.core.optimizer.optimizer_config",)
 _CHECKPOINTS = ("megatron.core.dist_checkpointing.serialization",)
+_ABSORBED = ("megatron.core.transformer.experimental_attention_variant.absorbed_mla",)
+_SAVING_INPUTS = _ATTENTION, _MLA, _ABSORBED  # under fp8
 
 _MODULES = (
     "TELinear",
@@ -52,7 +54,7 @@ _ADDED: tuple[_Row, ...] = (
     *((name, EXTENSION, _specs.our_module) for name in _MODULES),
     # These modules import the names only if they find Transformer Engine.
     *((name, _MLA, _specs.from_extension) for name in _MODULES[:3]),
-    *(("set_save_original_input", home, _specs.from_extension) for home in (_MLA, _ATTENTION)),
+    *(("set_save_original_input", home, _specs.from_extension) for home in _SAVING_INPUTS),
     ("TEActivationOp", _PROVIDER, _specs.our_activation),
     ("TEFusedMLP", _GPT_SPECS, _specs.our_fused_mlp),
     ("TENorm", _ATTENTION, _specs.from_extension),

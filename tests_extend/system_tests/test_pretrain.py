@@ -22,7 +22,7 @@ NO_KERNELS = """
 --transformer-impl local --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion
 --no-gradient-accumulation-fusion
 """
-# Megatron-LM's example, at small sizes, with a schedule in steps and without fp8.
+# Megatron-LM's example, at small sizes, with a schedule in steps.
 LLAMA_3 = """
 --use-mcore-models --num-layers 2 --ffn-hidden-size 224 --group-query-attention
 --num-query-groups 2 --kv-channels 16 --rotary-base 1000000 --rotary-percent 1.0 --swiglu
@@ -36,6 +36,7 @@ LLAMA_3 = """
 --ckpt-format torch_dist --distributed-timeout-minutes 60 --global-batch-size 4
 --profile --profile-step-start 4 --profile-step-end 6
 """
+FP8 = "--fp8-format hybrid --fp8-amax-history-len 1024 --fp8-amax-compute-algo max"
 
 
 pytestmark = pytest.mark.skipif(RELEASE < (0, 21), reason="the example needs megatron-core 0.21")
@@ -90,11 +91,13 @@ def test_a_run_handed_from_stock_to_us_and_back_follows_an_unbroken_one(tmp_path
 
 
 @pytest.mark.slow
-def test_the_flags_of_the_llama_3_example_train_and_resume(tmp_path):
-    flags = *LLAMA_3.split(), "--save-interval", 4, "--save", tmp_path / "saved"
+@pytest.mark.parametrize("precision", ["", FP8], ids=["bf16", "fp8"])
+def test_the_flags_of_the_llama_3_example_train_and_resume(tmp_path, precision):
+    flags = *LLAMA_3.split(), *precision.split(), "--save-interval", 4, "--save", tmp_path / "saved"
     unbroken, ran, _ = train(tmp_path, 6, *flags)
     assert unbroken[6][0] < unbroken[1][0] - 0.5
     assert {"layers", "losses", *(() if HAS_TE else ["attention"])} <= set(ran[0].split())
+    assert ("fp8" in ran[0].split()) == (bool(precision) and not HAS_TE)
     flags += () if HAS_TE else ("--tp-comm-overlap",)  # it too only chooses a kernel
     resumed, _, _ = train(tmp_path, 6, *flags, "--load", tmp_path / "saved", "--ckpt-step", 4)
     for step in 5, 6:

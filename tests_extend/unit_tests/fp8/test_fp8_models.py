@@ -19,6 +19,7 @@ from megatron.core import dist_checkpointing
 from benchmarks.harness import lora
 from tests_extend.harness.machine import HAS_TE, ON_GPU
 from tests_extend.support import fp8
+from tests_extend.support.adapters import require_adapters
 from tests_extend.support.gpt import tiny_config
 from tests_extend.support.recomputing import FULL, LAYERS, MOE, Model, assert_same
 from tests_extend.support.reference import counting
@@ -162,6 +163,7 @@ class TestOneRank(DistributedTest):
     @pytest.mark.parametrize("model", [{}, replaying()], ids=["dense", "experts"])
     def test_adapters_train_on_frozen_weights_in_fp8(self, model):
         initialize_model_parallel()
+        require_adapters("bridge")
 
         def adapted(gpt):
             lora.adapt(gpt, "bridge", 8)
