@@ -18,7 +18,7 @@ from ...ops.linear.op import linear
 from ...ops.norm import why_no_norm
 from . import bypass, fp8, verify
 from .adapters import AGREED, record_of
-from .linears import Reading, read_linear, stand_in_for
+from .linears import Reading, is_stand_in, read_linear, stand_in_for
 from .tape import NO_SLOT, Slot
 
 
@@ -50,12 +50,14 @@ def run_linear(
         lora.takes(reason)
     if reason:
         return None
-    if lora is not None and not found.layer.fp8 and (slower := why_two_passes(x, found.layer)):
+    base = found.modules[0]
+    recipe = base.config.fp8 and is_stand_in(base) and fp8.recipe_for(base)
+    if lora is not None and not recipe and (slower := why_two_passes(x, found.layer)):
         lora.note(slower, warn=False, kind="the adapter's product has a pass of its own")
     layer = found.layer if before is None else found.layer._replace(before=before)
-    if layer.fp8:
+    if recipe:
         keeps_cast = slot.part not in slot.tape.wanted  # a tape keeps only what it has room for
-        layer = layer._replace(fp8=Fp8(layer.fp8.recipe, keeps_cast, slot.relay))
+        layer = layer._replace(fp8=Fp8(recipe, keeps_cast, slot.relay))
     if norm is not None:
         bypass.wait_for_weights([norm])
     stand_in_for(found.modules)

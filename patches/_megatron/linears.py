@@ -9,10 +9,9 @@ from torch import Tensor
 from ...kernels.internals import own_parameters
 from ...kernels.norm.options import Norm
 from ...ops._collectives import shard_of
-from ...ops.linear.description import Adapter, Fp8, InputNorm, Linear
+from ...ops.linear.description import Adapter, InputNorm, Linear
 from . import bypass
 from .adapters import Adapted, read_adapted, record_of
-from .fp8 import recipe_for
 from .modes import is_batch_invariant, is_in_fp8_autocast
 from .norms import are_whole
 from .options import why_unserved
@@ -143,9 +142,7 @@ def _read_te(module: Any) -> tuple[Linear, Tensor | None] | str:
     added, left = (bias, None) if module.apply_bias else (None, bias)
     mode, by_tokens = module.parallel_mode if module.tp_size > 1 else None, module.sequence_parallel
     fusion = module.fuse_wgrad_accumulation
-    layer = Linear(held["weight"], added, before, mode, module.tp_group, by_tokens, fusion)
-    recipe = module.config.fp8 and recipe_for(module)
-    return layer._replace(fp8=Fp8(recipe)) if recipe else layer, left
+    return Linear(held["weight"], added, before, mode, module.tp_group, by_tokens, fusion), left
 
 
 def is_stand_in(module: Any) -> bool:

@@ -259,3 +259,16 @@ class TestTwoRanks(DistributedTest):
         edit = hooked(("linear_fc1", "linear_proj")) if dist.get_rank() else None
         assert distance(step(edit, **BLOCKWISE, **options)[0], found) < SAME
         assert_same(step(**BLOCKWISE, **options, **FULL)[0], found, 2e-3)
+
+    def test_adapters_run_in_shards_and_no_layer_leaves_its_context(self):
+        initialize_model_parallel(2)
+        require_adapters("bridge")
+
+        def adapted(gpt):
+            lora.adapt(gpt, "bridge", 8)
+
+        found, calls = step(adapted, **TENSORWISE)
+        assert calls == (8 * LAYERS, 0)
+        assert status_of("LoRALinear.forward").ran
+        assert not status_of("get_fp8_context").reason
+        assert 0.01 < distance(found, step(adapted)[0]) < 0.15

@@ -113,8 +113,8 @@ def test_a_fused_cast_in_bf16_is_its_twins_both_ways(kernels, recipe, kind):
         drawn(*s, seed=i, dtype=torch.bfloat16).detach() for i, s in enumerate(shapes)
     )
     source, scaling = {
-        "norm": (Source(x, Norm(1e-5, True, False), gain=gain), recipe.forward),
-        "activation": (Source(x, None, SWIGLU), recipe.forward),
+        "norm": (Source(x, Norm(1e-5, False, False), gain=gain, bias=gain.flip(0)), recipe.forward),
+        "activation": (Source(x, None, SWIGLU, bias=gain), recipe.forward),
         "gradient": (Source(x, None, SWIGLU, upstream=upstream), recipe.backward),
     }[kind]
     wanted = module_of("torch").cast(source, scaling, True, True)
