@@ -35,6 +35,7 @@ def draw_losses(path: Path) -> None:
 def draw_steps(results: Results) -> None:
     """Each recipe's speed against the TE stack's, by the clock and by the GPU's own time."""
     reports = [each for each in results.steps() if each["model"] in set(MODELS) - {"MoE-128"}]
+    reports = [each for each in reports if not each["recipe"].startswith("lora-")]
     figure = Figure(figsize=(11, 1.4 + 0.45 * len(reports)), layout="constrained")
     cards = " or ".join(sorted(set(map(card_of, reports))))
     figure.suptitle(f"Training speed against Megatron with Transformer Engine (TE), on one {cards}")

@@ -40,16 +40,17 @@ def speed_of(rows: dict[str, Any], name: str, by_gpu: bool = False) -> float:
 
 
 def by_memory(results: Results) -> dict[str, Any]:
-    """The 1.2B model's SFT step. Each speed is against the TE row of its own run."""
-    usual, more = results["step-1.2B-sft"]["rows"], results["memory/step-1.2B-sft"]["rows"]
-    return {
-        "TE, full recomputation": usual["te"],
-        "TE, no recomputation": more["te+no-recompute"],
-        "TE with us": usual["te+us"],
-        "TE with us, auto": more["te+us+keep=auto"],
-        "pip with us": usual["pip+us"],
-        "pip with us, auto": more["pip+us+keep=auto"],
+    """The 1.2B model's SFT step."""
+    titles = {
+        "te": "TE, full recomputation",
+        "te+selective": "TE, the MLP recomputed",
+        "te+no-recompute": "TE, no recomputation",
+        "te+us": "TE with us",
+        "te+us+keep=auto": "TE with us, auto",
+        "pip+us": "pip with us",
+        "pip+us+keep=auto": "pip with us, auto",
     }
+    return {title: results["step-1.2B-sft"]["rows"][name] for name, title in titles.items()}
 
 
 def card_of(report: Any) -> str:

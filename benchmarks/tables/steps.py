@@ -1,11 +1,20 @@
 """Whole training steps."""
 
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.harness.models import MODELS
 from benchmarks.harness.recipes import RECIPES
-from benchmarks.tables.results import Results, Table, by_memory, rival_of, speed_of, why_no_figure
+from benchmarks.tables.results import (
+    Results,
+    Table,
+    by_memory,
+    card_of,
+    rival_of,
+    speed_of,
+    why_no_figure,
+)
 
 ROWS = {"te": "TE", "te+us": "**TE with us**", "pip+us": "**pip with us**"}
 _GRAPHS = {"te": "TE", "te+graphs": "TE with graphs", "te+us": ROWS["te+us"]}
@@ -33,15 +42,8 @@ def _beside(of_the_gpu: float | None, digits: int) -> str:
 
 def recipes(results: Results) -> Table:
     yield [
-        *(
-            "recipe",
-            "model",
-            "TE, ms (its GPU's)",
-            "without the fuser",
-            "TE with us",
-            "pip with us",
-        ),
-        "peak MiB, in the same order",
+        *("recipe", "model", "GPU", "TE, ms (its GPU's)", "without the fuser"),
+        *("TE with us", "pip with us", "peak MiB, in the same order"),
     ]
     for report in results.steps():
         if report["recipe"] == "plain":
@@ -57,18 +59,25 @@ def recipes(results: Results) -> Table:
                 by_gpu = _beside(speed_of(rows, name, True), 3)
                 cells.append(f"**{speed_of(rows, name):.3f} ×**{by_gpu}")
         peaks = ", ".join(str(rows.get(name, {}).get("peak_mib", "-")) for name in ROWS)
-        yield [RECIPES[report["recipe"]].title, report["model"], *cells, peaks]
+        yield [RECIPES[report["recipe"]].title, report["model"], card_of(report), *cells, peaks]
 
 
 def memory(results: Results) -> Table:
-    yield ["row", "ms", "× TE with full recomputation", "GPU ms", "peak MiB"]
+    yield ["row", "ms", "× TE with full recomputation", "peak MiB"]
     for title, row in by_memory(results).items():
+        yield [title, f"{row['ms']:.0f}", _speed(row), f"{row['peak_mib']:,}"]
+
+
+def swift(results: Results) -> Table:
+    yield ["row", "ms", "× TE", "peak MiB", "last loss", "largest gap from TE's loss"]
+    for name, title in ROWS.items():
+        row = results["swift_sft"]["rows"][name]
+        speeds = f"{statistics.median(row['ms']):.0f}", _speed(row), f"{row['peak_mib']:,}"
         yield [
             title,
-            f"{row['ms']:.0f}",
-            _speed(row),
-            f"{row['gpu_ms']:.0f}",
-            f"{row['peak_mib']:,}",
+            *speeds,
+            f"{row['losses'][-1]:.4f}",
+            f"{row['gap']:.4f}" if row["gap"] else "",
         ]
 
 

@@ -226,7 +226,7 @@ def test_a_row_that_never_returns_is_published_as_such(tmp_path):
         mock.call(read_row(name)) for name in ("pip+us", "te", "te")
     ]
     assert list(steps.recipes(Results(tmp_path)))[1:] == [
-        ["offload", "1.2B", "100", "", "", "no result", "2, -, -"],
-        ["offload", "MoE-16", "no result", "", "", "", "-, -, -"],
-        ["small microbatch", "MoE-16", "no result", "", "", "", "-, -, -"],
+        ["offload", "1.2B", "GPU", "100", "", "", "no result", "2, -, -"],
+        ["offload", "MoE-16", "GPU", "no result", "", "", "", "-, -, -"],
+        ["small microbatch", "MoE-16", "GPU", "no result", "", "", "", "-, -, -"],
     ]
