@@ -74,7 +74,8 @@ class WeightCasts:
     def _check(self, weights: Sequence[Tensor]) -> None:
         kept, first = self._kept, weights[0]
         kind = len(weights), first.shape, first.device, self._scaling
-        earlier = kept.casts if kept.kind == kind else None
+        # If this is cut short, the fingerprints may be newer than the casts.
+        earlier, kept.kind = kept.casts if kept.kind == kind else None, None
         kept.casts = kernels_for("fp8", first).cast_weights(weights, self._scaling, earlier)
         kept.kind, kept.checks = kind, kept.checks + 1
         self._checks = kept.checks

@@ -19,7 +19,7 @@ def noting_its_wrappers(original: Callable[[], None], record: Record) -> Callabl
         rope = vars(megatron(_ROPE))
         before = {name: rope[name] for name in ("apply_rotary_pos_emb", _PACKED)}
         original()
-        if record.takes():
+        if record.enabled:  # not `takes`: this is an import, and no layer has run
             TRANSPARENT.update({rope[name]: inner for name, inner in before.items()})
 
     return _patch_mrope

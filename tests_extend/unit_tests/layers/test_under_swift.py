@@ -28,6 +28,7 @@ class TestOneRank(DistributedTest):
             lora._import_alone("mcore_bridge.patcher")._patch_mrope()
         except ImportError as error:
             pytest.skip(f"ms-swift's patches do not import: {error}")
+        assert not status_of("_patch_mrope").ran  # or the start-up line would come at the import
         attention.apply_rotary_pos_emb = rope_utils.apply_rotary_pos_emb  # as a later import would
         config, tokens = models.config_of(), models.tokens_of(rows=1)
         ddp, whole = models.build(config)
