@@ -10,6 +10,7 @@ from ..._engine import Record
 from ...ops._fp8 import Recipe, recipe_of, why_not_on_this_gpu
 from .._megatron import fp8
 from .._megatron.modes import has_te, megatron
+from .._megatron.refusal import refuse
 
 
 def with_our_recipe(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
@@ -28,11 +29,7 @@ def with_our_recipe(original: Callable[..., Any], record: Record) -> Callable[..
 
 
 def _recipe(config: Any, record: Record) -> Recipe:
-    if asked := fp8.unserved(config):
-        raise ValueError(
-            f"Transformer Engine is not installed, and mega_adapt cannot stand in for it with "
-            f"{', '.join(asked)}. Leave that out, or install Transformer Engine."
-        )
+    refuse(**dict.fromkeys(fp8.unserved(config), True))
     if config.fp8 not in ("e4m3", "hybrid"):
         raise ValueError(f"fp8 is 'e4m3' or 'hybrid', not {config.fp8!r}.")
     name = fp8.name_of_recipe(config)

@@ -12,7 +12,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from .._megatron.overrides import overriding
-from .module import StandIn, refuse
+from .._megatron.refusal import refuse
+from .module import StandIn
 
 
 class TEDotProductAttention(StandIn, DotProductAttention):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ..._engine import Record
 from .._megatron import fp8
 from .._megatron.overrides import overriding
-from .module import refuse
+from .._megatron.refusal import refuse
 from .presence import stands_in
 
 # Each only chooses a kernel. It is turned off, and this does its work.

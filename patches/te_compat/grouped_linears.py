@@ -19,8 +19,8 @@ from ...ops.moe.grouped_linear import grouped_linear
 from .._megatron import bypass
 from .._megatron.fp8 import recipe_for
 from .._megatron.modes import is_batch_invariant
+from .._megatron.refusal import refuse
 from .linear_base import LinearBase
-from .module import refuse
 
 
 class TEGroupedLinear(LinearBase):

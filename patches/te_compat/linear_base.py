@@ -19,8 +19,9 @@ from ...ops._device import why_unsupported
 from ...ops.linear.description import Fp8, Linear
 from ...ops.linear.op import linear
 from .._megatron.fp8 import recipe_for
+from .._megatron.refusal import refuse
 from . import flags
-from .module import WithWeights, device_for, refuse
+from .module import WithWeights, device_for
 
 _SPLIT_AXES = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}}
 

@@ -13,8 +13,8 @@ from megatron.core.transformer.utils import (
 )
 from torch import Tensor
 
+from .._megatron.refusal import refuse
 from .linear_base import LinearBase
-from .module import refuse
 from .normalize import normalize
 from .norms import check_normalization
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._engine import Record
+from .._megatron.refusal import refuse
 
 # Attributes that keep the value they were built with, or stay off where a stand-in lacks them.
 # Transformer Engine's others are read at each call, or change no result.
@@ -23,15 +24,6 @@ FIXED = frozenset(
         *("skip_bias_add", "gather_output", "input_is_parallel", "explicit_expert_comm"),
     }
 )
-
-
-def refuse(**asked: Any) -> None:
-    """Raises if any of these is set."""
-    if names := [name for name, value in asked.items() if value]:
-        raise ValueError(
-            f"Transformer Engine is not installed, and mega_adapt cannot stand in for it with "
-            f"{', '.join(names)}. Leave that out, or install Transformer Engine."
-        )
 
 
 class StandIn(torch.nn.Module):

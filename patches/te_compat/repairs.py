@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._engine import Record
 from ...ops.linear.wgrad import weight_gradient
-from .module import refuse
+from .._megatron.refusal import refuse
 from .presence import stands_in
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..._engine import Record
 from .._megatron.modes import has_te
 from .._megatron.overrides import overriding
-from .module import refuse
+from .._megatron.refusal import refuse
 from .norms import te_norm
 from .presence import stands_in
 
