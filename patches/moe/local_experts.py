@@ -23,6 +23,7 @@ from . import verifying
 
 _EXPERTS = ("SequentialMLP", "TEGroupedMLP")
 NOT_SERVED = ("_fused_forward",)  # its flag sends the layer to stock
+_PADDINGS = ("quantization_padding", "quantization_unpadding")
 _PARTS = {
     *("MLP", "ColumnParallelLinear", "RowParallelLinear"),
     *("TEColumnParallelLinear", "TERowParallelLinear"),
@@ -82,6 +83,9 @@ class LocalExperts:
             return "the model is wrapped in FSDP"
         own = [] if self.is_called else [experts]
         self.modules = [*own, *(() if self.is_grouped else self.mlps), *self.linears]
+        if experts.config.fp8:  # our casts pad themselves
+            paddings = (getattr(experts, name, None) for name in _PADDINGS)
+            self.modules += [each for each in paddings if isinstance(each, torch.nn.Module)]
         return bypass.why_not_modules(self.modules, but=NOT_SERVED)
 
     def _unwrap(self) -> str | None:

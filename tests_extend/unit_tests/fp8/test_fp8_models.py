@@ -118,6 +118,24 @@ class TestOneRank(DistributedTest):
         with mega_adapt.stock():
             assert distance(model.step(), found) < SAME
 
+    @pytest.mark.parametrize("name", ["quantization_padding", "quantization_unpadding"])
+    def test_a_hook_on_the_padding_of_the_experts_runs(self, name):
+        """The padding is a module with Transformer Engine, or where a user has put one there."""
+        initialize_model_parallel()
+        options, seen = replaying() | BLOCKWISE | {"moe_grouped_gemm": True}, []
+
+        def edit(gpt):
+            for layer in gpt.decoder.layers:
+                module = torch.nn.Module()
+                module.forward = getattr(layer.mlp.experts, name)
+                module.register_forward_hook(lambda hooked, *_: seen.append(hooked))
+                setattr(layer.mlp.experts, name, module)
+
+        (found, calls), (plain, plain_calls) = step(edit, **options), step(**options)
+        assert len(set(seen)) == LAYERS
+        assert calls == plain_calls
+        assert distance(found, plain) < SAME
+
     @pytest.mark.parametrize("recipe", [BLOCKWISE, DELAYED], ids=["blockwise", "delayed"])
     @pytest.mark.parametrize(
         ("model", "recomputation"),
