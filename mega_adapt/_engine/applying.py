@@ -112,7 +112,7 @@ def _adopt(new: Any) -> None:
 def _on_import(module: ModuleType) -> None:
     name = module.__name__
     PROCESS.hooked.discard(name)
-    PROCESS.being_patched[name] = module
+    PROCESS.being_patched[name] = module = sys.modules.get(name, module)  # it may be an alias
     try:
         _advance(module)
     except BaseException:

@@ -17,18 +17,10 @@ from ..moe.table import located
 from ..strides import contiguous
 from . import options
 from .options import Casts, Scaling, Source, bands_of, blocks, empty_casts
+from .rounding import rounded_to, scale_for, words_of
 from .sources import activated, largest_of, norm_statistics, normed, raise_to
 
-_BLOCK, _LARGEST_FP32 = tl.constexpr(options.BLOCK), tl.constexpr(torch.finfo(torch.float32).max)
-
-
-@triton.jit
-def _scale(amax: tl.tensor, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
-    usable = (amax > 0) & (amax <= _LARGEST_FP32)
-    scale = tl.minimum(tl.div_rn(LARGEST, tl.where(usable, amax, LARGEST)), _LARGEST_FP32)
-    if POWER_OF_TWO:
-        scale = (scale.to(tl.int32, bitcast=True) & -(2**23)).to(tl.float32, bitcast=True)
-    return scale
+_BLOCK = tl.constexpr(options.BLOCK)
 
 
 @triton.jit
@@ -42,16 +34,21 @@ def _fingerprint(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _prefetch(at: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, False, 1)
+
+
+@triton.jit
 def _as_written(values: tl.tensor, upstream: tl.tensor) -> tl.tensor:
     """A recomputed MLP writes the activation's gradient, and must get the same cast of it."""
-    return values if upstream is None else values.to(upstream.dtype.element_ty).to(tl.float32)
+    return values if upstream is None else rounded_to(values, upstream.dtype.element_ty)
 
 
 @triton.jit
 def _store(
     values: tl.tensor,
+    lines: tl.tensor,  # the row of the tile that each row of `values` holds
     amax: tl.tensor,  # None, for that of each block
-    one: tl.tensor,
     operand: tl.tuple,  # its values and scales, their two strides, and its rows that have a scale
     top: tl.tensor,
     left: tl.tensor,
@@ -59,28 +56,31 @@ def _store(
     IS_WEIGHT: tl.constexpr,
     LARGEST: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     cast, scales, stride, scale_stride, length = operand
-    row, column = (
-        top + tl.arange(0, values.shape[1 - AXIS]),
-        left + tl.arange(0, values.shape[AXIS]),
-    )
+    HEIGHT: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
     if amax is None:
-        scale = _scale(largest_of(values, AXIS), LARGEST, POWER_OF_TWO)
-        scaled = values * tl.expand_dims(scale, AXIS)
+        scale, inverse = scale_for(tl.max(tl.abs(values), AXIS), LARGEST, POWER_OF_TWO)
+        values *= tl.expand_dims(scale, AXIS)
     else:
-        scale = _scale(amax, LARGEST, POWER_OF_TWO)
-        # ptxas 12.8 loses a conversion that feeds both stores (Triton's issue 11111). It cannot
-        # know that this factor is 1, and so converts twice.
-        scaled = values * (scale if AXIS == 1 else scale * one)
-    rounded = scaled.to(cast.dtype.element_ty)
+        scale, inverse = scale_for(amax, LARGEST, POWER_OF_TWO)
+        values *= scale
+    row = lines
     if AXIS == 0:
-        rounded = rounded.T
-    tl.store(cast + row[:, None].to(tl.int64) * stride + column[None, :], rounded)
+        values = values.reshape(RUN, HEIGHT // RUN, WIDTH).permute(2, 1, 0).reshape(WIDTH, HEIGHT)
+        row = tl.arange(0, WIDTH)
+    words = words_of(values, cast.dtype.element_ty)
+    corner = (cast + top.to(tl.int64) * stride + left).to(tl.pointer_type(tl.uint32))
+    at = corner + row[:, None].to(tl.int64) * (stride // 4) + tl.arange(0, words.shape[1])[None, :]
+    if AXIS == 1:  # as each thread holds them
+        at = tl.max_contiguous(at, [1, 2])
+    tl.store(tl.multiple_of(at, [16, 16]), words)
     if IS_WEIGHT:
-        tl.store(scales + top // _BLOCK * scale_stride + left // _BLOCK, tl.div_rn(1.0, scale))
+        tl.store(scales + top // _BLOCK * scale_stride + left // _BLOCK, inverse)
     else:
-        tl.store(scales + left // _BLOCK * scale_stride + row, tl.div_rn(1.0, scale), row < length)
+        tl.store(scales + left // _BLOCK * scale_stride + top + row, inverse, top + row < length)
 
 
 @triton.jit(do_not_specialize=["rows", "bands", "is_new"])
@@ -99,7 +99,6 @@ def _fp8_cast_kernel(
     row_scales: tl.tensor,
     columnwise: tl.tensor,
     column_scales: tl.tensor,
-    one: tl.tensor,
     rows: tl.tensor,
     bands: tl.tensor,
     is_new: tl.tensor,
@@ -113,6 +112,8 @@ def _fp8_cast_kernel(
     LARGEST: tl.constexpr,
     BY_BLOCK: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    AHEAD: tl.constexpr,
+    RUN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -137,7 +138,11 @@ def _fp8_cast_kernel(
         group, first = top // padded, top % padded
         x += tl.multiple_of(tl.load(distances + group), MULTIPLE)
 
-    line, column = first + tl.arange(0, BLOCK_M), left + tl.arange(0, BLOCK_N)[None, :]
+    # Triton deals the rows out to its threads in turn. In this order each gets a run of neighbours,
+    # which it can transpose in its registers.
+    dealt = tl.arange(0, BLOCK_M)
+    lines = dealt % (BLOCK_M // RUN) * RUN + dealt // (BLOCK_M // RUN)
+    line, column = first + lines, left + tl.arange(0, BLOCK_N)[None, :]
     exists = (line < end)[:, None]
     inside = exists & (column < WIDTH)
     if slot_of_row is not None:
@@ -147,6 +152,14 @@ def _fp8_cast_kernel(
         parts = activated(x, bias, upstream, row, column, inside, WIDTH // PARTS, FUNCTION, GATED)
     else:
         parts = (tl.load(x + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32),)
+    if AHEAD and FUNCTION is not None:
+        later = tl.maximum(first - AHEAD * BLOCK_M + tl.arange(0, BLOCK_M), 0)[:, None].to(tl.int64)
+        some = left + tl.arange(0, BLOCK_N // 32)[None, :] * 32
+        H: tl.constexpr = WIDTH // PARTS
+        _prefetch(x + later * 2 * H + some)
+        _prefetch(x + later * 2 * H + H + some)
+        if upstream is not None:
+            _prefetch(upstream + later * H + some)
     if statistics is not None:
         mean = tl.load(statistics + 2 * row, mask=exists, other=0.0)
         inverse = tl.load(statistics + 2 * row + 1, mask=exists, other=0.0)
@@ -174,21 +187,38 @@ def _fp8_cast_kernel(
             if rowwise is not None:
                 stride = (ACROSS + 3) // 4 * 4 if IS_WEIGHT else height
                 by_row = rowwise, row_scales, ACROSS * _BLOCK, stride, height
-                _store(values, amax, one, by_row, top, at, 1, IS_WEIGHT, LARGEST, POWER_OF_TWO)
+                _store(
+                    values, lines, amax, by_row, top, at, 1, IS_WEIGHT, LARGEST, POWER_OF_TWO, RUN
+                )
             if columnwise is not None:
                 stride = (bands + 3) // 4 * 4 if IS_WEIGHT else WIDTH
                 by_column = columnwise, column_scales, height, stride, WIDTH
-                _store(values, amax, one, by_column, at, top, 0, IS_WEIGHT, LARGEST, POWER_OF_TWO)
+                _store(
+                    values,
+                    lines,
+                    amax,
+                    by_column,
+                    at,
+                    top,
+                    0,
+                    IS_WEIGHT,
+                    LARGEST,
+                    POWER_OF_TWO,
+                    RUN,
+                )
 
 
 class _Tiling(NamedTuple):
     rows: int
     columns: int
     launch: Launcher
+    run: int
+    ahead: int
 
 
-def _tiling(rows: int, columns: int, warps: int) -> _Tiling:
-    return _Tiling(rows, columns, Launcher(_fp8_cast_kernel, num_warps=warps))
+def _tiling(rows: int, columns: int, warps: int, ahead: int = 0, **more: Any) -> _Tiling:
+    run = rows * columns // (32 * warps * 8)
+    return _Tiling(rows, columns, Launcher(_fp8_cast_kernel, num_warps=warps, **more), run, ahead)
 
 
 _ROWS, _BOTH_WAYS = _tiling(32, 128, 4), _tiling(128, 64, 4)
@@ -272,6 +302,13 @@ def cast_weights(weights: Sequence[Tensor], scaling: Scaling, earlier: Casts | N
 def _launch(tiling: _Tiling, tensors: Any, casts: Casts, sizes: _Sizes, scaling: Scaling) -> None:
     outputs = (tensor for each in casts[:2] for tensor in (each or (None, None))[:2])
     elements = sizes.bands * blocks(sizes.width) * options.BLOCK**2
-    constants = torch.finfo(scaling.dtype).max, *scaling[1:], tiling.rows, tiling.columns
+    constants = (
+        torch.finfo(scaling.dtype).max,
+        *scaling[1:],
+        tiling.ahead,
+        tiling.run,
+        tiling.rows,
+        tiling.columns,
+    )
     grid = elements // (sizes.parts * tiling.rows * tiling.columns)
-    tiling.launch(grid, (*tensors, *outputs), (1.0, *sizes, *constants))
+    tiling.launch(grid, (*tensors, *outputs), (*sizes, *constants))
