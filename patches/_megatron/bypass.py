@@ -57,13 +57,13 @@ def why_not_body(original: Any, instance: Any = None, but: tuple[str, ...] = ())
     return _answer(type(instance), original, but, True).for_instance(instance)
 
 
-def why_not_function(function: Any, name: str) -> str | None:
+def why_not_function(function: Any, name: str, deep: bool = True) -> str | None:
     """For a function that an object was given, such as a softmax's `mask_func`."""
     if is_dynamo_compiling():
         return _TRACED
     if stranger := _stranger_in(function):
         return f"{name} was replaced by {stranger}"
-    return why_not_body(function) if type(function) is FunctionType else None
+    return why_not_body(function) if deep and type(function) is FunctionType else None
 
 
 def why_not_modules(

@@ -2,14 +2,18 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
 from ..._engine import Record, feature_named
 from ...kernels.internals import running_node
 from ...ops._fp8 import Recipe, recipe_of, why_not_on_this_gpu
+from . import bypass
 
 TOLERANCE = 0.2  # for `verify`: the experts' GEMMs in fp8 are about 0.1 from those in 16 bits
 _RECIPES = "tensorwise", "blockwise", "delayed"
@@ -21,6 +25,12 @@ _LACKING = {
     "cuda_graph_impl": "none",  # Megatron's graphs ask Transformer Engine about fp8
     "overlap_moe_expert_parallel_comm": False,  # under fp8 it frees the experts' input
 }
+_TENSORS = "transformer_engine.pytorch.tensor"
+_QUANTIZERS = {
+    "Float8CurrentScaling": (f"{_TENSORS}.float8_tensor", "Float8CurrentScalingQuantizer"),
+    "Float8BlockScaling": (f"{_TENSORS}.float8_blockwise_tensor", "Float8BlockQuantizer"),
+}
+_QUANTIZING = "__init__", "__call__", "quantize", "quantize_impl", "update_quantized"
 _OUTSIDE: Any = object()
 _LAST = "_mega_adapt_fp8"
 _scope = contextvars.ContextVar[Recipe | None]("fp8", default=_OUTSIDE)
@@ -77,21 +87,29 @@ def recipe_for(stand_in: Any) -> Recipe | None:
     return recipe
 
 
-def recipe_of_te(config: Any) -> Recipe | str:
+def recipe_of_te(config: Any, *weights: Tensor) -> Recipe | str:
     """Inside Transformer Engine's fp8_autocast. Or the reason why its own modules must run."""
     state = sys.modules["transformer_engine.pytorch.fp8"].FP8GlobalStateManager
     recipe = state.get_fp8_recipe()
-    by_block = {"Float8CurrentScaling": False, "Float8BlockScaling": True}.get(
-        type(recipe).__name__
-    )
-    if by_block is None or not state.is_fp8_enabled():
-        return f"Transformer Engine keeps the scales of {type(recipe).__name__}"
+    kind: Any = type(recipe)
+    quantizer = _QUANTIZERS.get(name := kind.__name__)
+    if quantizer is None or not state.is_fp8_enabled():
+        return f"Transformer Engine keeps the scales of {name}"
     if asked := unserved(config) if config.fp8 else ["an fp8_autocast of the script's own"]:
         return f"we lack {asked[0]}"
-    usual = type(recipe)(fp8_format=recipe.fp8_format)
-    if repr(recipe) != repr(usual):  # `==` leaves out how each tensor is cast
+    if repr(recipe) != _usual(kind, recipe.fp8_format):  # `==` leaves out the casts
         return "the fp8 recipe has options of its own"
-    if reason := why_not_on_this_gpu(by_block):
-        return reason
+    if any(size % 16 for each in weights for size in each.shape):
+        return "a side of a weight is no multiple of 16"
+    by_block, module = name == "Float8BlockScaling", sys.modules[quantizer[0]]
     is_rounded = recipe.fp8_quant_fwd_inp.power_2_scale
-    return recipe_of(recipe.fp8_format.name == "HYBRID", by_block, is_rounded)
+    return (
+        why_not_on_this_gpu(by_block)
+        or bypass.why_not(getattr(module, quantizer[1]), *_QUANTIZING, deep=False)
+        or recipe_of(recipe.fp8_format.name == "HYBRID", by_block, is_rounded)
+    )
+
+
+@functools.cache
+def _usual(kind: Any, formats: Any) -> str:
+    return repr(kind(fp8_format=formats))

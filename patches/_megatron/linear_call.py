@@ -51,7 +51,11 @@ def run_linear(
     if reason:
         return None
     base = found.modules[0]
-    recipe = base.config.fp8 and is_stand_in(base) and fp8.recipe_for(base)
+    if found.layer.fp8:  # Transformer Engine's
+        recipe = found.layer.fp8.recipe
+        fp8.record().note()
+    else:
+        recipe = base.config.fp8 and is_stand_in(base) and fp8.recipe_for(base)
     if lora is not None and not recipe and (slower := why_two_passes(x, found.layer)):
         lora.note(slower, warn=False, kind="the adapter's product has a pass of its own")
     layer = found.layer if before is None else found.layer._replace(before=before)

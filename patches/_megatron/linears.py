@@ -9,8 +9,9 @@ from torch import Tensor
 from ...kernels.internals import own_parameters
 from ...kernels.norm.options import Norm
 from ...ops._collectives import shard_of
-from ...ops.linear.description import Adapter, InputNorm, Linear
-from . import bypass
+from ...ops._fp8 import Recipe
+from ...ops.linear.description import Adapter, Fp8, InputNorm, Linear
+from . import bypass, fp8
 from .adapters import Adapted, read_adapted, record_of
 from .modes import is_batch_invariant, is_in_fp8_autocast
 from .norms import are_whole
@@ -33,11 +34,13 @@ _SERVED = frozenset(
     _bi_tp_forward _bi_tp_local_shards _is_fsdp2 activation_dtype bwd_ln_sm_margin fp8_meta
     fwd_ln_sm_margin gemm_bias_unfused_add inf_ln_sm_margin name quantizers save_original_input
     tp_group_initialized wgrad_store
+
+    _fp8_workspaces fp8 fp8_initialized fp8_meta_tensors_initialized
     """.split()  # noqa: SIM905
 )
 _SERVED_UNDER_ADAPTER = _SERVED | {"return_layernorm_output", "return_layernorm_output_gathered"}
 _NEED_TE = (
-    *("fp8", "fp4", "tp_comm_overlap", "delay_wgrad_compute"),
+    *("fp4", "tp_comm_overlap", "delay_wgrad_compute"),
     *("cpu_offloading", "fine_grained_activation_offloading"),
 )
 
@@ -129,8 +132,13 @@ def _read_local(module: Any, mode: Any) -> tuple[Linear, Tensor | None] | str:
 
 
 def _read_te(module: Any) -> tuple[Linear, Tensor | None] | str:
-    if not is_stand_in(module) and (reason := _why_te(module)):
+    is_tes, recipe = not is_stand_in(module), None
+    if is_tes and (reason := _why_te(module)):
         return reason
+    if is_tes and (module.config.fp8 or is_in_fp8_autocast()):
+        if isinstance(found := _recipe_on_te(module), str):
+            return found
+        recipe = found and Fp8(found)
     held, before = own_parameters(module), None
     if type(module).__name__ == _WITH_NORM:
         is_rms = module.normalization == "RMSNorm"
@@ -142,7 +150,15 @@ def _read_te(module: Any) -> tuple[Linear, Tensor | None] | str:
     added, left = (bias, None) if module.apply_bias else (None, bias)
     mode, by_tokens = module.parallel_mode if module.tp_size > 1 else None, module.sequence_parallel
     fusion = module.fuse_wgrad_accumulation
-    return Linear(held["weight"], added, before, mode, module.tp_group, by_tokens, fusion), left
+    layer = Linear(held["weight"], added, before, mode, module.tp_group, by_tokens, fusion)
+    return layer._replace(fp8=recipe) if recipe else layer, left
+
+
+def _recipe_on_te(module: Any) -> Recipe | str | None:
+    """None for a layer that stays in 16 bits."""
+    if module.tp_size > 1:  # a rank that had to call it would make other collectives than ours
+        return "under fp8, Transformer Engine's tensor parallelism has collectives of its own"
+    return fp8.recipe_of_te(module.config, module.weight) if is_in_fp8_autocast() else None
 
 
 def is_stand_in(module: Any) -> bool:
@@ -157,8 +173,8 @@ def _why_te(module: Any) -> str | None:
     if config.cuda_graph_impl == "transformer_engine":  # it finds its modules by calling them
         return "its CUDA graphs need Transformer Engine's code"
     debugging = sys.modules.get("transformer_engine.debug.pytorch.debug_state")
-    if is_in_fp8_autocast() or (debugging and debugging.TEDebugState.debug_enabled):
-        return "the call is inside fp8_autocast, or Transformer Engine's debugger is on"
+    if debugging and debugging.TEDebugState.debug_enabled:
+        return "Transformer Engine's debugger is on"
     if not buckets_start_in_order():  # its gradients arrive in another order than ours
         return "on Transformer Engine's layers, we need the feature grad_buckets"
     return None

@@ -16,8 +16,14 @@ with deferred_imports(__name__):  # they import torch
 
 _UTILS = ("megatron.core.fp8_utils",)
 _BLOCK = ("megatron.core.transformer.transformer_block",)
-# Up to 0.20, these import te_checkpoint only if they find Transformer Engine.
-_CHECKPOINTING = _BLOCK, ("megatron.core.recompute",), ("megatron.core.transformer.moe.moe_layer",)
+# In some release, each imports te_checkpoint only if it finds Transformer Engine.
+_CHECKPOINTING = (
+    *_BLOCK,
+    "megatron.core.recompute",
+    "megatron.core.transformer.moe.moe_layer",
+    "megatron.bridge.models.exaone.exaone45.modelling_exaone45.transformer_block",
+    "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.transformer_block",
+)
 
 _WRAPPED: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("get_fp8_context", _UTILS, _contexts.with_our_recipe),
@@ -33,7 +39,7 @@ FP8 = Feature(
     patches=(
         *(Patch(*row, "watch", optional=True) for row in _WRAPPED),
         *(
-            Patch("te_checkpoint", home, _contexts.from_extension, "add", optional=True)
+            Patch("te_checkpoint", (home,), _contexts.from_extension, "add", optional=True)
             for home in _CHECKPOINTING
         ),
     ),

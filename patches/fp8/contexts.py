@@ -6,9 +6,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..._engine import Record
+from torch.compiler import is_compiling
+
+from ..._engine import PatchError, Record
 from ...ops._fp8 import Recipe, recipe_of, why_not_on_this_gpu
-from .._megatron import fp8
+from .._megatron import bypass, fp8
 from .._megatron.modes import has_te, megatron
 from .._megatron.refusal import refuse
 
@@ -20,12 +22,22 @@ def with_our_recipe(original: Callable[..., Any], record: Record) -> Callable[..
         recipe = _recipe(config, record)
         if is_init:
             return original(config, layer_no, is_init)
+        _refuse_a_patch_beneath(original, "get_fp8_context")
         if megatron("fp8_utils").is_first_last_bf16_layer(config, layer_no):
             return fp8.scope(None)
         record.note()
         return fp8.scope(recipe)
 
     return get_fp8_context
+
+
+def _refuse_a_patch_beneath(original: Callable[..., Any], name: str) -> None:
+    """We cannot call it, since what it wraps needs Transformer Engine."""
+    if not is_compiling() and (reason := bypass.why_not_function(original, name, deep=False)):
+        raise PatchError(
+            f"Without Transformer Engine, fp8 needs our {name}, but {reason} before we patched "
+            "it, and that patch would not run. Move `import mega_adapt` above it."
+        )
 
 
 def _recipe(config: Any, record: Record) -> Recipe:
@@ -47,7 +59,10 @@ def _recipe(config: Any, record: Record) -> Recipe:
 
 def in_16_bits(original: Callable[..., Any], record: Record) -> Callable[..., Any]:
     def get_fp8_disabled_context(config: Any, is_init: bool = False) -> Any:
-        return original(config, is_init) if is_init or has_te() else fp8.scope(None)
+        if is_init or has_te() or not config.fp8:
+            return original(config, is_init)
+        _refuse_a_patch_beneath(original, "get_fp8_disabled_context")
+        return fp8.scope(None)
 
     return get_fp8_disabled_context
 
@@ -66,6 +81,7 @@ def with_megatrons_checkpoint(original: Callable[..., Any], record: Record) -> C
         if has_te() or not record.takes():
             settings = distribute_saved_activations, get_rng_state_tracker, tp_group
             return original(forward_func, *settings, *args, **kwargs)
+        _refuse_a_patch_beneath(original, "te_checkpoint")
         function = functools.partial(forward_func, **kwargs) if kwargs else forward_func
         return megatron("tensor_parallel").checkpoint(function, distribute_saved_activations, *args)
 

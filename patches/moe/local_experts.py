@@ -139,7 +139,7 @@ class LocalExperts:
     def _read_recipe(self) -> str | None:
         config, self.recipe = self.module.config, None
         if is_in_fp8_autocast():
-            found: Any = fp8.recipe_of_te(config)
+            found: Any = fp8.recipe_of_te(config, *(half[0] for half in self.matrices))
         elif config.fp8:
             recipes = {fp8.recipe_for(each) if is_stand_in(each) else None for each in self.linears}
             found = recipes.pop() if len(recipes) == 1 else "only some of the layers are in fp8"

@@ -41,14 +41,22 @@ MODELS = ON_LOCAL | {
     "latent-moe": LLAMA | EP2 | {"moe_grouped_gemm": True, "moe_latent_size": 32},
     "bf16": LLAMA | {"bf16": True, "params_dtype": torch.bfloat16},
 }
+_FP8 = MODELS["bf16"] | {"fp8": "hybrid", "hidden_size": 128}
+_SOME_EXPERTS = EP2 | {"moe_grouped_gemm": True, "moe_layer_freq": [0, 1]}
+IN_FP8 = {
+    "fp8-per-tensor": _FP8 | TP2 | {"fp8_recipe": "tensorwise"},
+    "fp8-by-block": _FP8 | _SOME_EXPERTS | {"fp8": "e4m3", "fp8_recipe": "blockwise"},
+    "fp8-delayed": _FP8 | _SOME_EXPERTS,
+    "fp8-parameters": _FP8 | {"fp8_recipe": "tensorwise", "fp8_param": True},
+}
 
 KERNEL_FLAGS = "persist_layer_norm", "masked_softmax_fusion", "gradient_accumulation_fusion"
 MOE_KERNEL_FLAGS = "moe_permute_fusion", "moe_router_fusion"
 
 
-def config_of(name, te_spec, sequence_parallel=True):
+def config_of(name, te_spec, sequence_parallel=True, **changes):
     """With Transformer Engine's spec, it has the flags that a script for that would set."""
-    options = dict(MODELS[name])
+    options = {"hidden_size": 64} | (MODELS | IN_FP8)[name] | changes
     latent = options.get("multi_latent_attention")
     if te_spec:
         options |= dict.fromkeys(
@@ -60,7 +68,6 @@ def config_of(name, te_spec, sequence_parallel=True):
         options["moe_grouped_gemm"] = False
     return tiny_config(
         num_layers=2,
-        hidden_size=64,
         num_attention_heads=4,
         use_cpu_initialization=False,
         init_method_std=0.1,
@@ -88,7 +95,9 @@ def build(config, seed=0):
     te_spec = config.transformer_impl == "transformer_engine"
     model = tiny_gpt(config, VOCAB_SIZE, LENGTH, te_spec, one_layer_spec=not config.num_moe_experts)
     buckets = distributed.DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True, use_distributed_optimizer=config.bf16
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=config.bf16,
+        fp8_param_gather=config.fp8_param,
     )
     if config.bf16:
         model = Float16Module(config, model)

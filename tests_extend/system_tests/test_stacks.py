@@ -83,7 +83,7 @@ def patches_due(stack, name, through, rank):
         due.add("ChainedOptimizer.step")
     if name == "engines-graphs-of-routers":
         due |= {"MoELayer.forward", "TEPartialCaptureMoEMixin._te_cuda_graph_resume"}
-    if "fp8" in name and "expert" in name:
+    if name == "fp8-per-tensor" or ("fp8" in name and "expert" in name):
         due.add("get_fp8_context")
     if "expert" in name:
         due |= {"TopKRouter.routing", "MoELayer.forward"}

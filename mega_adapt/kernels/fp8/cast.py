@@ -4,6 +4,7 @@ By block that is one pass. A tensor's scale needs a pass before it, which only r
 get that pass: it takes a fingerprint of each block, and the cast runs only if one has changed.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from ..strides import contiguous
 from . import options
 from .options import Casts, Scaling, Source, bands_of, blocks, empty_casts
 from .rounding import rounded_to, scale_for, words_of
-from .sources import activated, largest_of, norm_statistics, normed, raise_to
+from .sources import activated, largest_of, norm_statistics, normed, prefetch, raise_to
 
 _BLOCK = tl.constexpr(options.BLOCK)
 
@@ -34,8 +35,18 @@ def _fingerprint(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch(at: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, False, 1)
+def _place_of(tile: tl.tensor, ACROSS: tl.constexpr, SLAB: tl.constexpr) -> tl.tuple:
+    """Tiles are numbered row by row through a slab of columns, and then through the next."""
+    each = tl.num_programs(0) // ACROSS * SLAB
+    slab, tile = (0, tile) if SLAB == ACROSS else (tile // each, tile % each)
+    return tile // SLAB, slab * SLAB + tile % SLAB
+
+
+@triton.jit
+def _in_runs(HEIGHT: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """A tile's rows. Triton deals them out in turn, and each thread then transposes neighbours."""
+    dealt = tl.arange(0, HEIGHT)
+    return dealt % (HEIGHT // RUN) * RUN + dealt // (HEIGHT // RUN)
 
 
 @triton.jit
@@ -47,7 +58,6 @@ def _as_written(values: tl.tensor, upstream: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store(
     values: tl.tensor,
-    lines: tl.tensor,  # the row of the tile that each row of `values` holds
     amax: tl.tensor,  # None, for that of each block
     operand: tl.tuple,  # its values and scales, their two strides, and its rows that have a scale
     top: tl.tensor,
@@ -67,10 +77,9 @@ def _store(
     else:
         scale, inverse = scale_for(amax, LARGEST, POWER_OF_TWO)
         values *= scale
-    row = lines
     if AXIS == 0:
         values = values.reshape(RUN, HEIGHT // RUN, WIDTH).permute(2, 1, 0).reshape(WIDTH, HEIGHT)
-        row = tl.arange(0, WIDTH)
+    row = _in_runs(HEIGHT, RUN) if AXIS == 1 else tl.arange(0, WIDTH)
     words = words_of(values, cast.dtype.element_ty)
     corner = (cast + top.to(tl.int64) * stride + left).to(tl.pointer_type(tl.uint32))
     at = corner + row[:, None].to(tl.int64) * (stride // 4) + tl.arange(0, words.shape[1])[None, :]
@@ -112,6 +121,7 @@ def _fp8_cast_kernel(
     LARGEST: tl.constexpr,
     BY_BLOCK: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    SLAB: tl.constexpr,
     AHEAD: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -120,10 +130,11 @@ def _fp8_cast_kernel(
     IS_FIRST: tl.constexpr = rowwise is None and columnwise is None
     IS_WEIGHT: tl.constexpr = distances is not None
     ACROSS: tl.constexpr = (WIDTH + _BLOCK - 1) // _BLOCK
+    TILES_ACROSS: tl.constexpr = ACROSS * _BLOCK // PARTS // BLOCK_N
     # The second pass begins where the first has ended, in the cache.
     tile = tl.program_id(0) if IS_FIRST else tl.num_programs(0) - 1 - tl.program_id(0)
-    top = tile // (ACROSS * _BLOCK // PARTS // BLOCK_N) * BLOCK_M
-    left = tile % (ACROSS * _BLOCK // PARTS // BLOCK_N) * BLOCK_N
+    down, along = _place_of(tile, TILES_ACROSS, SLAB)
+    top, left = down * BLOCK_M, along * BLOCK_N
     group, first, end = 0, top, rows
     if tiles is not None:
         cell = tiles + 3 * (top // _BLOCK)
@@ -138,11 +149,7 @@ def _fp8_cast_kernel(
         group, first = top // padded, top % padded
         x += tl.multiple_of(tl.load(distances + group), MULTIPLE)
 
-    # Triton deals the rows out to its threads in turn. In this order each gets a run of neighbours,
-    # which it can transpose in its registers.
-    dealt = tl.arange(0, BLOCK_M)
-    lines = dealt % (BLOCK_M // RUN) * RUN + dealt // (BLOCK_M // RUN)
-    line, column = first + lines, left + tl.arange(0, BLOCK_N)[None, :]
+    line, column = first + _in_runs(BLOCK_M, RUN), left + tl.arange(0, BLOCK_N)[None, :]
     exists = (line < end)[:, None]
     inside = exists & (column < WIDTH)
     if slot_of_row is not None:
@@ -152,14 +159,9 @@ def _fp8_cast_kernel(
         parts = activated(x, bias, upstream, row, column, inside, WIDTH // PARTS, FUNCTION, GATED)
     else:
         parts = (tl.load(x + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32),)
-    if AHEAD and FUNCTION is not None:
-        later = tl.maximum(first - AHEAD * BLOCK_M + tl.arange(0, BLOCK_M), 0)[:, None].to(tl.int64)
-        some = left + tl.arange(0, BLOCK_N // 32)[None, :] * 32
-        H: tl.constexpr = WIDTH // PARTS
-        _prefetch(x + later * 2 * H + some)
-        _prefetch(x + later * 2 * H + H + some)
-        if upstream is not None:
-            _prefetch(upstream + later * H + some)
+    if AHEAD:
+        down, along = _place_of(tl.maximum(tile - AHEAD, 0), TILES_ACROSS, SLAB)
+        prefetch(x, upstream, down * _BLOCK, along * _BLOCK, rows, WIDTH // PARTS, GATED)
     if statistics is not None:
         mean = tl.load(statistics + 2 * row, mask=exists, other=0.0)
         inverse = tl.load(statistics + 2 * row + 1, mask=exists, other=0.0)
@@ -187,42 +189,32 @@ def _fp8_cast_kernel(
             if rowwise is not None:
                 stride = (ACROSS + 3) // 4 * 4 if IS_WEIGHT else height
                 by_row = rowwise, row_scales, ACROSS * _BLOCK, stride, height
-                _store(
-                    values, lines, amax, by_row, top, at, 1, IS_WEIGHT, LARGEST, POWER_OF_TWO, RUN
-                )
+                _store(values, amax, by_row, top, at, 1, IS_WEIGHT, LARGEST, POWER_OF_TWO, RUN)
             if columnwise is not None:
                 stride = (bands + 3) // 4 * 4 if IS_WEIGHT else WIDTH
                 by_column = columnwise, column_scales, height, stride, WIDTH
-                _store(
-                    values,
-                    lines,
-                    amax,
-                    by_column,
-                    at,
-                    top,
-                    0,
-                    IS_WEIGHT,
-                    LARGEST,
-                    POWER_OF_TWO,
-                    RUN,
-                )
+                _store(values, amax, by_column, at, top, 0, IS_WEIGHT, LARGEST, POWER_OF_TWO, RUN)
 
 
 class _Tiling(NamedTuple):
+    launch: Launcher
+    ahead: int  # of the tile that is prefetched: about as many as run at once
+    run: int  # the rows of one thread, which reads 8 columns
     rows: int
     columns: int
-    launch: Launcher
-    run: int
-    ahead: int
 
 
-def _tiling(rows: int, columns: int, warps: int, ahead: int = 0, **more: Any) -> _Tiling:
+def _tiling(rows: int, columns: int, warps: int, ahead: int = 0) -> _Tiling:
     run = rows * columns // (32 * warps * 8)
-    return _Tiling(rows, columns, Launcher(_fp8_cast_kernel, num_warps=warps, **more), run, ahead)
+    return _Tiling(Launcher(_fp8_cast_kernel, num_warps=warps), ahead, run, rows, columns)
 
 
-_ROWS, _BOTH_WAYS = _tiling(32, 128, 4), _tiling(128, 64, 4)
-_TWO_PARTS, _SQUARE = _tiling(64, 64, 4), _tiling(128, 128, 8)  # blocks both ways need a square
+# `_ROWS` has more threads than columns, or Triton would lay it out for a norm's gain.
+_ROWS, _WEIGHTS = _tiling(64, 128, 8), _tiling(128, 128, 8)
+# By the parts of an activation, if there is one. Blocks both ways need a square.
+_BY_TENSOR = _tiling(128, 64, 4), _tiling(128, 64, 4), _tiling(64, 64, 4)
+_BY_BLOCK = _tiling(128, 128, 4), _tiling(128, 128, 8, 224), _tiling(128, 128, 8, 112)
+_GATHERED_SLAB = 512  # columns. Each token is read once for each expert, and so from the cache.
 
 
 class _Sizes(NamedTuple):
@@ -251,7 +243,7 @@ def cast(
         source.sorting,
     )
     gain, bias, upstream = map(contiguous, (source.gain, source.bias, source.upstream))
-    sizes = _Sizes(len(x), bands_of(source), 0, source.width, sorting.k if sorting else 1)
+    sizes = _Sizes(len(x), bands_of(source), 0, source.width)
     groups = len(sorting.counts) if sorting else 1
     if measures:
         found, statistics = measures
@@ -263,7 +255,9 @@ def cast(
     elif activation:
         parts = 2 if activation.gated and upstream is not None else 1
         sizes = sizes._replace(function=activation.function, gated=activation.gated, parts=parts)
-    slots = sorting.slot_of_row if sorting and source.gathers else None
+    slots = None
+    if sorting and source.gathers:
+        slots, sizes = sorting.slot_of_row, sizes._replace(topk=sorting.k)
     tensors = (
         x,
         gain,
@@ -279,7 +273,7 @@ def cast(
     if not (scaling.by_block or norm or measures):
         _launch(_ROWS, tensors, Casts(None, None), sizes, scaling)
     casts = empty_casts(x, sizes.bands, sizes.width, scaling.dtype, (rowwise, columnwise), False)
-    both_ways = _SQUARE if scaling.by_block else (_BOTH_WAYS, _TWO_PARTS)[sizes.parts - 1]
+    both_ways = (_BY_BLOCK if scaling.by_block else _BY_TENSOR)[sizes.parts if activation else 0]
     _launch(both_ways if columnwise else _ROWS, tensors, casts, sizes, scaling)
     return casts._replace(measures=(found, statistics))
 
@@ -294,21 +288,16 @@ def cast_weights(weights: Sequence[Tensor], scaling: Scaling, earlier: Casts | N
     found = lowest.new_zeros(1 + len(weights), dtype=torch.int32)
     tensors = lowest, *[None] * 6, table.distances, casts.measures, found
     sizes = _Sizes(rows, bands, int(earlier is None), width, multiple=table.multiple)
-    _launch(_SQUARE, tensors, Casts(None, None), sizes, scaling)
-    _launch(_SQUARE, tensors, casts, sizes, scaling)
+    _launch(_WEIGHTS, tensors, Casts(None, None), sizes, scaling)
+    _launch(_WEIGHTS, tensors, casts, sizes, scaling)
     return casts
 
 
 def _launch(tiling: _Tiling, tensors: Any, casts: Casts, sizes: _Sizes, scaling: Scaling) -> None:
     outputs = (tensor for each in casts[:2] for tensor in (each or (None, None))[:2])
-    elements = sizes.bands * blocks(sizes.width) * options.BLOCK**2
-    constants = (
-        torch.finfo(scaling.dtype).max,
-        *scaling[1:],
-        tiling.ahead,
-        tiling.run,
-        tiling.rows,
-        tiling.columns,
-    )
-    grid = elements // (sizes.parts * tiling.rows * tiling.columns)
+    across = blocks(sizes.width) * options.BLOCK // (sizes.parts * tiling.columns)
+    slab = math.gcd(across, _GATHERED_SLAB // tiling.columns) if sizes.topk > 1 else across
+    tiling = tiling if sizes.rows else tiling._replace(ahead=0)  # x has no address
+    constants = torch.finfo(scaling.dtype).max, *scaling[1:], slab, *tiling[1:]
+    grid = sizes.bands * options.BLOCK // tiling.rows * across
     tiling.launch(grid, (*tensors, *outputs), (*sizes, *constants))

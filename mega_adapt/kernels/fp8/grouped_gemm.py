@@ -20,7 +20,7 @@ from ..moe.table import located
 from . import options
 from .options import Operand, blocks
 
-_BLOCK = tl.constexpr(options.BLOCK)
+_BLOCK, _HALF = tl.constexpr(options.BLOCK), tl.constexpr(options.BLOCK // 2)
 
 
 @triton.jit
@@ -38,35 +38,36 @@ def _block(
 
 
 @triton.jit
+def _scaled(product: tl.tensor, of_rows: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """If each column has a scale too, the products of the scales would fill the registers."""
+    return product * other * of_rows if len(other.shape) == 2 else product * (of_rows * other)
+
+
+@triton.jit
 def _scaled_sums(
     a: tl.tuple,
     top: tl.tensor,
     b: tl.tuple,
-    lefts: tl.tuple,  # of the tile's parts
-    scales: tl.tuple,  # the first ones of a and of b's parts, and the strides of a's and b's
+    left: tl.tensor,
+    scales: tl.tuple,  # the first ones of a's halves and of b, and the strides of a's and b's
     count: tl.tensor,
-    PART: tl.constexpr,
+    HALVES: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tuple:
-    of_a, of_b, a_stride, b_stride = scales
-    totals = ()
-    for _ in tl.static_range(len(lefts)):
-        totals += (tl.zeros((_BLOCK, PART), tl.float32),)
-    next_scale = tl.load(of_a, count > 0)
+    upper, lower = tl.zeros((_HALF, _BLOCK), tl.float32), tl.zeros((_HALF, _BLOCK), tl.float32)
+    of_upper, of_lower, of_b, a_stride, b_stride = scales
+    next_upper, next_lower = tl.load(of_upper, count > 0), tl.load(of_lower, count > 0)
     for k in range(count):
         # The rows' scales are asked for a step ahead, which Triton does not do itself.
-        a_scale = next_scale
-        next_scale = tl.load(of_a + tl.minimum(k + 1, count - 1).to(tl.int64) * a_stride)
-        rows, sums = _block(a, top, k, _BLOCK, TMA), ()
-        for i in tl.static_range(len(lefts)):
-            b_scale = tl.load(of_b[i] + k * b_stride)
-            product = tl.dot(rows, _block(b, lefts[i], k, PART, TMA).T)
-            if len(b_scale.shape):  # the products of these scales would fill the registers
-                sums += (totals[i] + product * b_scale * a_scale,)
-            else:
-                sums += (totals[i] + product * (b_scale * a_scale),)
-        totals = sums
-    return totals
+        upper_scale, lower_scale, b_scale = next_upper, next_lower, tl.load(of_b + k * b_stride)
+        ahead = tl.minimum(k + 1, count - 1).to(tl.int64) * a_stride
+        next_upper, next_lower = tl.load(of_upper + ahead), tl.load(of_lower + ahead)
+        right = _block(b, left, k, _BLOCK, TMA).T
+        upper += _scaled(tl.dot(_block(a, top, k, _HALF, TMA), right), upper_scale, b_scale)
+        if HALVES == 2:
+            product = tl.dot(_block(a, top + _HALF, k, _HALF, TMA), right)
+            lower += _scaled(product, lower_scale, b_scale)
+    return upper, lower
 
 
 @triton.jit
@@ -83,29 +84,24 @@ def _fp8_grouped_gemm_kernel(
     LENGTH: tl.constexpr,  # in blocks
     WIDTH: tl.constexpr,
     FORWARD: tl.constexpr,  # the experts' matrices lie one below the other, and else side by side
-    PART: tl.constexpr,
-    PARTS: tl.constexpr,
+    HALVES: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    ACROSS: tl.constexpr = (WIDTH + PART * PARTS - 1) // (PART * PARTS)
-    PADDED: tl.constexpr = (WIDTH + _BLOCK - 1) // _BLOCK * _BLOCK
+    ACROSS: tl.constexpr = (WIDTH + _BLOCK - 1) // _BLOCK
     ALONG: tl.constexpr = LENGTH if FORWARD else EXPERTS * LENGTH
-    band, left = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * (PART * PARTS)
-    cell, line = tiles + 3 * band, tl.arange(0, _BLOCK)[:, None]
-    expert, first, end = tl.load(cell), tl.load(cell + 1), tl.load(cell + 2)
+    top, nth = tl.program_id(0) // ACROSS * (HALVES * _HALF), tl.program_id(0) % ACROSS
+    cell, line = tiles + 3 * (top // _BLOCK), tl.arange(0, _HALF)[:, None]
+    expert, first, end = tl.load(cell), tl.load(cell + 1) + top % _BLOCK, tl.load(cell + 2)
     if first >= end:
         return
-    above, start = expert * PADDED if FORWARD else 0, 0 if FORWARD else expert * LENGTH
-    lefts, of_weights = (), ()
-    for i in tl.static_range(PARTS):
-        lefts += (above + tl.minimum(left + i * PART, PADDED - PART),)
-        of_weights += (weight_scales + lefts[i] // _BLOCK * ((ALONG + 3) // 4 * 4) + start,)
-    scales = row_scales + band * _BLOCK + line, of_weights, height, 1
+    band, start = expert * ACROSS + nth if FORWARD else nth, 0 if FORWARD else expert * LENGTH
+    of_rows, of_weights = row_scales + top + line, weight_scales + band * ((ALONG + 3) // 4 * 4)
+    scales = of_rows, of_rows + (HALVES - 1) * _HALF, of_weights + start, height, 1
     a, b = (rows, LENGTH * _BLOCK, 0), (weights, ALONG * _BLOCK, start)
-    parts = _scaled_sums(a, band * _BLOCK, b, lefts, scales, LENGTH, PART, TMA)
-    row = (first + line).to(tl.int64)
-    for i in tl.static_range(PARTS):
-        column, total = left + i * PART + tl.arange(0, PART)[None, :], parts[i]
+    halves = _scaled_sums(a, top, b, band * _BLOCK, scales, LENGTH, HALVES, TMA)
+    column = nth * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    for i in tl.static_range(HALVES):
+        row, total = (first + i * _HALF + line).to(tl.int64), halves[i]
         if biases is not None:
             total += tl.load(biases + expert * WIDTH + column, mask=column < WIDTH, other=0.0)
         tl.store(out + row * WIDTH + column, total, mask=(row < end) & (column < WIDTH))
@@ -126,8 +122,7 @@ def _fp8_weight_gradients_kernel(
     WIDTH: tl.constexpr,
     ADD: tl.constexpr,
     MULTIPLE: tl.constexpr,
-    PART: tl.constexpr,
-    PARTS: tl.constexpr,
+    HALVES: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
     expert, others = tl.program_id(1), tl.arange(0, BINS)
@@ -137,36 +132,33 @@ def _fp8_weight_gradients_kernel(
     distance = tl.multiple_of(tl.load(distances + expert), MULTIPLE)
     if (distance < 0) | ((count == 0) & ADD):
         return
-    ACROSS: tl.constexpr = (WIDTH + PART * PARTS - 1) // (PART * PARTS)
-    PADDED: tl.constexpr = (WIDTH + _BLOCK - 1) // _BLOCK * _BLOCK
-    top, left = tl.program_id(0) // ACROSS * _BLOCK, tl.program_id(0) % ACROSS * (PART * PARTS)
-    row, across = top + tl.arange(0, _BLOCK)[:, None], tl.arange(0, PART)[None, :]
-    lefts, of_inputs = (), ()
-    for i in tl.static_range(PARTS):
-        lefts += (tl.minimum(left + i * PART, PADDED - PART),)
-        of_inputs += (input_scales + start.to(tl.int64) * WIDTH + (lefts[i] + across) % WIDTH,)
-    of_gradients = gradient_scales + start.to(tl.int64) * HEIGHT + row % HEIGHT
-    scales = of_gradients, of_inputs, HEIGHT, WIDTH
+    ACROSS: tl.constexpr = (WIDTH + _BLOCK - 1) // _BLOCK
+    top, left = tl.program_id(0) // ACROSS * (HALVES * _HALF), tl.program_id(0) % ACROSS * _BLOCK
+    line, column = top + tl.arange(0, _HALF)[:, None], left + tl.arange(0, _BLOCK)[None, :]
+    gradient_scales += start.to(tl.int64) * HEIGHT
+    of_upper, of_lower = gradient_scales + line % HEIGHT, gradient_scales + (line + _HALF) % HEIGHT
+    of_inputs = input_scales + start.to(tl.int64) * WIDTH + column % WIDTH
+    scales = of_upper, of_lower, of_inputs, HEIGHT, WIDTH
     a, b = (gradients, length, start), (inputs, length, start)
-    parts = _scaled_sums(a, top, b, lefts, scales, count, PART, TMA)
-    for i in tl.static_range(PARTS):
-        column, gradient = left + i * PART + across, parts[i]
+    halves = _scaled_sums(a, top, b, left, scales, count, HALVES, TMA)
+    for i in tl.static_range(HALVES):
+        row, gradient = line + i * _HALF, halves[i]
         total, exists = totals + distance + row * WIDTH + column, (row < HEIGHT) & (column < WIDTH)
         if ADD:
             gradient += tl.load(total, mask=exists).to(tl.float32)
         tl.store(total, gradient, mask=exists)
 
 
-# The width of a tile's parts, their number, and the launcher.
-_GEMM = 128, 2, Launcher(_fp8_grouped_gemm_kernel, num_warps=8, num_stages=4)
-_WEIGHT_GRADIENTS = 64, 2, Launcher(_fp8_weight_gradients_kernel, num_warps=4, num_stages=3)
+# A tile's halves, and the launcher. A gradient's columns have scales too, which need registers.
+_GEMM = 2, Launcher(_fp8_grouped_gemm_kernel, num_warps=4, num_stages=3)
+_WEIGHT_GRADIENTS = 1, Launcher(_fp8_weight_gradients_kernel, num_warps=4, num_stages=3)
 
 
-def _operands(a: Operand, b: Operand, part: int) -> tuple[tuple[Any, ...], bool]:
+def _operands(a: Operand, b: Operand) -> tuple[tuple[Any, ...], bool]:
     if not (is_hopper(a.values.get_device()) and triton_is_known()):
         return (*a[:2], *b[:2]), False
-    left = TensorDescriptor.from_tensor(a.values, [options.BLOCK, options.BLOCK])
-    right = TensorDescriptor.from_tensor(b.values, [part, options.BLOCK])
+    left = TensorDescriptor.from_tensor(a.values, [options.BLOCK // 2, options.BLOCK])
+    right = TensorDescriptor.from_tensor(b.values, [options.BLOCK, options.BLOCK])
     return (left, a.scales, right, b.scales), True
 
 
@@ -174,20 +166,21 @@ def grouped_gemm(
     rows: Operand, weights: Operand, sorting: Sorting, forward: bool, biases: Any, out: Tensor
 ) -> None:
     """`out` has the sorted rows, with no padding."""
-    (height, length), width, (part, parts, launch) = rows.values.shape, out.size(1), _GEMM
-    operands, by_tma = _operands(rows, weights, part)
-    sizes = height, len(sorting.counts), blocks(length), width, forward, part, parts, by_tma
-    grid = blocks(height) * -(-width // (part * parts))
-    launch(grid, (out, *operands, sorting.tiles, biases), sizes)
+    (height, length), width, (halves, launch) = rows.values.shape, out.size(1), _GEMM
+    operands, by_tma = _operands(rows, weights)
+    sizes = height, len(sorting.counts), blocks(length), width, forward, halves, by_tma
+    launch(
+        2 // halves * blocks(height) * blocks(width), (out, *operands, sorting.tiles, biases), sizes
+    )
 
 
 def weight_gradients(
     gradients: Operand, inputs: Operand, sorting: Sorting, totals: Matrices, add: bool
 ) -> None:
     """From casts by column. The totals are contiguous, and an expert with None is skipped."""
-    (lowest, table), (part, parts, launch) = located(totals), _WEIGHT_GRADIENTS
+    (lowest, table), (halves, launch) = located(totals), _WEIGHT_GRADIENTS
     (height, width), bins = lowest.shape, triton.next_power_of_2(len(totals))
-    operands, by_tma = _operands(gradients, inputs, part)
-    sizes = inputs.values.size(1), bins, height, width, add, table.multiple, part, parts, by_tma
-    grid = blocks(height) * -(-width // (part * parts)), len(totals)
+    operands, by_tma = _operands(gradients, inputs)
+    sizes = inputs.values.size(1), bins, height, width, add, table.multiple, halves, by_tma
+    grid = 2 // halves * blocks(height) * blocks(width), len(totals)
     launch(grid, (lowest, *operands, sorting.counts, table.distances), sizes)

@@ -10,14 +10,15 @@ IS_COMPILED = tl.constexpr(os.environ.get("TRITON_INTERPRET") != "1")
 _LARGEST_FP32 = tl.constexpr(torch.finfo(torch.float32).max)
 # The steps of `div.rn` and `rcp.rn`, without their branch for a subnormal reciprocal. A sixteenth
 # of the divisor has none. Where the quotient overflows, it is infinite or NaN.
-_NEWTON = """{
+_QUOTIENT = tl.constexpr("""{
     .reg .f32 b, r, e; mul.rn.f32 b, $1, 0.0625; rcp.approx.ftz.f32 r, b; neg.f32 b, b;
     fma.rn.f32 e, b, r, 1.0; fma.rn.f32 r, r, e, r;
-"""
-_RECIPROCAL = tl.constexpr(_NEWTON + "mul.rn.f32 $0, r, 0.0625; }")
-_QUOTIENT = tl.constexpr(
-    _NEWTON + "mul.rn.f32 $0, $2, r; fma.rn.f32 e, b, $0, $2; fma.rn.f32 $0, e, r, $0; }"
-)
+    mul.rn.f32 $0, $2, r; fma.rn.f32 e, b, $0, $2; fma.rn.f32 $0, e, r, $0;
+}""")
+_RECIPROCAL = tl.constexpr("""{
+    .reg .f32 b, r, e; mul.rn.f32 b, $1, 0.0625; rcp.approx.ftz.f32 r, b; mul.rn.f32 r, r, 0.0625;
+    neg.f32 b, $1; fma.rn.f32 e, b, r, 1.0; fma.rn.f32 $0, r, e, r;
+}""")
 _TO_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")  # into the upper half
 _TO_WORD = """{
     .reg .b16 low, high; cvt.rn.satfinite.TYPEx2.f32 low, $2, $1;

@@ -1,7 +1,6 @@
 """Makes a tile of the matrix that a `Source` describes, in fp32."""
 
 import functools
-import os
 from typing import Any
 
 import torch
@@ -12,8 +11,10 @@ from torch import Tensor
 from ..activation.in_triton import value_and_slope
 from ..launch import Launcher
 from ..norm.options import Norm
+from .options import BLOCK
+from .rounding import IS_COMPILED
 
-_IS_COMPILED = tl.constexpr(os.environ.get("TRITON_INTERPRET") != "1")
+_BLOCK, _PREFETCH = tl.constexpr(BLOCK), tl.constexpr("prefetch.global.L2 [$1];")
 _SIGMOID = tl.constexpr(
     "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
 )
@@ -64,7 +65,7 @@ def activated(
         a += _load(bias + column, column < HALF)
         if GATED:
             b += _load(bias + HALF + column, column < HALF)
-    if FUNCTION == "silu" and _IS_COMPILED:
+    if FUNCTION == "silu" and IS_COMPILED:
         # These kernels are bound by arithmetic, and `tl.sigmoid` spends most of it on subnormals.
         power = [a * -1.4426950408889634]
         share = tl.inline_asm_elementwise(_SIGMOID, "=f,f", power, tl.float32, True, 1)
@@ -77,6 +78,29 @@ def activated(
         dy = _load(upstream + row * HALF + column, inside)
         tiles = (dy * slope * b, dy * value) if GATED else (dy * slope,)  # type: ignore[assignment]
     return tiles
+
+
+@triton.jit
+def prefetch(
+    x: tl.tensor,
+    upstream: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    HALF: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    """A square for `activated`. It fills the registers, so no other program loads meanwhile."""
+    if IS_COMPILED:
+        row = tl.minimum(top + tl.arange(0, _BLOCK), rows - 1)[:, None].to(tl.int64)
+        column = tl.minimum(left + tl.arange(0, 4) * (_BLOCK // 4), HALF - 1)[None, :]
+        at = x + row * (2 * HALF if GATED else HALF) + column
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l", [at], tl.int32, False, 1)
+        if GATED:
+            tl.inline_asm_elementwise(_PREFETCH, "=r,l", [at + HALF], tl.int32, False, 1)
+        if upstream is not None:
+            at = upstream + row * HALF + column
+            tl.inline_asm_elementwise(_PREFETCH, "=r,l", [at], tl.int32, False, 1)
 
 
 @triton.jit

@@ -98,6 +98,11 @@ SCENARIOS = {
     },
     "fp8": _FP8 | {"settings": _VERIFIED_TOO},
     "fp8-parameters": _FP8_PARAMETERS,
+    "fp8-per-tensor": {
+        "config": {"fp8": "hybrid", "fp8_recipe": "tensorwise"},
+        "buckets": {"overlap_param_gather": True},
+        "settings": ("loss", "verified"),
+    },
     "fp8-experts-by-block": {
         "config": _ALL_TO_ALL
         | {"expert_model_parallel_size": 2, "fp8": "e4m3", "fp8_recipe": "blockwise"},

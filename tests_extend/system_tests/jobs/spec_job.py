@@ -35,7 +35,8 @@ MARKS = {"tensor_model_parallel": False, "sequence_parallel": False, "allreduce"
 
 
 def build(name, seed):
-    config = spec_models.config_of(name, te_spec=SIDE != "stock", sequence_parallel=SIDE != "stock")
+    changes = {} if SIDE == "te" else {"fp8_param": False}
+    config = spec_models.config_of(name, SIDE != "stock", SIDE != "stock", **changes)
     model = spec_models.build(config, seed)
     if SIDE == "stock":
         for layer in model.module.decoder.layers:
@@ -45,18 +46,23 @@ def build(name, seed):
     return model
 
 
-def adam(model):
-    if model.config.bf16:
+def adam(model, name):
+    if model.config.bf16 and name != "fp8-parameters":  # whose buffers Megatron lays out otherwise
         options = {"bf16": True, "params_dtype": torch.bfloat16, "use_distributed_optimizer": True}
         config = optimizer.OptimizerConfig(lr=3e-3, **options)
         return optimizer.get_megatron_optimizer(config, [model])
+
+
+def weights_of(model):
+    named = model.module.named_parameters()
+    return {spec_models.local_name(name): it.detach().float().cpu().clone() for name, it in named}
 
 
 def described(model):
     """Everything that a weight converter or Megatron's optimizer reads."""
     weights = dict(model.module.named_parameters())
     return {
-        "weights": {name: weight.detach().cpu().clone() for name, weight in weights.items()},
+        "weights": weights_of(model),
         "marks": {
             name: [bool(getattr(weight, *mark)) for mark in MARKS.items()]
             for name, weight in weights.items()
@@ -68,19 +74,19 @@ def described(model):
 
 def go_on(model, stepper):
     """The next loss and gradients and, with an optimizer, the losses after two more steps."""
-    result = spec_models.loss_and_gradients(model)
+    weights, result = weights_of(model), spec_models.loss_and_gradients(model)
     later = []
     for _ in range(2 * bool(stepper)):
         stepper.step()
         later.append(spec_models.loss_and_gradients(model)[0])
-    return {"next": result, "later": later}
+    return {"held": weights, "next": result, "later": later}
 
 
 def save(name):
     model = build(name, seed=1)
     description = described(model)
     spec_models.vary_norms_and_biases(model)
-    stepper = adam(model)
+    stepper = adam(model, name)
     go_on(model, stepper)
     spec_models.save(FOLDER / SIDE / name, model, stepper)
     return description | go_on(model, stepper)
@@ -88,7 +94,7 @@ def save(name):
 
 def resume(name):
     model = build(name, seed=2)
-    stepper = adam(model)
+    stepper = adam(model, name)
     spec_models.load(FOLDER / PEER / name, model, stepper)
     return go_on(model, stepper)
 

@@ -5,6 +5,7 @@ from tests_extend.commons import initialize_model_parallel, status_of
 # isort: split
 import contextlib
 import os
+import statistics
 from unittest import mock
 
 import mega_adapt
@@ -14,38 +15,34 @@ import torch.distributed as dist
 from mega_adapt.kernels.fp8 import in_torch, in_triton
 from mega_adapt.ops import _fp8
 from mega_adapt.patches.te_compat.linear_base import LinearBase
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, tensor_parallel
 
 from benchmarks.harness import lora
 from tests_extend.harness.machine import HAS_TE, ON_GPU
+from tests_extend.harness.processes import HERE, run_code
 from tests_extend.support import fp8
 from tests_extend.support.adapters import require_adapters
+from tests_extend.support.fp8_models import (
+    BLOCKWISE,
+    DELAYED,
+    SAME,
+    TENSORWISE,
+    built,
+    distance,
+    hooked,
+    replaying,
+    step,
+)
 from tests_extend.support.gpt import tiny_config
 from tests_extend.support.recomputing import FULL, LAYERS, MOE, Model, assert_same
-from tests_extend.support.reference import counting
 from tests_extend.unit_tests.common import DistributedTest
 
 pytestmark = pytest.mark.skipif(HAS_TE, reason="it is installed")
 
-TENSORWISE = {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
-BLOCKWISE = {"fp8": "e4m3", "fp8_recipe": "blockwise"}
-DELAYED = {"fp8": "hybrid"}
-# A last bit can round a value the other way, and each GEMM after it then does so for more. A GPU's
-# kernels differ in last bits. fp8 as a whole moves these gradients by 0.05 to 0.1.
-SAME = 0.05 if ON_GPU else 1e-3
-WIDE = {"hidden_size": 64, "ffn_hidden_size": 256}
 SELECTIVE = {"recompute_granularity": "selective"}
 LATENT = {"multi_latent_attention": True, "qk_layernorm": True, "rope_type": "rope"}
 LATENT |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_head_dim", "v_head_dim"], 16)
 LATENT |= {"qk_pos_emb_head_dim": 16}
-
-
-def built(edit=None, **options):
-    """With weights so small that rounding errors do not grow from layer to layer."""
-    model = Model(edit=edit, **WIDE | options)
-    for weight in model.gpt.decoder.parameters():
-        weight.data.mul_(0.25 if weight.dim() > 1 else 1)
-    return model
 
 
 def in_float64(recipe, **options):
@@ -54,40 +51,14 @@ def in_float64(recipe, **options):
     rounding = _fp8.recipe_of(recipe["fp8"] == "hybrid", by_block, power_of_two=True)
 
     def _gemm(self, x, weight, bias, splits=False):
+        if splits and self.sequence_parallel:
+            x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp_group)
+        elif splits:
+            x = tensor_parallel.copy_to_tensor_model_parallel_region(x, self.tp_group)
         return fp8.linear(x.double(), weight.double(), rounding).float()
 
     with mock.patch.object(LinearBase, "_gemm", _gemm):
         return built(**options).step()
-
-
-def step(edit=None, **options):
-    """The figures, and how many of the layers' and of the experts' GEMMs were in fp8."""
-    model = built(edit, **options)
-    names = ["gemm", "grouped_gemm", "weight_gradients"]
-    with counting(in_triton if ON_GPU else in_torch, names) as calls:
-        figures = model.step()
-    return figures, (calls["gemm"], calls["grouped_gemm"] + calls["weight_gradients"])
-
-
-def distance(found, wanted):
-    """Of all the gradients together."""
-    names = [name for name in wanted if "weight" in name]
-    both = (torch.cat([each[n].flatten() for n in names]).double() for each in (found, wanted))
-    return fp8.distance(*both)
-
-
-def hooked(ending):
-    def edit(gpt):
-        for name, module in gpt.named_modules():
-            if name.endswith(ending):
-                module.register_forward_hook(lambda *_: None)
-
-    return edit
-
-
-def replaying(experts=4):
-    """Every token goes to every expert, so that rounding cannot send one elsewhere."""
-    return MOE | {"moe_router_topk": experts, "moe_ffn_hidden_size": 32}
 
 
 class TestOneRank(DistributedTest):
@@ -273,7 +244,12 @@ class TestTwoRanks(DistributedTest):
         initialize_model_parallel(**layout)
         found, calls = step(**BLOCKWISE, **options)
         assert sum(calls) == 12 * LAYERS
-        assert 0.01 < distance(found, step(**options)[0]) < 0.15
+        right, plain = in_float64(BLOCKWISE, **options), step(**options)[0]
+        assert 0.01 < distance(found, plain) < 1.2 * distance(right, plain)
+        if not ON_GPU:  # on one input in a few, a last bit rounds some value the other way
+            others = [options | {"vocabulary": size} for size in (80, 96)]
+            pairs = [(step(**BLOCKWISE, **it)[0], in_float64(BLOCKWISE, **it)) for it in others]
+            assert statistics.median(distance(*pair) for pair in [(found, right), *pairs]) < 1e-6
         edit = hooked(("linear_fc1", "linear_proj")) if dist.get_rank() else None
         assert distance(step(edit, **BLOCKWISE, **options)[0], found) < SAME
         assert_same(step(**BLOCKWISE, **options, **FULL)[0], found, 2e-3)
@@ -290,3 +266,41 @@ class TestTwoRanks(DistributedTest):
         assert status_of("LoRALinear.forward").ran
         assert not status_of("get_fp8_context").reason
         assert 0.01 < distance(found, step(adapted)[0]) < 0.15
+
+
+def test_a_patch_beneath_ours_is_an_error_and_one_above_runs():
+    code = """
+        import pytest
+        from megatron.core import fp8_utils
+        from megatron.core.extensions import transformer_engine as extension
+
+        def patch(module, name, seen=[]):
+            original = getattr(module, name)
+            setattr(module, name, lambda *given: (seen.append(name), original(*given))[1])
+            return seen
+
+        patch(fp8_utils, "get_fp8_context"), patch(extension, "te_checkpoint")
+        import mega_adapt
+        from tests_extend.support.gpt import tiny_config
+
+        config, seen = tiny_config(fp8="hybrid"), patch(fp8_utils, "get_fp8_disabled_context")
+        fp8_utils.get_fp8_disabled_context(config)
+        assert seen[-1] == "get_fp8_disabled_context"
+        with pytest.raises(mega_adapt.PatchError, match="get_fp8_context was replaced by __main__"):
+            fp8_utils.get_fp8_context(config)
+        with pytest.raises(mega_adapt.PatchError, match="te_checkpoint was replaced by __main__"):
+            extension.te_checkpoint(print, False, None, None)
+    """
+    run_code(code, **HERE)
+
+
+@pytest.mark.slow
+def test_bridges_own_blocks_can_recompute():
+    require_adapters("bridge")
+    code = """
+        import mega_adapt
+        from megatron.bridge.models.qwen_vl.modelling_qwen3_vl import transformer_block
+
+        assert callable(transformer_block.te_checkpoint)
+    """
+    run_code(code, **HERE)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from mega_adapt.kernels.activation.options import Activation
 from mega_adapt.kernels.fp8.in_torch import dequantized
 from mega_adapt.kernels.fp8.options import Source
+from mega_adapt.kernels.moe.in_triton import sort
 from mega_adapt.kernels.norm.options import Norm
 from mega_adapt.ops._fp8 import WeightCasts, recipe_of
 from mega_adapt.ops.linear.description import (
@@ -102,6 +103,34 @@ def test_a_cast_has_the_recipes_bits_both_ways(kernels, recipe, name):
             wanted = F.pad(fp8.rounded(matrix, scaling, is_weight), (0, -matrix.size(1) % 128))
             found = dequantized(operand)[: len(matrix)]
             torch.testing.assert_close(found, wanted.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@EVERY
+def test_a_largest_value_of_any_size_gets_the_scale_of_a_true_division(kernels, recipe):
+    """The kernel divides by steps of its own. A GPU gets all of bf16's, and as many more."""
+    scaling, stride = recipe.backward._replace(by_block=True), 1 if ON_GPU else 127
+    bits = torch.arange(0, 2**31, 2**16 * stride).int()
+    lower = torch.randint(2**16, bits.shape, generator=torch.Generator().manual_seed(0)).int()
+    amax = torch.cat([bits, bits + lower]).view(torch.float32)
+    scales = module_of(kernels).cast(Source(amax[:, None].to(DEVICE)), scaling, True, False)[0][1]
+    scale = (torch.finfo(scaling.dtype).max / amax.double()).clamp(max=torch.finfo().max).float()
+    scale = scale.where((amax > 0) & amax.isfinite(), 1)
+    if scaling.power_of_two:
+        scale = (2 ** scale.double().log2().floor()).float()
+    assert torch.equal(scales[0, : len(amax)].cpu(), (1 / scale.double()).float())
+
+
+@BOTH
+@pytest.mark.parametrize("width", [640, 1024])
+def test_wide_tokens_are_gathered_in_slabs_as_if_sorted_before(recipe, width):
+    x, cast = drawn(100, width, seed=1, dtype=torch.bfloat16).detach(), module_of("triton").cast
+    sorting = sort(drawn(100, 3, seed=2).topk(2)[1], 3)
+    sources = Source(x, gathers=True), Source(x[sorting.slot_of_row // 2])
+    found, wanted = (cast(it._replace(sorting=sorting), recipe[1], True, True) for it in sources)
+    used = int(((sorting.counts + 127) // 128).sum()) * 128
+    assert torch.equal(dequantized(found[0])[:used], dequantized(wanted[0])[:used])
+    assert torch.equal(dequantized(found[1])[:, :used], dequantized(wanted[1])[:, :used])
+    assert fp8.distance(dequantized(found[0])[0], x[sorting.slot_of_row[0] // 2].double()) < 0.1
 
 
 @EVERY

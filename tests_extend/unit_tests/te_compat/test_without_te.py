@@ -238,3 +238,13 @@ def test_the_spec_builds_when_megatron_was_imported_first():
         """,
         **HERE,
     )
+
+
+def test_a_plain_import_leaves_no_patch_displaced():
+    """A module that we add a name to may have become an alias of another."""
+    code = """
+        import mega_adapt, megatron.core.models.gpt
+        lost = [row for row in mega_adapt.status() if row.state in ("failed", "displaced")]
+        assert not lost, lost
+    """
+    run_code(code, **HERE)
