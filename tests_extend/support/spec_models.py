@@ -131,6 +131,7 @@ def loss_and_gradients(model, seed=None):
     rows = torch.randint(VOCAB_SIZE, (ROWS, LENGTH + 1), generator=draw).cuda()
     positions = torch.arange(LENGTH).expand(ROWS, -1).cuda()
     model.zero_grad_buffer()
+    model.module.set_is_first_microbatch()  # as the schedules do, or TE's fp8 keeps its old casts
     loss = model(rows[:, :-1], positions, None, labels=rows[:, 1:]).mean()
     loss.backward()
     distributed.finalize_model_grads([model])

@@ -49,7 +49,8 @@ def build(name, seed):
 def adam(model, name):
     if model.config.bf16 and name != "fp8-parameters":  # whose buffers Megatron lays out otherwise
         options = {"bf16": True, "params_dtype": torch.bfloat16, "use_distributed_optimizer": True}
-        config = optimizer.OptimizerConfig(lr=3e-3, **options)
+        rate = 3e-4 if model.config.fp8 else 3e-3  # near a loss of 0, its rounding would dominate
+        config = optimizer.OptimizerConfig(lr=rate, **options)
         return optimizer.get_megatron_optimizer(config, [model])
 
 
