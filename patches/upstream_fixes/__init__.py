@@ -12,6 +12,7 @@ from .._megatron.homes import CHECKPOINTS, EXTENSION
 
 with deferred_imports(__name__):  # they import torch
     from . import bucket_padding as _bucket_padding
+    from . import compiled_rng as _compiled_rng
     from . import expert_gradients as _expert_gradients
     from . import frozen_checkpoints as _frozen_checkpoints
     from . import frozen_linear as _frozen_linear
@@ -41,6 +42,7 @@ _MLA = ("megatron.core.transformer.multi_latent_attention",)
 _MOE_LAYER = ("megatron.core.transformer.moe.moe_layer",)
 _MOE_UTILS = ("megatron.core.transformer.moe.moe_utils",)
 _MTP = ("megatron.core.transformer.multi_token_prediction",)
+_RANDOM = ("megatron.core.tensor_parallel.random",)
 _ROPE = ("megatron.core.models.common.embeddings.rope_utils",)
 _ROUTER = ("megatron.core.transformer.moe.router",)
 _SERIALIZATION = ("megatron.core.dist_checkpointing.serialization",)
@@ -89,6 +91,7 @@ _FIXES: tuple[tuple[str, tuple[str, ...], Callable[..., Any]], ...] = (
     ("apply_rotary_pos_emb", _ROPE, _packed_rotary.with_the_right_angles),
     ("GPTModel._preprocess", _GPT, _packed_rotary.keeping_every_angle),
     ("weighted_bias_quick_geglu_impl", _GEGLU, _quick_geglu.clamping_after_the_bias),
+    ("_set_cuda_rng_state", _RANDOM, _compiled_rng.never_compiled),
     ("_get_share_storage", CHECKPOINTS, _storage_sharing.without_a_compiler),
     ("TritonSwiGLUFunction.backward", _SWIGLU, _swiglu.refusing_a_graph),
     ("TritonWeightedSwiGLUFunction.backward", _SWIGLU, _swiglu.refusing_a_graph),

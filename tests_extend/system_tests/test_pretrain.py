@@ -99,7 +99,9 @@ def test_the_flags_of_the_llama_3_example_train_and_resume(tmp_path, precision):
     assert {"layers", "losses", *(() if HAS_TE else ["attention"])} <= set(ran[0].split())
     assert ("fp8" in ran[0].split()) == (bool(precision) and not HAS_TE)
     flags += () if HAS_TE else ("--tp-comm-overlap",)  # it too only chooses a kernel
-    resumed, _, _ = train(tmp_path, 6, *flags, "--load", tmp_path / "saved", "--ckpt-step", 4)
+    flags += "--load", tmp_path / "saved", "--ckpt-step", 4
+    # Transformer Engine has pickled its scales, and reads those only from a trusted checkpoint.
+    resumed, _, _ = train(tmp_path, 6, *flags, NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE="1")
     for step in 5, 6:
         assert resumed[step] == pytest.approx(unbroken[step], rel=1e-3)
 

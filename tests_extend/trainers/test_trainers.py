@@ -124,3 +124,10 @@ def check(trainer, job, tmp_path):
     assert "on all 2 ranks" in log
     resumed = loaded(trainer.export(job, second), tmp_path / "model")
     torch.testing.assert_close(resumed.state_dict(), exported.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_bridges_vision_blocks_hold_the_checkpoint_that_they_call_under_fp8(tmp_path):
+    module = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.transformer_block"
+    code = f"import mega_adapt, {module} as block; assert callable(block.te_checkpoint)"
+    run(Bridge, tmp_path, "-c", code)

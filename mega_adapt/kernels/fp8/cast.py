@@ -4,7 +4,6 @@ By block that is one pass. A tensor's scale needs a pass before it, which only r
 get that pass: it takes a fingerprint of each block, and the cast runs only if one has changed.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,14 +31,6 @@ def _fingerprint(values: tl.tensor) -> tl.tensor:
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
     bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D
     return tl.sum((bits ^ (bits >> 16)).to(tl.int64))
-
-
-@triton.jit
-def _place_of(tile: tl.tensor, ACROSS: tl.constexpr, SLAB: tl.constexpr) -> tl.tuple:
-    """Tiles are numbered row by row through a slab of columns, and then through the next."""
-    each = tl.num_programs(0) // ACROSS * SLAB
-    slab, tile = (0, tile) if SLAB == ACROSS else (tile // each, tile % each)
-    return tile // SLAB, slab * SLAB + tile % SLAB
 
 
 @triton.jit
@@ -121,7 +112,7 @@ def _fp8_cast_kernel(
     LARGEST: tl.constexpr,
     BY_BLOCK: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    SLAB: tl.constexpr,
+    APART: tl.constexpr,
     AHEAD: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -133,8 +124,14 @@ def _fp8_cast_kernel(
     TILES_ACROSS: tl.constexpr = ACROSS * _BLOCK // PARTS // BLOCK_N
     # The second pass begins where the first has ended, in the cache.
     tile = tl.program_id(0) if IS_FIRST else tl.num_programs(0) - 1 - tl.program_id(0)
-    down, along = _place_of(tile, TILES_ACROSS, SLAB)
-    top, left = down * BLOCK_M, along * BLOCK_N
+    if APART:
+        tile, part = tile // 2, tile % 2
+    top, left = tile // TILES_ACROSS * BLOCK_M, tile % TILES_ACROSS * BLOCK_N
+    if (
+        slot_of_row is not None
+    ):  # column by column, so that the experts find the tokens in the cache
+        down = tl.num_programs(0) // TILES_ACROSS
+        top, left = tile % down * BLOCK_M, tile // down * BLOCK_N
     group, first, end = 0, top, rows
     if tiles is not None:
         cell = tiles + 3 * (top // _BLOCK)
@@ -155,13 +152,21 @@ def _fp8_cast_kernel(
     if slot_of_row is not None:
         line = tl.load(slot_of_row + line, mask=line < end, other=0) // TOPK
     row = line[:, None].to(tl.int64)
-    if FUNCTION is not None:
+    if APART:
+        if part == 0:
+            half = activated(x, bias, upstream, row, column, inside, WIDTH // 2, FUNCTION, GATED)[0]
+        else:
+            half = activated(x, bias, upstream, row, column, inside, WIDTH // 2, FUNCTION, GATED)[1]
+        parts = (half,)
+        left += part * (WIDTH // 2)
+    elif FUNCTION is not None:
         parts = activated(x, bias, upstream, row, column, inside, WIDTH // PARTS, FUNCTION, GATED)
     else:
         parts = (tl.load(x + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32),)
     if AHEAD:
-        down, along = _place_of(tl.maximum(tile - AHEAD, 0), TILES_ACROSS, SLAB)
-        prefetch(x, upstream, down * _BLOCK, along * _BLOCK, rows, WIDTH // PARTS, GATED)
+        later = tl.maximum(tile - AHEAD, 0)
+        down, along = later // TILES_ACROSS * _BLOCK, later % TILES_ACROSS * _BLOCK
+        prefetch(x, upstream, down, along, rows, WIDTH // PARTS, GATED)
     if statistics is not None:
         mean = tl.load(statistics + 2 * row, mask=exists, other=0.0)
         inverse = tl.load(statistics + 2 * row + 1, mask=exists, other=0.0)
@@ -184,7 +189,7 @@ def _fp8_cast_kernel(
         elif IS_WEIGHT:
             amax = largest_of(parts[0], None)
         height = tl.multiple_of(bands * _BLOCK, _BLOCK)
-        for i in tl.static_range(PARTS):
+        for i in tl.static_range(len(parts)):
             at, values = left + i * (WIDTH // PARTS), _as_written(parts[i], upstream)
             if rowwise is not None:
                 stride = (ACROSS + 3) // 4 * 4 if IS_WEIGHT else height
@@ -198,23 +203,27 @@ def _fp8_cast_kernel(
 
 class _Tiling(NamedTuple):
     launch: Launcher
+    apart: bool
     ahead: int  # of the tile that is prefetched: about as many as run at once
     run: int  # the rows of one thread, which reads 8 columns
     rows: int
     columns: int
 
 
-def _tiling(rows: int, columns: int, warps: int, ahead: int = 0) -> _Tiling:
+def _tiling(
+    rows: int, columns: int, warps: int, ahead: int = 0, apart: bool = False, **more: Any
+) -> _Tiling:
     run = rows * columns // (32 * warps * 8)
-    return _Tiling(Launcher(_fp8_cast_kernel, num_warps=warps), ahead, run, rows, columns)
+    return _Tiling(
+        Launcher(_fp8_cast_kernel, num_warps=warps, **more), apart, ahead, run, rows, columns
+    )
 
 
 # `_ROWS` has more threads than columns, or Triton would lay it out for a norm's gain.
 _ROWS, _WEIGHTS = _tiling(64, 128, 8), _tiling(128, 128, 8)
 # By the parts of an activation, if there is one. Blocks both ways need a square.
 _BY_TENSOR = _tiling(128, 64, 4), _tiling(128, 64, 4), _tiling(64, 64, 4)
-_BY_BLOCK = _tiling(128, 128, 4), _tiling(128, 128, 8, 224), _tiling(128, 128, 8, 112)
-_GATHERED_SLAB = 512  # columns. Each token is read once for each expert, and so from the cache.
+_BY_BLOCK = _tiling(128, 128, 4), _tiling(128, 128, 8, 132), _tiling(128, 128, 8, 112)
 
 
 class _Sizes(NamedTuple):
@@ -296,8 +305,7 @@ def cast_weights(weights: Sequence[Tensor], scaling: Scaling, earlier: Casts | N
 def _launch(tiling: _Tiling, tensors: Any, casts: Casts, sizes: _Sizes, scaling: Scaling) -> None:
     outputs = (tensor for each in casts[:2] for tensor in (each or (None, None))[:2])
     across = blocks(sizes.width) * options.BLOCK // (sizes.parts * tiling.columns)
-    slab = math.gcd(across, _GATHERED_SLAB // tiling.columns) if sizes.topk > 1 else across
     tiling = tiling if sizes.rows else tiling._replace(ahead=0)  # x has no address
-    constants = torch.finfo(scaling.dtype).max, *scaling[1:], slab, *tiling[1:]
-    grid = sizes.bands * options.BLOCK // tiling.rows * across
+    constants = torch.finfo(scaling.dtype).max, *scaling[1:], *tiling[1:]
+    grid = sizes.bands * options.BLOCK // tiling.rows * across * (1 + tiling.apart)
     tiling.launch(grid, (*tensors, *outputs), (*sizes, *constants))

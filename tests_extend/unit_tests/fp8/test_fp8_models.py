@@ -292,15 +292,3 @@ def test_a_patch_beneath_ours_is_an_error_and_one_above_runs():
             extension.te_checkpoint(print, False, None, None)
     """
     run_code(code, **HERE)
-
-
-@pytest.mark.slow
-def test_bridges_own_blocks_can_recompute():
-    require_adapters("bridge")
-    code = """
-        import mega_adapt
-        from megatron.bridge.models.qwen_vl.modelling_qwen3_vl import transformer_block
-
-        assert callable(transformer_block.te_checkpoint)
-    """
-    run_code(code, **HERE)

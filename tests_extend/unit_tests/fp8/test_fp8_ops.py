@@ -121,9 +121,8 @@ def test_a_largest_value_of_any_size_gets_the_scale_of_a_true_division(kernels, 
 
 
 @BOTH
-@pytest.mark.parametrize("width", [640, 1024])
-def test_wide_tokens_are_gathered_in_slabs_as_if_sorted_before(recipe, width):
-    x, cast = drawn(100, width, seed=1, dtype=torch.bfloat16).detach(), module_of("triton").cast
+def test_wide_tokens_are_gathered_as_if_sorted_before(recipe):
+    x, cast = drawn(100, 640, seed=1, dtype=torch.bfloat16).detach(), module_of("triton").cast
     sorting = sort(drawn(100, 3, seed=2).topk(2)[1], 3)
     sources = Source(x, gathers=True), Source(x[sorting.slot_of_row // 2])
     found, wanted = (cast(it._replace(sorting=sorting), recipe[1], True, True) for it in sources)
