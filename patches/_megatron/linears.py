@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...kernels.hardware import is_hopper
 from ...kernels.internals import own_parameters
 from ...kernels.norm.options import Norm
 from ...ops._collectives import shard_of
@@ -158,7 +159,11 @@ def _recipe_on_te(module: Any) -> Recipe | str | None:
     """None for a layer that stays in 16 bits."""
     if module.tp_size > 1:  # a rank that had to call it would make other collectives than ours
         return "under fp8, Transformer Engine's tensor parallelism has collectives of its own"
-    return fp8.recipe_of_te(module.config, module.weight) if is_in_fp8_autocast() else None
+    if not is_in_fp8_autocast():
+        return None
+    if not is_hopper(module.weight.get_device()):
+        return "our fp8 is known to be faster than Transformer Engine's only on Hopper"
+    return fp8.recipe_of_te(module.config, module.weight)
 
 
 def is_stand_in(module: Any) -> bool:

@@ -75,8 +75,10 @@ def _store(
     corner = (cast + top.to(tl.int64) * stride + left).to(tl.pointer_type(tl.uint32))
     at = corner + row[:, None].to(tl.int64) * (stride // 4) + tl.arange(0, words.shape[1])[None, :]
     if AXIS == 1:  # as each thread holds them
-        at = tl.max_contiguous(at, [1, 2])
-    tl.store(tl.multiple_of(at, [16, 16]), words)
+        at = tl.multiple_of(tl.max_contiguous(at, [1, 2]), [8, 8])
+    else:
+        at = tl.multiple_of(at, [16, 16])
+    tl.store(at, words)
     if IS_WEIGHT:
         tl.store(scales + top // _BLOCK * scale_stride + left // _BLOCK, inverse)
     else:
@@ -112,7 +114,6 @@ def _fp8_cast_kernel(
     LARGEST: tl.constexpr,
     BY_BLOCK: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    APART: tl.constexpr,
     AHEAD: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -124,12 +125,8 @@ def _fp8_cast_kernel(
     TILES_ACROSS: tl.constexpr = ACROSS * _BLOCK // PARTS // BLOCK_N
     # The second pass begins where the first has ended, in the cache.
     tile = tl.program_id(0) if IS_FIRST else tl.num_programs(0) - 1 - tl.program_id(0)
-    if APART:
-        tile, part = tile // 2, tile % 2
     top, left = tile // TILES_ACROSS * BLOCK_M, tile % TILES_ACROSS * BLOCK_N
-    if (
-        slot_of_row is not None
-    ):  # column by column, so that the experts find the tokens in the cache
+    if slot_of_row is not None:  # by columns, so that each expert finds the tokens in the cache
         down = tl.num_programs(0) // TILES_ACROSS
         top, left = tile % down * BLOCK_M, tile // down * BLOCK_N
     group, first, end = 0, top, rows
@@ -152,21 +149,14 @@ def _fp8_cast_kernel(
     if slot_of_row is not None:
         line = tl.load(slot_of_row + line, mask=line < end, other=0) // TOPK
     row = line[:, None].to(tl.int64)
-    if APART:
-        if part == 0:
-            half = activated(x, bias, upstream, row, column, inside, WIDTH // 2, FUNCTION, GATED)[0]
-        else:
-            half = activated(x, bias, upstream, row, column, inside, WIDTH // 2, FUNCTION, GATED)[1]
-        parts = (half,)
-        left += part * (WIDTH // 2)
-    elif FUNCTION is not None:
+    if FUNCTION is not None:
         parts = activated(x, bias, upstream, row, column, inside, WIDTH // PARTS, FUNCTION, GATED)
     else:
         parts = (tl.load(x + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32),)
     if AHEAD:
         later = tl.maximum(tile - AHEAD, 0)
         down, along = later // TILES_ACROSS * _BLOCK, later % TILES_ACROSS * _BLOCK
-        prefetch(x, upstream, down, along, rows, WIDTH // PARTS, GATED)
+        prefetch(x, upstream, down, along, rows, WIDTH // 2)
     if statistics is not None:
         mean = tl.load(statistics + 2 * row, mask=exists, other=0.0)
         inverse = tl.load(statistics + 2 * row + 1, mask=exists, other=0.0)
@@ -189,7 +179,7 @@ def _fp8_cast_kernel(
         elif IS_WEIGHT:
             amax = largest_of(parts[0], None)
         height = tl.multiple_of(bands * _BLOCK, _BLOCK)
-        for i in tl.static_range(len(parts)):
+        for i in tl.static_range(PARTS):
             at, values = left + i * (WIDTH // PARTS), _as_written(parts[i], upstream)
             if rowwise is not None:
                 stride = (ACROSS + 3) // 4 * 4 if IS_WEIGHT else height
@@ -203,27 +193,22 @@ def _fp8_cast_kernel(
 
 class _Tiling(NamedTuple):
     launch: Launcher
-    apart: bool
     ahead: int  # of the tile that is prefetched: about as many as run at once
     run: int  # the rows of one thread, which reads 8 columns
     rows: int
     columns: int
 
 
-def _tiling(
-    rows: int, columns: int, warps: int, ahead: int = 0, apart: bool = False, **more: Any
-) -> _Tiling:
+def _tiling(rows: int, columns: int, warps: int, ahead: int = 0, **more: int) -> _Tiling:
     run = rows * columns // (32 * warps * 8)
-    return _Tiling(
-        Launcher(_fp8_cast_kernel, num_warps=warps, **more), apart, ahead, run, rows, columns
-    )
+    return _Tiling(Launcher(_fp8_cast_kernel, num_warps=warps, **more), ahead, run, rows, columns)
 
 
 # `_ROWS` has more threads than columns, or Triton would lay it out for a norm's gain.
 _ROWS, _WEIGHTS = _tiling(64, 128, 8), _tiling(128, 128, 8)
-# By the parts of an activation, if there is one. Blocks both ways need a square.
+# Without an activation, with one, and for a gated one's gradient. Blocks both ways need a square.
 _BY_TENSOR = _tiling(128, 64, 4), _tiling(128, 64, 4), _tiling(64, 64, 4)
-_BY_BLOCK = _tiling(128, 128, 4), _tiling(128, 128, 8, 132), _tiling(128, 128, 8, 112)
+_BY_BLOCK = _tiling(128, 128, 4), _tiling(128, 128, 8, maxnreg=80), _tiling(128, 128, 8, 112)
 
 
 class _Sizes(NamedTuple):
@@ -307,5 +292,5 @@ def _launch(tiling: _Tiling, tensors: Any, casts: Casts, sizes: _Sizes, scaling:
     across = blocks(sizes.width) * options.BLOCK // (sizes.parts * tiling.columns)
     tiling = tiling if sizes.rows else tiling._replace(ahead=0)  # x has no address
     constants = torch.finfo(scaling.dtype).max, *scaling[1:], *tiling[1:]
-    grid = sizes.bands * options.BLOCK // tiling.rows * across * (1 + tiling.apart)
+    grid = sizes.bands * options.BLOCK // tiling.rows * across
     tiling.launch(grid, (*tensors, *outputs), (*sizes, *constants))

@@ -88,19 +88,15 @@ def prefetch(
     left: tl.tensor,
     rows: tl.tensor,
     HALF: tl.constexpr,
-    GATED: tl.constexpr,
 ) -> None:
-    """A square for `activated`. It fills the registers, so no other program loads meanwhile."""
+    """A later square of a gated activation's gradient, which has no registers to load into yet."""
     if IS_COMPILED:
         row = tl.minimum(top + tl.arange(0, _BLOCK), rows - 1)[:, None].to(tl.int64)
-        column = tl.minimum(left + tl.arange(0, 4) * (_BLOCK // 4), HALF - 1)[None, :]
-        at = x + row * (2 * HALF if GATED else HALF) + column
-        tl.inline_asm_elementwise(_PREFETCH, "=r,l", [at], tl.int32, False, 1)
-        if GATED:
-            tl.inline_asm_elementwise(_PREFETCH, "=r,l", [at + HALF], tl.int32, False, 1)
-        if upstream is not None:
-            at = upstream + row * HALF + column
-            tl.inline_asm_elementwise(_PREFETCH, "=r,l", [at], tl.int32, False, 1)
+        column = left + tl.arange(0, 4)[None, :] * (_BLOCK // 4)
+        gates = x + row * 2 * HALF + column
+        places = gates, gates + HALF, upstream + row * HALF + column
+        for i in tl.static_range(3):
+            tl.inline_asm_elementwise(_PREFETCH, "=r,l", [places[i]], tl.int32, False, 1)
 
 
 @triton.jit
