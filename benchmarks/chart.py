@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -83,26 +84,38 @@ def running_mean(values: list[float], window: int) -> np.ndarray:
 
 
 def draw_curves(path: Path) -> None:
+    """The fp8 benchmark has a row of panels for each of its models."""
     report = json.loads(path.read_text())
-    window = report["window"]
-    means = {name: running_mean(run["losses"], window) for name, run in report["runs"].items()}
-    stock = means["stock"]
-    steps = np.arange(len(stock)) + window
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
-    figure.suptitle(f"Training loss, running mean of {window} steps, {report['device']}")
-    losses, gaps = figure.subplots(1, 2)
-    losses.plot(steps, stock, color=OTHERS, linewidth=5, label="stock")
-    seeds = np.array([mean for name, mean in means.items() if name.startswith("stock")])
-    gaps.fill_between(steps, np.ptp(seeds, axis=0), color=OTHERS, label="spread of 3 stock seeds")
-    for name, colour, style in zip(report["gaps"], (OURS, VARIANT), ("-", "--"), strict=False):
-        losses.plot(steps, means[name], style, color=colour, linewidth=1.2, label=name)
-        gaps.plot(steps, abs(means[name] - stock), style, color=colour, linewidth=1.2, label=name)
-    for axes, label in (losses, "loss"), (gaps, "gap from stock"):
+    is_fp8 = "distances" in report
+    models = report["runs"] if is_fp8 else {"": report["runs"]}
+    figure = Figure(figsize=(10, 0.4 + 2.8 * len(models)), layout="constrained")
+    figure.suptitle(f"Training loss, running mean of {report['window']} steps, {report['device']}")
+    rows = figure.subplots(len(models), 2, squeeze=False)
+    for panels, (title, runs) in zip(rows, models.items(), strict=True):
+        others = [*report["distances"][title]][1:] if is_fp8 else report["gaps"]
+        _plot_curves(panels, runs, report["window"], "TE" if is_fp8 else "stock", others)
+        panels[0].set_title(title, fontsize=10)
+    figure.savefig(path.with_suffix(".png"), dpi=130)
+
+
+def _plot_curves(panels: Any, runs: Any, window: int, rival: str, others: Any) -> None:
+    losses, gaps = panels
+    means = {name: running_mean(run["losses"], window) for name, run in runs.items()}
+    steps = np.arange(len(means[rival])) + window
+    losses.plot(steps, means[rival], color=OTHERS, linewidth=5, label=rival)
+    seeds = [mean for name, mean in means.items() if name.startswith(rival) and name not in others]
+    gaps.fill_between(
+        steps, np.ptp(seeds, axis=0), color=OTHERS, label=f"spread of 3 {rival} seeds"
+    )
+    for name, colour, style in zip(others, (OURS, VARIANT), ("-", "--"), strict=False):
+        look = {"color": colour, "linewidth": 1.2, "label": name}
+        losses.plot(steps, means[name], style, **look)
+        gaps.plot(steps, abs(means[name] - means[rival]), style, **look)
+    for axes, label in (losses, "loss"), (gaps, f"gap from {rival}"):
         axes.set(xlabel="step", ylabel=label)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, loc="upper right")
     gaps.set_ylim(0, gaps.get_ylim()[1] * 1.4)  # room for the legend
-    figure.savefig(path.with_suffix(".png"), dpi=130)
 
 
 def main() -> None:

@@ -207,3 +207,15 @@ def dense_curves(results: Results) -> Table:
 
 def moe_curves(results: Results) -> Table:
     return _distances(results["curves_moe"])
+
+
+def fp8_curves(results: Results) -> Table:
+    yield ["model", "distance", "mean", "largest"]
+    titles = {
+        "spread": "the highest of three seeds in TE's fp8 from the lowest",
+        "pip with us": "from TE's fp8 on the same seed: our fp8, with pip alone",
+        "TE in bf16": "from TE's fp8 on the same seed: TE in bf16",
+    }
+    for model, gaps in results["fp8_curves"]["distances"].items():
+        for name, title in titles.items():
+            yield [model, title, f"{gaps[name]['mean']:.4f}", f"{gaps[name]['largest']:.4f}"]

@@ -56,7 +56,10 @@ def judged(runs: dict[str, Any]) -> dict[str, Any]:
     means = {name: chart.running_mean(run["losses"], WINDOW) for name, run in runs.items()}
     distances = {"spread": np.ptp([means[name] for name in SEEDS], axis=0)}
     distances |= {name: abs(means[name] - means["TE"]) for name in RUNS if name not in SEEDS}
-    return {name: {"mean": each.mean(), "largest": each.max()} for name, each in distances.items()}
+    return {
+        name: {"mean": float(each.mean()), "largest": float(each.max())}
+        for name, each in distances.items()
+    }
 
 
 def main() -> None:
@@ -80,7 +83,9 @@ def main() -> None:
             kind: {n: run.result() for n, run in each.items()} for kind, each in pending.items()
         }
     print(distances := {kind: judged(each) for kind, each in runs.items()})
-    measure.save(options.out / "fp8_curves.json", window=WINDOW, distances=distances, runs=runs)
+    path = options.out / "fp8_curves.json"
+    measure.save(path, window=WINDOW, distances=distances, runs=runs)
+    chart.draw_curves(path)
     for kind, found in distances.items():
         if "fp8" not in runs[kind]["pip with us"]["ran"]:
             sys.exit(f"On the {kind} model, our fp8 did not run: nothing to compare.")
