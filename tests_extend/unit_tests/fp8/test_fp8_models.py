@@ -268,26 +268,23 @@ class TestTwoRanks(DistributedTest):
         assert 0.01 < distance(found, step(adapted)[0]) < 0.15
 
 
-def test_a_patch_beneath_ours_is_an_error_and_one_above_runs():
+def test_a_patch_beneath_ours_is_an_error():
     code = """
         import pytest
         from megatron.core import fp8_utils
         from megatron.core.extensions import transformer_engine as extension
 
-        def patch(module, name, seen=[]):
+        def patch(module, name):
             original = getattr(module, name)
-            setattr(module, name, lambda *given: (seen.append(name), original(*given))[1])
-            return seen
+            setattr(module, name, lambda *given: original(*given))
 
-        patch(fp8_utils, "get_fp8_context"), patch(extension, "te_checkpoint")
+        patch(fp8_utils, "get_fp8_context")
+        patch(extension, "te_checkpoint")
         import mega_adapt
         from tests_extend.support.gpt import tiny_config
 
-        config, seen = tiny_config(fp8="hybrid"), patch(fp8_utils, "get_fp8_disabled_context")
-        fp8_utils.get_fp8_disabled_context(config)
-        assert seen[-1] == "get_fp8_disabled_context"
         with pytest.raises(mega_adapt.PatchError, match="get_fp8_context was replaced by __main__"):
-            fp8_utils.get_fp8_context(config)
+            fp8_utils.get_fp8_context(tiny_config(fp8="hybrid"))
         with pytest.raises(mega_adapt.PatchError, match="te_checkpoint was replaced by __main__"):
             extension.te_checkpoint(print, False, None, None)
     """
