@@ -64,6 +64,7 @@ def test_names_order_sharding_and_first_weights_are_transformer_engines(results,
     for ours, theirs in zip(*pairs, strict=True):
         assert ours["state"] == theirs["state"]
         assert ours["keys"] == theirs["keys"]
+        assert ours["types"] == theirs["types"]
         assert ours["marks"] == theirs["marks"]
         torch.testing.assert_close(ours["weights"], theirs["weights"], rtol=0, atol=0)
 

@@ -64,6 +64,7 @@ def described(model):
     weights = dict(model.module.named_parameters())
     return {
         "weights": weights_of(model),
+        "types": {name: str(weight.dtype) for name, weight in weights.items()},
         "marks": {
             name: [bool(getattr(weight, *mark)) for mark in MARKS.items()]
             for name, weight in weights.items()

@@ -1,7 +1,7 @@
 """`python -m mega_adapt run`, and the processes below it."""
 
+import os
 import signal
-import subprocess
 import sys
 import venv
 from pathlib import Path
@@ -168,11 +168,11 @@ def test_another_python_without_us_works_and_says_that_it_is_unpatched(tmp_path)
     (packages,) = tmp_path.glob("other/lib/python*/site-packages")
     write_files(packages, {"megatron/core.py": "", "verl.py": "", "sitecustomize.py": "print(1)"})
     other = tmp_path / "other" / "bin" / "python"
-    own = subprocess.check_output([other, "-I", "-c", ""], text=True)  # Debian's hides that file
+    is_hidden = Path(os.__file__).with_name("sitecustomize.py").exists()  # by Debian's own
     # With the checkout on PYTHONPATH it lacks wrapt, and without that mega_adapt itself.
     for options in {}, {"PYTHONPATH": ""}:
         result = run(other, "-P", "-c", "import megatron.core, verl; print(2)", **options)
-        assert result.stdout == own + "2\n"
+        assert result.stdout == ("2\n" if is_hidden else "1\n2\n")
         (warning,) = result.stderr.splitlines()
         assert f"cannot be imported by {other}" in warning
         assert "runs megatron unpatched" in warning

@@ -245,7 +245,7 @@ class TestTwoRanks(DistributedTest):
         found, calls = step(**BLOCKWISE, **options)
         assert sum(calls) == 12 * LAYERS
         right, plain = in_float64(BLOCKWISE, **options), step(**options)[0]
-        assert 0.01 < distance(found, plain) < 1.2 * distance(right, plain)
+        assert 0.01 < distance(found, plain) < min(0.15, 1.2 * distance(right, plain))
         if not ON_GPU:  # on one input in a few, a last bit rounds some value the other way
             others = [options | {"vocabulary": size} for size in (80, 96)]
             pairs = [(step(**BLOCKWISE, **it)[0], in_float64(BLOCKWISE, **it)) for it in others]

@@ -133,18 +133,23 @@ def test_wide_tokens_are_gathered_as_if_sorted_before(recipe):
 
 
 @EVERY
-@pytest.mark.parametrize("kind", ["norm", "activation", "gradient"])
+@pytest.mark.parametrize(
+    "kind", ["norm", "biased-norm", "activation", "biased-activation", "gradient"]
+)
 def test_a_fused_cast_in_bf16_is_its_twins_both_ways(kernels, recipe, kind):
     """Each is compiled apart, and a compiler has broken some and not others."""
     shapes = (130, 256), (130, 128), (256,)
     x, upstream, gain = (
         drawn(*s, seed=i, dtype=torch.bfloat16).detach() for i, s in enumerate(shapes)
     )
-    source, scaling = {
-        "norm": (Source(x, Norm(1e-5, False, False), gain=gain, bias=gain.flip(0)), recipe.forward),
-        "activation": (Source(x, None, SWIGLU, bias=gain), recipe.forward),
-        "gradient": (Source(x, None, SWIGLU, upstream=upstream), recipe.backward),
+    source = {
+        "norm": Source(x, Norm(1e-5, True, False), gain=gain),
+        "biased-norm": Source(x, Norm(1e-5, False, False), gain=gain, bias=gain.flip(0)),
+        "activation": Source(x, None, SWIGLU),
+        "biased-activation": Source(x, None, SWIGLU, bias=gain),
+        "gradient": Source(x, None, SWIGLU, upstream=upstream),
     }[kind]
+    scaling = recipe.backward if kind == "gradient" else recipe.forward
     wanted = module_of("torch").cast(source, scaling, True, True)
     # The interpreter truncates to bf16.
     close = 0.06 if kind == "gradient" and not ON_GPU else 0.003

@@ -1,4 +1,4 @@
-from tests_extend.commons import initialize_model_parallel
+from tests_extend.commons import initialize_model_parallel, status_of
 
 # isort: split
 import torch
@@ -25,3 +25,4 @@ class TestOneRank(DistributedTest):
             found.append(torch.stack([function(x), function(x)]))
         assert torch.equal(*found)
         assert not torch.equal(*found[0])
+        assert status_of("_set_cuda_rng_state", "upstream_fixes").state == "active"
